@@ -1,0 +1,63 @@
+"""Sampling, in NumPy: sort the row, cut it, add the noise."""
+
+import numpy as np
+
+from ..contracts import sampling as contract
+from ..contracts.sampling import GOLDEN, MIN_TEMPERATURE, MIX_MULTIPLIERS
+from .precision import Array, rounded, widened
+
+
+def sample(
+    logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds: Array, steps: Array
+) -> tuple[Array, Array]:
+    """See `contracts.sampling.sample`."""
+    contract.sample(logits, temperature, top_k, top_p, seeds, steps)
+    logits = np.nan_to_num(widened(logits), nan=-np.inf, neginf=-np.inf, posinf=np.finfo(np.float32).max)
+    tokens = np.zeros(len(logits), np.int32)
+    logprobs = np.full(len(logits), -np.inf)
+    for row, scores in enumerate(logits):
+        if scores.max() == -np.inf:
+            continue
+        scores = scores - scores.max()
+        if temperature[row] < MIN_TEMPERATURE:
+            tokens[row] = scores.argmax()
+        else:
+            tempered = scores / temperature[row]
+            kept = _kept(tempered, top_k[row], top_p[row])
+            tokens[row] = kept[np.argmax(tempered[kept] - np.log(_noise(kept, seeds[row], steps[row])))]
+        logprobs[row] = scores[tokens[row]] - np.log(np.exp(scores).sum())
+    return tokens, rounded(logprobs, np.float32)
+
+
+def _kept(scores: Array, top_k: int, top_p: float) -> Array:
+    """The tokens that pass both filters, best first."""
+    ranked = np.argsort(-scores, kind="stable")
+    if top_k > 0:
+        ranked = ranked[:top_k]
+    if top_p < 1:
+        weights = np.exp(scores[ranked])
+        ahead = np.cumsum(weights) - weights
+        ranked = ranked[: max(1, np.count_nonzero(ahead < top_p * weights.sum()))]
+    return ranked
+
+
+def _noise(tokens: Array, seed: int, step: int) -> Array:
+    """The contract's exponential noise for these tokens."""
+    inner = _mix(_words(seed) + GOLDEN)
+    outer = _mix(inner ^ _mix(_words(step) + GOLDEN))
+    bits = _mix(_mix(_words(tokens) ^ inner) + outer)
+    uniform = np.minimum(((bits >> 1) + 0.5) / 2**31, 1 - 2**-24)
+    noise: Array = -np.log1p(-uniform)
+    return noise
+
+
+def _words(values: Array | int) -> Array:
+    # Never a scalar: NumPy wraps arrays silently, but warns about scalars.
+    return np.atleast_1d(values).astype(np.uint32)
+
+
+def _mix(h: Array) -> Array:
+    first, second = MIX_MULTIPLIERS
+    h = (h ^ (h >> 16)) * first
+    h = (h ^ (h >> 13)) * second
+    return h ^ (h >> 16)
