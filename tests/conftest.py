@@ -1,4 +1,4 @@
-"""Rules for the whole suite: GPU tests are left out where there is no GPU, and nothing is ever skipped."""
+"""Rules for the whole suite: a test for other hardware is left out, and nothing is ever skipped."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ import pytest
 
 # Both frameworks, and every xdist worker, share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+pytest.register_assert_rewrite("cases", "ops.harness")
 
 
 def has_gpu():
@@ -21,13 +22,14 @@ def has_gpu():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; deselected where there is none")
+    config.addinivalue_line("markers", "no_gpu: stands in for hardware on a CPU; deselected where there is a GPU")
     config.addinivalue_line("markers", "hub: downloads a model from Hugging Face")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not has_gpu():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    unfit = "no_gpu" if has_gpu() else "gpu"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
+    items[:] = [item for item in items if not item.get_closest_marker(unfit)]
 
 
 def refuse_skips(report):

@@ -1,0 +1,10 @@
+"""The case tables, one module per family. Each has the same four lists, whose rows `case.py` describes."""
+
+from . import activation, attention, cache, norm, rope, sampling
+
+FAMILIES = (norm, rope, activation, cache, attention, sampling)
+
+CASES = [case for family in FAMILIES for case in family.CASES]
+BAD_CALLS = [call for family in FAMILIES for call in family.BAD_CALLS]
+HUGE = [huge for family in FAMILIES for huge in family.HUGE]
+SWEEPS = [sweep for family in FAMILIES for sweep in family.SWEEPS]

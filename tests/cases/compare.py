@@ -1,0 +1,43 @@
+"""Ways to compare a result with the reference's."""
+
+import numpy as np
+
+from .data import BF16, F16, F32, bits, is_poison
+
+# (atol, rtol), which are also what torch.testing allows each dtype.
+TOLERANCES = {F32: (1e-5, 1.3e-6), BF16: (1e-3, 1.6e-2), F16: (1e-3, 1e-3)}
+
+
+def same_bits(got, want):
+    np.testing.assert_array_equal(bits(got), bits(want))
+
+
+def within(atol, rtol):
+    """Close, with the same NaNs and infinities. Poison that the reference leaves alone must keep its bits."""
+
+    def compare(got, want):
+        np.testing.assert_allclose(got.astype(np.float32), want.astype(np.float32), atol=atol, rtol=rtol)
+        untouched = is_poison(want)
+        same_bits(got[untouched], want[untouched])
+
+    return compare
+
+
+def rounded_once(got, want):
+    """Float32 arithmetic and one rounding to nearest: in 16 bits, all but a few elements are the reference's."""
+    within(*TOLERANCES[want.dtype.name])(got, want)
+    if want.itemsize == 2:
+        differ = np.count_nonzero((got != want) & ~np.isnan(want))
+        assert differ <= 1 + want.size // 100, f"{differ} of {want.size} elements are rounded the other way"
+
+
+def rounded_once_in(changed):
+    """`rounded_once` at this index, and the same bits everywhere else."""
+
+    def compare(got, want):
+        rounded_once(got[changed], want[changed])
+        kept = np.ones(want.shape, bool)
+        kept[changed] = False
+        same_bits(got[kept], want[kept])
+
+    return compare

@@ -1,0 +1,80 @@
+"""What a CPU can show about the other targets: the kernels lower, compile, and give the right results simulated."""
+
+import inspect
+
+import jax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from cases import CASES
+from gemel import pallas_kernels, torch_kernels
+from gemel.interop.contracts import CONTRACTS
+from gemel.pallas_kernels import targets
+from gemel.torch_kernels import runtime
+
+from .harness import THOROUGH, arrays_in, as_function, call, check, converted, jax_array, over, torch_tensor
+
+pytestmark = pytest.mark.no_gpu
+
+# Each target's device, its platform, and the custom call that its kernels become.
+LOWERINGS = {
+    "mosaic_gpu": ("NVIDIA H100", "cuda", "@mosaic_gpu"),
+    "triton": ("NVIDIA A100", "cuda", "@__gpu$xla.gpu.triton"),
+    "tpu": ("TPU v6e", "tpu", "@tpu_custom_call"),
+}
+SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024}
+
+
+def has_tokens(case):
+    leading = next(iter(inspect.signature(CONTRACTS[case.op]).parameters))
+    return case.build(0)[leading].size > 0
+
+
+def lowered_text(case, target):
+    kind, platform, _ = LOWERINGS[target]
+    arguments = case.build(0)
+    shapes = converted(arrays_in(arguments), lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype))
+    with (
+        targets.use(target),
+        use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))),
+    ):
+        traced = jax.jit(as_function(pallas_kernels, case.op, arguments)).trace(shapes)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def compiled_kernels(case, capability):
+    with runtime.compile_only(capability) as compiled:
+        call(torch_kernels, case.op, converted(case.build(0), torch_tensor))
+    return compiled
+
+
+@pytest.mark.parametrize("target", LOWERINGS)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_pallas_lowers_to_a_kernel_unless_there_are_no_tokens(case, target):
+    *_, custom_call = LOWERINGS[target]
+    assert (custom_call in lowered_text(case, target)) == has_tokens(case)
+
+
+@pytest.mark.parametrize("simulator", ["tpu_simulator", "triton_simulator"])
+@over(THOROUGH)
+def test_pallas_in_a_simulator(case, simulator, capfd):
+    with targets.use(simulator):
+        check(case, pallas_kernels, jax_array)
+    # The TPU simulator prints a race and carries on.
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@over(THOROUGH)
+def test_triton_compiles_and_fits(case, capability):
+    kernels = compiled_kernels(case, capability)
+    assert kernels
+    for kernel in kernels:
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability]
+
+
+@over(case for case in CASES if not case.gpu and not has_tokens(case))
+def test_triton_launches_nothing_for_no_tokens(case):
+    assert compiled_kernels(case, 90) == []

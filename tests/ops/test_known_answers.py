@@ -1,0 +1,74 @@
+"""Calls small enough to work out on paper. These judge the reference as well as the kernels."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gemel.interop import reference
+
+from .harness import BACKENDS, call, run
+
+
+@pytest.fixture(params=["reference", *BACKENDS])
+def answer(request):
+    if request.param == "reference":
+        return lambda op, **arguments: call(reference, op, arguments)
+    return lambda op, **arguments: run(request.param, op, arguments)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def test_the_residual_is_added_once_and_normed(answer):
+    normed, residual = answer(
+        "add_rms_norm", x=floats([1, 3]), residual=floats([0, 4]), weight=floats(4, 9), eps=0.0, zero_centered=True
+    )
+    assert_array_equal(residual, [[1, 7]])
+    assert_allclose(normed, [[1, 14]], rtol=1e-6)
+
+
+def test_the_gate_is_the_first_half(answer):
+    [result] = answer("gated_activation", x=floats([math.log(3), 0, 4, 5]))
+    assert_allclose(result, [[3 * math.log(3), 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, [-3, 2, 1, 4]), ({"interleaved": True}, [-2, 1, 3, 4]), ({"inverse": True}, [3, 2, -1, 4])],
+    ids=["neox", "interleaved", "inverse"],
+)
+def test_a_quarter_turn_of_the_first_pair(answer, options, expected):
+    table = floats([1, 1, 0, 0], [0, 1, 1, 0])
+    q, _ = answer("apply_rope", q=floats([[1, 2, 3, 4]]), k=None, positions=ints(1), table=table, **options)
+    assert_array_equal(q, [[expected]])
+
+
+def test_a_padding_slot_does_not_wrap_to_the_last(answer):
+    k, empty = floats([[7]], [[8]]), np.zeros((2, 4, 1, 1), np.float32)
+    k_cache, v_cache = answer("write_cache", k=k, v=-k, k_cache=empty, v_cache=empty.copy(), slots=ints(5, -1))
+    assert_array_equal(k_cache.ravel(), [0, 0, 0, 0, 0, 7, 0, 0])
+    assert_array_equal(v_cache, -k_cache)
+
+
+def test_equal_scores_average_the_visible_values(answer):
+    k_cache, v_cache = np.full((2, 1, 16, 1, 16), np.nan, np.float32)
+    k_cache[0, :3], v_cache[0, :3] = 1, floats(1, 2, 3)[:, None, None]
+    attended, lse = answer(
+        "paged_attention",
+        q=np.zeros((3, 1, 16), np.float32),
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=ints([0], [0]),
+        query_starts=ints(0, 1, 3),
+        kv_lengths=ints(0, 3),
+        return_lse=True,
+    )
+    assert_allclose(attended[:, 0].T, np.tile([0, 1.5, 2], (16, 1)), rtol=1e-6)
+    assert_allclose(lse, [[-np.inf, math.log(2), math.log(3)]], rtol=1e-6)
