@@ -11,13 +11,18 @@ wrapping 32-bit arithmetic, with `mix` MurmurHash3's finalizer:
     e     = -log(1 - u)
 """
 
-from .checks import FLOATS, Array, Result, Results, expect
+from .checks import FLOATS, Array, Result, Results, dtype_name, expect
 
 GOLDEN = 0x9E3779B9
 MIX_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)  # mix: h ^= h >> 16; h *= first; h ^= h >> 13; h *= second; h ^= h >> 16
 MIN_TEMPERATURE = 1e-6
 # Tokens are counted in float32, which is exact this far.
 MAX_VOCABULARY = 2**24
+
+
+def significant_bits(logits: Array) -> int:
+    """How many leading bits, rounded up to even, can be set in a logit that was widened to float32."""
+    return {"bfloat16": 16, "float16": 20, "float32": 32}[dtype_name(logits)]
 
 
 def sample(logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds: Array, steps: Array) -> Results:

@@ -1,0 +1,309 @@
+"""Rotary embedding, with the head norm before it and the cache write after it as options of one kernel.
+
+A program takes one token, so its angles are read once for all heads. Every load comes before the first store: the
+buffers may alias, and the compiler would not reorder them itself.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interop.contracts import rope as contracts
+from ..interop.contracts.cache import Layout
+from .cache import locate_slot, token_major
+from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
+from .tiles import at, await_inputs, padded_range
+
+
+def apply_rope(
+    q: Tensor,
+    k: Tensor | None,
+    positions: Tensor,
+    table: Tensor,
+    *,
+    interleaved: bool = False,
+    offset: int = 0,
+    inverse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Overwrite float `q` and `k` `[tokens, heads, head_size]` with their rotation by `table[positions]`."""
+    contracts.apply_rope(q, k, positions, table, interleaved=interleaved, offset=offset, inverse=inverse)
+    _apply_rope(q, k, positions, table, interleaved, offset, inverse)
+    return q, k
+
+
+def qk_norm_rope(
+    qkv: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    *,
+    q_heads: int,
+    k_heads: int,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+) -> Tensor:
+    """Overwrite the query and key heads of float `qkv` `[tokens, heads, head_size]`: RMS norm, then rotation."""
+    contracts.qk_norm_rope(
+        qkv, q_weight, k_weight, positions, table, q_heads=q_heads, k_heads=k_heads, eps=eps, interleaved=interleaved
+    )
+    _qk_norm_rope(qkv, q_weight, k_weight, positions, table, q_heads, k_heads, eps, interleaved)
+    return qkv
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    table: Tensor,
+    *,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+    layout: Layout = "NHD",
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""
+    q, _, _ = contracts.rope_and_cache(
+        qkv, k_cache, v_cache, positions, slots, table,
+        q_weight=q_weight, k_weight=k_weight, eps=eps, interleaved=interleaved, layout=layout, out=out,
+    )  # fmt: skip
+    out = allocate(q, out, qkv)
+    _rope_and_cache(qkv, k_cache, v_cache, positions, slots, table, q_weight, k_weight, out, eps, interleaved, layout)
+    return out, k_cache, v_cache
+
+
+@torch_op("q", "k")
+def _apply_rope(
+    q: Tensor, k: Tensor | None, positions: Tensor, table: Tensor, interleaved: bool, offset: int, inverse: bool
+) -> None:
+    _launch(q, k, positions, table, interleaved, offset=offset, inverse=inverse)
+
+
+@torch_op("qkv")
+def _qk_norm_rope(
+    qkv: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    q_heads: int,
+    k_heads: int,
+    eps: float,
+    interleaved: bool,
+) -> None:
+    q, k = qkv[:, :q_heads], qkv[:, q_heads : q_heads + k_heads]
+    _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps)
+
+
+@torch_op("k_cache", "v_cache", "out")
+def _rope_and_cache(
+    qkv: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    table: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    out: Tensor,
+    eps: float,
+    interleaved: bool,
+    layout: str,
+) -> None:
+    k_cache, v_cache = token_major(k_cache, layout), token_major(v_cache, layout)
+    q, k, v = qkv.split([out.shape[1], k_cache.shape[2], v_cache.shape[2]], dim=1)
+    cached = (v, out, k_cache, v_cache, slots)
+    _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps, cached=cached)
+
+
+def _launch(
+    q: Tensor,
+    k: Tensor | None,
+    positions: Tensor,
+    table: Tensor,
+    interleaved: bool,
+    *,
+    offset: int = 0,
+    inverse: bool = False,
+    weights: tuple[Tensor | None, Tensor | None] = (None, None),
+    eps: float = 0.0,
+    cached: tuple[Tensor, ...] | None = None,
+) -> None:
+    """Rotate `q` and `k` in place, or as `cached` says: `(v, q_out, k_cache, v_cache, slots)`."""
+    v, q_out, k_out, v_out, slots = cached or (None, q, k, None, None)
+    tokens, q_heads, head_size = q.shape
+    k_heads = 0 if k is None else k.shape[1]
+    max_positions, rotary_size = table.shape
+    pages, page_size = (0, 1) if v_out is None else v_out.shape[:2]
+    # In place and without a norm, the elements that do not rotate need not be touched.
+    rest = head_size - rotary_size if cached or weights[0] is not None else 0
+    launch(
+        _rope_kernel,
+        (tokens,),
+        warps=warps_for(max(q_heads, k_heads, 1) * (rotary_size + rest), per_thread=32),
+        q=strided(q),
+        k=strided(k),
+        v=strided(v),
+        q_weight=strided(weights[0]),
+        k_weight=strided(weights[1]),
+        positions=strided(positions),
+        table=strided(table),
+        slots=strided(slots),
+        q_out=strided(q_out),
+        k_out=strided(k_out),
+        v_out=strided(v_out),
+        max_positions=max_positions,
+        pages=pages,
+        eps=eps,
+        Q_HEADS=q_heads,
+        K_HEADS=k_heads,
+        PAGE_SIZE=page_size,
+        OFFSET=offset,
+        PAIRS=rotary_size // 2,
+        REST=rest,
+        INTERLEAVED=interleaved,
+        INVERSE=inverse,
+    )
+
+
+@triton.jit(do_not_specialize=["max_positions", "pages"])
+def _rope_kernel(
+    q: Strided,
+    k: Strided | None,
+    v: Strided | None,
+    q_weight: Strided | None,
+    k_weight: Strided | None,
+    positions: Strided,
+    table: Strided,
+    slots: Strided | None,
+    q_out: Strided,
+    k_out: Strided | None,
+    v_out: Strided | None,
+    max_positions: int,
+    pages: int,
+    eps: float,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    INVERSE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    q_head, k_head = padded_range(Q_HEADS)[:, None], padded_range(K_HEADS)[:, None]
+    q_inside, k_inside = q_head < Q_HEADS, k_head < K_HEADS
+    await_inputs(PDL)
+
+    position = tl.load(at(positions, (token,)))
+    k_row = (token,)
+    cached = True
+    if slots is not None:
+        k_row, cached = locate_slot(slots, token, pages, PAGE_SIZE)
+        column = padded_range(2 * PAIRS + REST)[None, :]
+        v_inside = k_inside & (column < 2 * PAIRS + REST)
+        values = tl.load(at(v, (token, k_head, column)), v_inside)
+    queries = _load_heads(q, (token, q_head), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
+    if k is not None:
+        keys = _load_heads(k, (token, k_head), k_inside, OFFSET, PAIRS, REST, INTERLEAVED)
+    if q_weight is not None:
+        q_gains = _load_heads(q_weight, (), q_inside, 0, PAIRS, REST, INTERLEAVED)
+        k_gains = _load_heads(k_weight, (), k_inside, 0, PAIRS, REST, INTERLEAVED)
+
+    position = tl.minimum(tl.maximum(position, 0), max_positions - 1)
+    q_angles = _load_heads(table, (position,), q_inside, 0, PAIRS, 0, False)
+    k_angles = _load_heads(table, (position,), k_inside, 0, PAIRS, 0, False)
+    if q_weight is not None:
+        queries = _normalize(queries, q_gains, eps, PAIRS, REST)
+        keys = _normalize(keys, k_gains, eps, PAIRS, REST)
+
+    _store_heads(q_out, (token, q_head), _rotate(queries, q_angles, INVERSE), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
+    if k is not None:
+        keys = _rotate(keys, k_angles, INVERSE)
+        _store_heads(k_out, k_row + (k_head,), keys, k_inside & cached, OFFSET, PAIRS, REST, INTERLEAVED)
+    if slots is not None:
+        tl.store(at(v_out, k_row + (k_head, column)), values, v_inside & cached)
+
+
+@triton.jit
+def _normalize(heads: tuple, gains: tuple, eps: float, PAIRS: tl.constexpr, REST: tl.constexpr) -> tuple:
+    first, second, rest = heads
+    square = tl.sum(first * first + second * second, 1, keep_dims=True)
+    if REST:
+        square += tl.sum(rest * rest, 1, keep_dims=True)
+    scale = tl.rsqrt(square * (1 / (2 * PAIRS + REST)) + eps)
+    return first * scale * gains[0], second * scale * gains[1], rest * scale * gains[2]
+
+
+@triton.jit
+def _rotate(heads: tuple, angles: tuple, INVERSE: tl.constexpr) -> tuple:
+    first, second, rest = heads
+    cos, sin, _ = angles
+    if INVERSE:
+        sin = -sin
+    return first * cos - second * sin, second * cos + first * sin, rest
+
+
+@triton.jit
+def _load_heads(
+    array: Strided,
+    rows: tuple,
+    inside: tl.tensor,
+    OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple:
+    """Three float32 tiles: the pairs' first elements, their second elements, and the `REST` that does not rotate."""
+    if INTERLEAVED:
+        both = _load_columns(array, rows, inside, OFFSET, 2 * PAIRS)
+        first, second = tl.split(tl.reshape(both, (both.shape[0], both.shape[1] // 2, 2)))
+    else:
+        first = _load_columns(array, rows, inside, OFFSET, PAIRS)
+        second = _load_columns(array, rows, inside, OFFSET + PAIRS, PAIRS)
+    rest = 0.0
+    if REST:
+        rest = _load_columns(array, rows, inside, 2 * PAIRS, REST)
+    return first, second, rest
+
+
+@triton.jit
+def _store_heads(
+    array: Strided,
+    rows: tuple,
+    heads: tuple,
+    inside: tl.tensor,
+    OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    first, second, rest = heads
+    if INTERLEAVED:
+        _store_columns(array, rows, tl.interleave(first, second), inside, OFFSET, 2 * PAIRS)
+    else:
+        _store_columns(array, rows, first, inside, OFFSET, PAIRS)
+        _store_columns(array, rows, second, inside, OFFSET + PAIRS, PAIRS)
+    if REST:
+        _store_columns(array, rows, rest, inside, 2 * PAIRS, REST)
+
+
+@triton.jit
+def _load_columns(array: Strided, rows: tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    column = padded_range(SIZE)[None, :]
+    pointers, mask = tl.broadcast(at(array, rows + (START + column,)), inside & (column < SIZE))
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_columns(
+    array: Strided, rows: tuple, tile: tl.tensor, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    column = padded_range(SIZE)[None, :]
+    tl.store(at(array, rows + (START + column,)), tile, inside & (column < SIZE))

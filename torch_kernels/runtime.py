@@ -1,0 +1,138 @@
+"""How a Triton kernel becomes a torch op, and how it is launched."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from ..interop.contracts.checks import Result
+from .interpreter import interpret
+
+_LIBRARY = torch.library.Library("gemel", "FRAGMENT")
+
+
+class Device(NamedTuple):
+    """What launch heuristics may know of the hardware."""
+
+    capability: int
+    processors: int
+
+
+class Strided(NamedTuple):
+    """A tensor as a kernel sees it. Triton specializes a stride of 1, so unit strides cost nothing."""
+
+    base: Any
+    strides: Any
+
+
+class _DryRun(NamedTuple):
+    device: Device
+    compiled: list[Any]
+
+
+_DRY_RUN = contextvars.ContextVar[_DryRun | None]("dry_run", default=None)
+_INTERPRETER = Device(capability=0, processors=8)
+
+
+def current_target() -> str:
+    """What runs the kernels on the default device: "triton" where there is a GPU, else "interpret"."""
+    return "triton" if torch.cuda.is_available() else "interpret"
+
+
+def torch_op[F: Callable[..., None]](*mutates: str) -> Callable[[F], F]:
+    """Register a function that only writes into the arguments `mutates` as a `torch.library` op.
+
+    The public op checks its arguments and allocates in plain Python, which `torch.compile` traces. That leaves nothing
+    for the fake implementation to describe.
+    """
+
+    def register(function: F) -> F:
+        name = function.__name__.lstrip("_")
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        for key in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, function, key)
+        torch.library.register_fake(f"gemel::{name}", lambda *args, **kwargs: None, lib=_LIBRARY)
+        return cast(F, getattr(torch.ops.gemel, name).default)
+
+    return register
+
+
+def allocate(result: Result | None, given: Tensor | None, like: Tensor) -> Tensor:
+    """The caller's buffer for `result`, or a new one on the device of `like`."""
+    assert result is not None
+    return like.new_empty(result.shape, dtype=getattr(torch, result.dtype)) if given is None else given
+
+
+def strided(tensor: Tensor | None) -> Strided | None:
+    """Pair a tensor with its strides."""
+    return None if tensor is None else Strided(tensor, tensor.stride())
+
+
+def device_of(tensor: Tensor) -> Device:
+    """The hardware that will run a kernel on `tensor`."""
+    if dry_run := _DRY_RUN.get():
+        return dry_run.device
+    return _gpu(tensor.device.index) if tensor.is_cuda else _INTERPRETER
+
+
+def warps_for(elements: int, per_thread: int) -> int:
+    """The warps that give each thread about `per_thread` of a tile's elements."""
+    return min(triton.next_power_of_2(triton.cdiv(elements, 32 * per_thread)), 16)
+
+
+def launch(kernel: JITFunction, grid: tuple[int, ...], /, *, warps: int, stages: int = 1, **arguments: Any) -> None:
+    """Run `kernel` where its tensors are. It must take `PDL`, and pass it to `await_inputs` before touching memory."""
+    first = _expect_one_device(arguments)
+    if 0 in grid:
+        return
+    arguments["PDL"] = pdl = device_of(first).capability >= 90
+    options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+    if dry_run := _DRY_RUN.get():
+        dry_run.compiled.append(_compile(kernel, dry_run.device.capability, arguments, options))
+    elif first.is_cuda:
+        with torch.cuda.device(first.device):
+            kernel[grid](**arguments, **options)
+    else:
+        interpret(kernel, grid, arguments)
+
+
+@contextlib.contextmanager
+def compile_only(capability: int) -> Iterator[list[Any]]:
+    """Make ops compile their kernels for a GPU of `capability`, and run nothing. Yields the compiled kernels."""
+    dry_run = _DryRun(Device(capability, processors=132), [])
+    token = _DRY_RUN.set(dry_run)
+    try:
+        yield dry_run.compiled
+    finally:
+        _DRY_RUN.reset(token)
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    return Device(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def _expect_one_device(arguments: dict[str, Any]) -> Tensor:
+    bases = ((name, value.base if isinstance(value, Strided) else value) for name, value in arguments.items())
+    (first_name, first), *others = ((name, base) for name, base in bases if isinstance(base, Tensor))
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(f"{name} must be on the device of {first_name}, {first.device}, got {tensor.device}")
+    return first
+
+
+def _compile(kernel: JITFunction, capability: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Specialize as a launch would, so that the code compiled is the code that would run."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = triton.compiler.make_backend(target)
+    bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
+    _, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, options)
+    return triton.compile(triton.compiler.ASTSource(kernel, signature, constants, attributes), target, options)

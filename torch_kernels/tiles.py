@@ -1,0 +1,56 @@
+"""Pieces that are inlined into every kernel: addressing, and the start of a program."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .runtime import Strided
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel's writes, then let the next kernel set itself up while this one runs."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.constexpr_function
+def _padded(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@triton.jit
+def padded_range(SIZE: tl.constexpr) -> tl.tensor:
+    """0, 1, ... up to the first power of two that holds `SIZE`."""
+    return tl.arange(0, _padded(SIZE))
+
+
+@triton.jit
+def at(array: Strided, index: tuple) -> tl.tensor:
+    """Pointers to `array[index]`, whose entries broadcast. Offsets are 64-bit: real caches pass 2**31 elements."""
+    pointers = array.base
+    for axis in tl.static_range(len(index)):
+        pointers += tl.cast(index[axis], tl.int64) * array.strides[axis]
+    return pointers
+
+
+@triton.jit
+def unravel_rows(rows: tl.tensor, inner_sizes: tuple) -> tuple:
+    """Split flat row numbers over the three leading axes that `as_rows` gives an array."""
+    return rows // (inner_sizes[0] * inner_sizes[1]), rows // inner_sizes[1] % inner_sizes[0], rows % inner_sizes[1]
+
+
+def as_rows(tensor: Tensor | None) -> Strided | None:
+    """Give a tensor of up to four axes exactly four, keeping its first and last. Flattening could copy it."""
+    if tensor is None:
+        return None
+    *leading, last = tensor.stride()
+    return Strided(tensor, (*leading, *[0] * (3 - len(leading)), last))
+
+
+def row_counts(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+    """The number of rows, and the `inner_sizes` for `unravel_rows`."""
+    return math.prod(tensor.shape[:-1]), (*tensor.shape[1:-1], 1, 1)[:2]
