@@ -1,0 +1,17 @@
+"""Leave GPU memory for torch in a process that also runs JAX."""
+
+import os
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_MEMORY_SETTINGS = (
+    _PREALLOCATE,
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+
+
+def share_gpu_memory() -> None:
+    """Stop JAX from reserving most of the GPU when it starts, unless the user has set how it allocates."""
+    if not any(os.environ.get(setting) for setting in _MEMORY_SETTINGS):
+        os.environ[_PREALLOCATE] = "false"
