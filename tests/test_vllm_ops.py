@@ -1,0 +1,228 @@
+"""`VllmOps` against recordings of vLLM, against its schemas, and against the reference at other shapes."""
+
+import inspect
+import re
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from ops.harness import TORCH_DEVICE, numpy_array
+from vectors import replay
+
+from gemel import pallas_kernels, torch_kernels
+from gemel.interop import for_torch, reference
+from gemel.interop.contracts import CONTRACTS
+from gemel.interop.vllm import REPLACES, VllmOps
+
+RECORDINGS = replay.cases(Path(__file__).parent / "vectors" / "core")
+
+# As vLLM 0.35 registers them.
+SCHEMAS = [
+    "rms_norm(Tensor! result, Tensor input, Tensor? weight, float epsilon) -> ()",
+    "fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor? weight, float epsilon) -> ()",
+    "rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache,"
+    " bool is_neox, int rope_dim_offset=0, bool inverse=False) -> ()",
+    "fused_qk_norm_rope(Tensor! qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,"
+    " Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids,"
+    " int forced_token_heads_per_warp=-1) -> ()",
+    "silu_and_mul(Tensor! result, Tensor input) -> ()",
+    "reshape_and_cache_flash(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, Tensor slot_mapping,"
+    " str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()",
+    # A Python function in vLLM, here without its scratch and tuning arguments.
+    "unified_attention(Tensor q, Tensor k, Tensor v, Tensor! out, Tensor cu_seqlens_q, int max_seqlen_q,"
+    " Tensor seqused_k, int max_seqlen_k, float softmax_scale, bool causal, int[]? window_size, Tensor block_table,"
+    " float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, Tensor? alibi_slopes=None,"
+    " Tensor? output_scale=None, Tensor? qq_bias=None, Tensor? sinks=None, Tensor? mm_prefix_range=None,"
+    " bool use_alibi_sqrt=False, int chunk_lookback=-1) -> ()",
+]
+
+
+@pytest.fixture(params=["triton", "pallas"])
+def ops(request):
+    return VllmOps(torch_kernels if request.param == "triton" else for_torch(pallas_kernels))
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(TORCH_DEVICE)
+
+
+def integers(values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device=TORCH_DEVICE)
+
+
+def expected(op, *tensors, **options):
+    results = getattr(reference, op)(*(t if t is None else numpy_array(t) for t in tensors), **options)
+    results = results if isinstance(results, tuple) else (results,)
+    return [torch.from_numpy(np.array(result)).to(TORCH_DEVICE) for result in results if result is not None]
+
+
+def recorded_call(name):
+    """A recording's op and its arguments by name, on the CPU."""
+    call, before, _ = replay.load(next(path for path in RECORDINGS if path.stem == name))
+    arguments = dict(
+        zip(list(inspect.signature(getattr(VllmOps, call["op"])).parameters)[1:], call["args"], strict=False)
+    )
+    arguments |= call["kwargs"]
+    return call["op"], {key: replay.view(v, before) if isinstance(v, dict) else v for key, v in arguments.items()}
+
+
+def backend_calls(op, arguments):
+    backend = mock.Mock(spec=list(CONTRACTS))
+    getattr(VllmOps(backend), op)(**arguments)
+    return backend.method_calls
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_a_recording_replays(ops, path):
+    replay.check(ops, path, TORCH_DEVICE)
+
+
+@pytest.mark.parametrize("schema", [*map(torch._C.parse_schema, SCHEMAS)], ids=lambda schema: schema.name)
+def test_a_signature_is_vllms(schema):
+    parameters = inspect.signature(getattr(VllmOps(None), schema.name)).parameters.values()
+    assert [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == [
+        (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in schema.arguments
+    ]
+
+
+def test_replaces_lists_every_name_under_the_op_that_it_calls():
+    listed = {(op, name) for op, names in REPLACES.items() for name in names}
+    calls = [recorded_call(path.stem) for path in RECORDINGS]
+    assert {(op, name) for name, arguments in calls for op, _, _ in backend_calls(name, arguments)} == listed
+    methods = {name for name in dir(VllmOps) if not name.startswith("_")}
+    assert methods == {name for _, name in listed} == {schema.partition("(")[0] for schema in SCHEMAS}
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_the_backend_gets_views_in_one_call(path):
+    op, arguments = recorded_call(path.stem)
+    [(_, args, kwargs)] = backend_calls(op, arguments)
+
+    def storages(values):
+        return {value.untyped_storage().data_ptr() for value in values if isinstance(value, torch.Tensor)}
+
+    assert storages([*args, *kwargs.values()]) <= storages(arguments.values())
+
+
+@pytest.mark.parametrize("name", ["reshape_and_cache_flash.hnd", "unified_attention.chunked_prefill"])
+def test_an_hnd_cache_reaches_the_backend_dense(name):
+    [(_, args, kwargs)] = backend_calls(*recorded_call(name))
+    assert kwargs["layout"] == "HND" and [cache.is_contiguous() for cache in args if cache.ndim == 4] == [True, True]
+
+
+def test_rms_norm_takes_a_weight_per_row_and_a_strided_result(ops):
+    x, weight, result = normal(2, 3, 2, 48)[..., 8:40], normal(2, 32), normal(2, 2, 3, 32).transpose(1, 2)
+    ops.rms_norm(result, x, weight, 0.1)
+    torch.testing.assert_close([result], expected("rms_norm", x, weight, eps=0.1))
+
+
+def test_silu_and_mul_takes_any_number_of_axes(ops):
+    x, result = normal(2, 3, 1, 2, 24), normal(3, 2, 1, 2, 12).transpose(0, 1)
+    ops.silu_and_mul(result, x)
+    torch.testing.assert_close(result, torch.nn.functional.silu(x[..., :12]) * x[..., 12:])
+
+
+@pytest.mark.parametrize("tokens", [3, 2], ids=["dense batch", "padded batch"])
+def test_rotary_embedding_rotates_a_batch_in_place(ops, tokens):
+    packed, table = normal(2, 3, 4 * 40), normal(9, 16)
+    positions = integers([[8, 0, 3], [1, 1, 5]])[:, :tokens]
+    wanted = packed.clone()
+    heads = wanted[:, :tokens, :120].unflatten(-1, (3, 40))
+    [rotated] = expected("apply_rope", heads.flatten(0, 1), None, positions.flatten(), table, offset=8)
+    heads.copy_(rotated.view(heads.shape))
+    ops.rotary_embedding(positions, packed[:, :tokens, :80], packed[:, :tokens, None, 80:120], 40, table, True, 8)
+    torch.testing.assert_close(packed, wanted)
+
+
+def test_fused_qk_norm_rope_takes_any_head_size_and_row_stride(ops):
+    buffer, weights, table, positions = normal(3, 5 * 48 + 8), normal(2, 48), normal(9, 24), integers([4, 0, 8])
+    qkv, wanted = buffer[:, :-8], buffer.clone()
+    options = {"q_heads": 2, "k_heads": 1, "eps": 0.1, "interleaved": True}
+    [rotated] = expected("qk_norm_rope", qkv.unflatten(1, (5, 48)), *weights, positions, table, **options)
+    wanted[:, :-8] = rotated.flatten(1)
+    ops.fused_qk_norm_rope(qkv, 2, 1, 2, 48, 0.1, *weights, table, False, positions)
+    torch.testing.assert_close(buffer, wanted)
+
+
+def test_keys_and_values_packed_in_one_buffer_are_written_and_attended(ops):
+    pages, tokens, one = normal(3, 2, 16, 2 * 64), normal(4, 8, 64), torch.ones(1, device=TORCH_DEVICE)
+    (q, k, v), wanted = tokens.split([4, 2, 2], dim=1), pages.clone()
+    wanted[2, :, 15], wanted[0, :, 0] = (torch.cat([k[token], v[token]], dim=1) for token in (0, 1))
+    caches = pages.transpose(1, 2).chunk(2, dim=-1)
+    ops.reshape_and_cache_flash(k, v, *caches, integers([47, 0, -1]), "auto", one, one)
+    assert torch.equal(pages, wanted)
+
+    table, starts, lengths = (integers(values, torch.int32) for values in ([[2, 0]], [0, 2], [17]))
+    out = torch.full((4, 4, 64), 7.0, device=TORCH_DEVICE)
+    [attended] = expected("paged_attention", q, *caches, table, starts, lengths, scale=0.2, out=numpy_array(out))
+    descale = one.expand(1, 2)
+    ops.unified_attention(
+        q,
+        *caches,
+        out,
+        starts,
+        2,
+        lengths,
+        17,
+        0.2,
+        True,
+        None,
+        table,
+        None,
+        None,
+        descale,
+        descale,
+        seq_threshold_3D=8,
+    )
+    torch.testing.assert_close(out, attended, atol=1e-4, rtol=1e-4)
+
+
+ONES = torch.ones(2)
+UNSUPPORTED = [
+    *[("unified_attention.decode", name, ONES) for name in ("alibi_slopes", "output_scale", "qq_bias", "sinks")],
+    *[("unified_attention.decode", name, ONES) for name in ("mm_prefix_range", "causal", "rswa_prefix_lens")],
+    ("unified_attention.decode", "causal", False),
+    ("unified_attention.decode", "window_size", (0, 0)),
+    ("unified_attention.decode", "softcap", 30.0),
+    ("unified_attention.decode", "use_alibi_sqrt", True),
+    ("unified_attention.decode", "chunk_lookback", 0),
+    ("unified_attention.decode", "k", ONES.to(torch.float8_e4m3fn)),
+    ("reshape_and_cache_flash.nhd", "kv_cache_dtype", "fp8"),
+]
+
+
+@pytest.mark.parametrize(("recording", "name", "value"), UNSUPPORTED, ids=[name for _, name, _ in UNSUPPORTED])
+def test_an_option_that_gemel_lacks_is_refused_by_name(recording, name, value):
+    op, arguments = recorded_call(recording)
+    with pytest.raises(NotImplementedError, match=rf"{op} does not support .*\b{name}\b"):
+        getattr(VllmOps(torch_kernels), op)(**arguments | {name: value})
+
+
+BAD_CALLS = [
+    ("rms_norm.odd_width", {"weight": ONES}, "weight must have shape [769]"),
+    ("fused_add_rms_norm.odd_width", {"residual": torch.ones(3, 131)}, "residual must be float16"),
+    ("rotary_embedding.neox", {"positions": torch.arange(4)}, "query must have shape [4, heads * head_size]"),
+    ("rotary_embedding.neox", {"positions": torch.tensor(0)}, "positions must have 1 or 2 axes"),
+    ("rotary_embedding.neox", {"head_size": 96}, "query must have a width that is a multiple of 96"),
+    ("rotary_embedding.neox", {"key": torch.ones(5, 192).bfloat16()}, "multiple of the 3 heads of key"),
+    ("rotary_embedding.neox", {"rope_dim_offset": 2}, "head size 64, offset 2"),
+    ("rotary_embedding.interleaved", {"head_size": 48}, "query must have shape [3, heads, 48]"),
+    ("fused_qk_norm_rope.neox", {"num_heads_v": 2}, "qkv must have shape [tokens, 896]"),
+    ("silu_and_mul.aligned", {"result": torch.ones(3, 1024).bfloat16()}, "must have shape [3, 512]"),
+    ("reshape_and_cache_flash.nhd", {"kv_cache_dtype": "int3"}, "kv_cache_dtype must be one of"),
+    ("reshape_and_cache_flash.nhd", {"slot_mapping": torch.arange(8)}, "slot_mapping must have at most the 7 tokens"),
+    ("reshape_and_cache_flash.nhd", {"v_scale": ONES}, "v_scale must have shape [1]"),
+    ("reshape_and_cache_flash.hnd", {"k_scale": ONES, "v_scale": ONES}, "k_scale must have 1 or 3 elements"),
+]
+
+
+@pytest.mark.parametrize(("recording", "changes", "message"), BAD_CALLS, ids=[message for *_, message in BAD_CALLS])
+def test_a_bad_call_is_refused_before_anything_is_written(ops, recording, changes, message):
+    op, arguments = recorded_call(recording)
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        getattr(ops, op)(**arguments | changes)
+    for name, before in recorded_call(recording)[1].items():
+        if isinstance(before, torch.Tensor):
+            assert numpy_array(arguments[name]).tobytes() == numpy_array(before).tobytes()
