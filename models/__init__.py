@@ -1,0 +1,6 @@
+"""Generate text from a Hugging Face checkpoint, on either backend."""
+
+from .llm import LLM
+from .sampling import Completion, SamplingParams
+
+__all__ = ["LLM", "Completion", "SamplingParams"]

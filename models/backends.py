@@ -1,0 +1,45 @@
+"""Choosing a framework, and importing only the one that is chosen."""
+
+import sys
+from importlib.util import find_spec
+
+from ..interop.contracts.checks import expect_choice
+from ..interop.preallocation import share_gpu_memory
+from .runner import Device
+
+# What each backend imports, in order of preference: on a CPU, Pallas is compiled and Triton is interpreted.
+BACKENDS = {"jax": ("jax",), "torch": ("torch", "triton")}
+
+
+def is_installed(backend: str) -> bool:
+    """Whether a backend's packages are there. Nothing is imported."""
+    return all(find_spec(package) is not None for package in BACKENDS[backend])
+
+
+def default_backend() -> str:
+    """The installed backend. Of two, the first that sees an accelerator, trying one that is already imported first."""
+    installed = [backend for backend in BACKENDS if is_installed(backend)]
+    if not installed:
+        raise ImportError("neither JAX nor PyTorch is installed; install gemel[jax] or gemel[torch]")
+    if len(installed) > 1:
+        for backend in sorted(installed, key=lambda backend: backend not in sys.modules):
+            if not open_device(backend).is_cpu:
+                return backend
+    return installed[0]
+
+
+def open_device(backend: str) -> Device:
+    """Import a backend and start its default device."""
+    expect_choice("backend", backend, tuple(BACKENDS))
+    if not is_installed(backend):
+        raise ImportError(f"the {backend} backend needs {' and '.join(BACKENDS[backend])}; install gemel[{backend}]")
+    if backend == "torch":
+        from .torch_runner import TorchDevice
+
+        return TorchDevice()
+
+    if "torch" in sys.modules:
+        share_gpu_memory()
+    from .jax_runner import JaxDevice
+
+    return JaxDevice()

@@ -1,0 +1,170 @@
+"""The `gemel` command."""
+
+import dataclasses
+import logging
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..interop.preallocation import share_gpu_memory
+from .backends import BACKENDS, default_backend, is_installed, open_device
+from .checks import first_line
+from .config import MODEL_TYPES
+from .llm import LLM
+from .sampling import SamplingParams
+
+TARGET_NOTES = {
+    ("jax", "interpret"): "Pallas kernels, compiled by XLA for the CPU",
+    ("jax", "mosaic_gpu"): "Pallas kernels, through Mosaic GPU",
+    ("jax", "triton"): "Pallas kernels, through Triton",
+    ("jax", "tpu"): "Pallas kernels, through Mosaic TPU",
+    ("torch", "interpret"): "Triton's interpreter: slow, meant for checking",
+    ("torch", "triton"): "Triton kernels, in CUDA graphs",
+}
+# All but tab and newline. A terminal would obey these rather than show them.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+app = typer.Typer(
+    help="LLM inference on kernels written once in Pallas and once in Triton.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")],
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Each is answered in turn.")],
+    backend: Annotated[str | None, typer.Option(help="jax or torch. `gemel info` shows the default.")] = None,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 256,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Draw from this many tokens. Default: the model's own.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Draw from this much probability. Default: likewise.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text. May be repeated.")] = None,
+    max_model_len: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
+) -> None:
+    """Answer each PROMPT, as a chat if the model has a template. Only the answers go to standard output."""
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
+    given |= {"max_tokens": max_tokens, "seed": seed, "stop": stop}
+    SamplingParams(**given)  # A mistake should not wait for the model to load.
+    _keep_compiled_code()
+
+    with _show_progress() as screen:
+        llm = LLM(model, backend=backend, dtype=dtype, max_model_len=max_model_len, max_num_seqs=1)
+        params = dataclasses.replace(llm.default_sampling_params, **given)
+        completions = []
+        start = time.perf_counter()
+        for index, prompt in enumerate(prompts):
+            if index:
+                screen.write("\n")
+            if raw or not llm.chat_format.templates:
+                completions += llm.generate(prompt, params, on_text=screen.on_text)
+            else:
+                completions += llm.chat([{"role": "user", "content": prompt}], params, on_text=screen.on_text)
+            screen.write("\n")
+        seconds = time.perf_counter() - start - llm.engine.compile_seconds
+
+    tokens = sum(len(completion.token_ids) for completion in completions)
+    cut = " (cut off at the length limit)" if any(done.finish_reason == "length" for done in completions) else ""
+    where = f"{llm.device.name} ({llm.backend}, {llm.dtype}, target {llm.device.target})"
+    screen.console.print(Text(f"{tokens} tokens{cut}, {tokens / seconds:.1f} tokens/s on {where}", "dim"))
+
+
+@app.command()
+def info() -> None:
+    """Say which backends are installed, and what each will run on."""
+    share_gpu_memory()
+    table = Table("Backend", "Installed", "Device", "Target", "Runs", box=None, pad_edge=False)
+    for backend, packages in BACKENDS.items():
+        if is_installed(backend):
+            device = open_device(backend)
+            versions = ", ".join(f"{package} {version(package)}" for package in packages)
+            table.add_row(backend, versions, device.name, device.target, TARGET_NOTES.get((backend, device.target)))
+        else:
+            table.add_row(backend, f"no: install gemel[{backend}]")
+    console = Console(markup=False, highlight=False)
+    console.print(f"Gemel {version('gemel')} on Python {platform.python_version()}\n", table, "", sep="")
+    if any(map(is_installed, BACKENDS)):
+        console.print(f"Default backend: {default_backend()}")
+    console.print(f"Model types: {', '.join(MODEL_TYPES)}")
+
+
+def main() -> None:
+    """Run the command. A problem that the user can fix is reported in one line."""
+    try:
+        app(prog_name="gemel")
+    except (OSError, ValueError, ImportError, MemoryError) as error:
+        print(f"error: {CONTROL_CHARACTERS.sub('', first_line(error))}", file=sys.stderr)
+        sys.exit(1)
+
+
+class _Screen(logging.Handler):
+    """Shows the library's log as a spinner on standard error, until the answers begin on standard output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.console = Console(stderr=True, soft_wrap=True)
+        self.spinner = self.console.status("Starting")
+        self._last_message = ""
+        self._answering = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        self.spinner.update(Text(message))
+        # A log file gets one line for each stage, without the counts.
+        stage = message.partition(",")[0]
+        if not (self.console.is_terminal or self._answering or stage == self._last_message):
+            self.console.print(Text(stage))
+        self._last_message = stage
+
+    def on_text(self, index: int, text: str) -> None:
+        self.write(text)
+
+    def write(self, text: str) -> None:
+        self._answering = True
+        self.spinner.stop()
+        shown = CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
+        encoding = sys.stdout.encoding or "utf-8"
+        print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+@contextmanager
+def _show_progress() -> Iterator[_Screen]:
+    screen, logger = _Screen(), logging.getLogger(__package__)
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(screen)
+    try:
+        with screen.spinner:
+            yield screen
+    finally:
+        logger.removeHandler(screen)
+        logger.setLevel(level)
+
+
+def _keep_compiled_code() -> None:
+    """Give JAX a compile cache on disk, unless the user has. The setting is process-wide, so `LLM` leaves it alone."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or "jax" in sys.modules:
+        return
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemel" / "jax"
+        # Private, because whoever can write to it can run code.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)

@@ -1,0 +1,116 @@
+"""Steps on JAX: one XLA executable per bucket, with the cache donated."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import pallas_kernels
+from .batch import Packed, padding, unpack
+from .config import ModelConfig
+from .limits import Bucket
+from .llama import Params
+from .runner import Cache, ModelOps, Sampled
+from .step import step
+
+jax.tree_util.register_static(ModelConfig)
+jax.tree_util.register_static(ModelOps)
+
+# Leave the products to cuBLAS. Tuning them would take most of the compile time, and scratch copies of the weights.
+GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+
+def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    # Left to itself, a GPU rounds float32 operands to TF32.
+    precision = "highest" if x.dtype == jnp.float32 else "default"
+    product = jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())), precision=precision)
+    return product if bias is None else product + bias[None]
+
+
+OPS = ModelOps(pallas_kernels, linear=_linear, where=jnp.where, trace_once=cache(jax.jit))
+
+
+class JaxDevice:
+    """JAX's default device. See `Device`."""
+
+    def __init__(self) -> None:
+        [self.handle] = jax.device_put(0).devices()
+        self.is_cpu = self.handle.platform == "cpu"
+        self.name = "CPU" if self.is_cpu else self.handle.device_kind
+        self.target = pallas_kernels.current_target()
+
+    def free_bytes(self) -> int | None:
+        stats = self.handle.memory_stats() or {}
+        return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+    def put(self, array: NDArray[Any]) -> jax.Array:
+        return jax.device_put(array, self.handle).block_until_ready()
+
+    def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> jax.Array:
+        return _uniform(self.put(np.array(seed, np.int32)), shape, dtype, bound)
+
+    def runner(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> "JaxRunner":
+        return JaxRunner(self, params, cache_shape, buckets)
+
+
+class JaxRunner:
+    """See `Runner`. Buckets are compiled ahead of time, so no difference in an input can quietly compile again."""
+
+    def __init__(self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
+        self.ops = OPS
+        self.params = params
+        self.programs: dict[Bucket, jax.stages.Compiled] = {}
+        self._device = device
+        self._cache_shape = cache_shape
+        self._tokens = device.put(np.zeros(max(bucket.sequences for bucket in buckets), np.int32))
+        self.caches = self._allocate_caches()
+
+    def compile(self, bucket: Bucket) -> None:
+        options = GPU_COMPILER_OPTIONS if self._device.handle.platform == "gpu" else None
+        with jax.default_device(self._device.handle):
+            lowered = _packed_step.lower(bucket, self.params, self._live_caches(), padding(bucket), self._tokens)
+        program = lowered.compile(options)
+        if not self._device.is_cpu:
+            # The first run loads the kernels and records XLA's command buffers.
+            tokens, _, self.caches = program(self.params, self.caches, padding(bucket), self._tokens)
+            tokens.block_until_ready()
+        self.programs[bucket] = program
+
+    def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
+        tokens, logprobs, self.caches = self.programs[bucket](self.params, self._live_caches(), packed, self._tokens)
+        self._tokens = tokens
+        tokens.copy_to_host_async()
+        logprobs.copy_to_host_async()
+        return lambda: (tokens.tolist(), logprobs.tolist())
+
+    def cache_addresses(self) -> list[int]:
+        return [array.unsafe_buffer_pointer() for cache in jax.block_until_ready(self.caches) for array in cache]
+
+    def _allocate_caches(self) -> list[Cache]:
+        zeros = partial(jnp.zeros, self._cache_shape, self.params.embedding.dtype, device=self._device.handle)
+        return [Cache(zeros(), zeros()) for _ in self.params.layers]
+
+    def _live_caches(self) -> list[Cache]:
+        # Ctrl-C can land after a step has consumed the caches and before its results are stored.
+        if self.caches[0].keys.is_deleted():
+            self.caches = self._allocate_caches()
+        return self.caches
+
+
+@partial(jax.jit, static_argnames="bucket", donate_argnames="caches")
+def _packed_step(
+    bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, previous_tokens: jax.Array
+) -> tuple[jax.Array, jax.Array, list[Cache]]:
+    batch = unpack(bucket, packed, packed.view(jnp.float32))
+    tokens, logprobs, caches = step(OPS, params, caches, batch, previous_tokens)
+    # Tokens have one length in all buckets, so that any bucket can follow any other.
+    return jnp.pad(tokens, (0, len(previous_tokens) - len(tokens))), logprobs, caches
+
+
+@partial(jax.jit, static_argnames=("shape", "dtype", "bound"))
+def _uniform(seed: jax.Array, shape: tuple[int, ...], dtype: str, bound: float) -> jax.Array:
+    return jax.random.uniform(jax.random.key(seed), shape, dtype, -bound, bound)

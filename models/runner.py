@@ -1,0 +1,81 @@
+"""What the engine and the architectures need from a framework. Only the two runner modules import one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from ..interop.contracts import Ops
+from ..interop.contracts.checks import Array
+from .batch import Packed
+from .limits import Bucket
+
+type Sampled = tuple[list[int], list[float]]  # Each row's token and its logprob.
+
+
+class Cache(NamedTuple):
+    """One layer's pages, each array `[pages, block_size, kv_heads, head_size]`."""
+
+    keys: Array
+    values: Array
+
+
+@dataclass(frozen=True, eq=False)
+class ModelOps:
+    """A backend's kernels, and the little that an architecture takes from the framework itself.
+
+    Attributes:
+        linear: `(x, weight, bias)` gives `x @ weight.T + bias`, where `bias` may be None.
+        where: as NumPy's.
+        trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
+    """
+
+    kernels: Ops
+    linear: Callable[[Array, Array, Array | None], Array]
+    where: Callable[[Array, Array, Array], Array]
+    trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return getattr(self.kernels, name)
+
+
+class Runner(Protocol):
+    """Holds a model on its device, and runs `step` on it."""
+
+    ops: ModelOps
+    params: Any
+    caches: list[Cache]
+
+    @property
+    def programs(self) -> Mapping[Bucket, Any]:
+        """What has been compiled so far: XLA executables, or CUDA graphs."""
+
+    def compile(self, bucket: Bucket) -> None:
+        """Add a bucket to `programs`, disturbing neither the cache nor the last step's tokens."""
+
+    def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
+        """Queue a step, and return a function that waits for its result. Call that before the launch after next."""
+
+    def cache_addresses(self) -> list[int]:
+        """Where each cache array lives. They stay the same from step to step, since the cache is never copied."""
+
+
+class Device(Protocol):
+    """A framework's default device."""
+
+    name: str
+    target: str
+    is_cpu: bool
+
+    def free_bytes(self) -> int | None:
+        """The memory that can still be allocated, or None if the device does not say."""
+
+    def put(self, array: NDArray[Any]) -> Array:
+        """Move a host array to the device, and wait until it is there."""
+
+    def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> Array:
+        """Draw values between `-bound` and `bound` on the device."""
+
+    def runner(self, params: Any, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> Runner:
+        """Allocate a cache for each layer, and make a runner for these buckets."""

@@ -1,0 +1,145 @@
+"""Tiny random checkpoints written by transformers, and a NumPy device that runs them quickly."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, pre_tokenizers, processors
+
+from gemel.interop import reference
+from gemel.models import LLM, SamplingParams
+from gemel.models.batch import unpack
+from gemel.models.runner import Cache, ModelOps
+from gemel.models.step import step
+
+BOS, EOS, VOCABULARY = 256, 257, 261
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, **options})
+
+
+def random_prompts(*lengths, seed=0):
+    generator = np.random.default_rng(seed)
+    return [generator.integers(256, size=length).tolist() for length in lengths]
+
+
+def save_model(folder, model_type="llama", *, stored=torch.float32, shard_size="1GB", **options):
+    """Fresh biases and norm weights are constants, which would hide their misuse, so all are drawn again."""
+    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **options})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        mean, spread = (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else 0.08)
+        parameter.data.normal_(mean, spread, generator=generator)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    """A token for each byte. Like Llama's, it puts BOS before a prompt, and so does its template."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    entries = json.loads(path.read_text())
+    path.write_text(json.dumps({key: value for key, value in entries.items() if key not in remove} | changes))
+
+
+class Oracle:
+    """transformers, in float32 on the CPU."""
+
+    def __init__(self, folder):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    @torch.no_grad()
+    def logits(self, token_ids):
+        return self.model(torch.tensor([token_ids])).logits[0]
+
+    def logprobs(self, prompt, generated):
+        """The distribution from which each generated token should have been drawn."""
+        return self.logits(prompt + generated)[len(prompt) - 1 : -1].log_softmax(-1).numpy()
+
+    def assert_greedy(self, prompts, completions, atol=1e-4):
+        for prompt, done in zip(prompts, completions, strict=True):
+            expected = self.logprobs(prompt, done.token_ids)
+            assert done.token_ids == expected.argmax(-1).tolist()
+            np.testing.assert_allclose(done.logprobs, expected.max(-1), atol=atol, rtol=0)
+
+
+class ReferenceDevice:
+    name, target, is_cpu, free = "NumPy", "reference", True, None
+
+    def free_bytes(self):
+        return self.free
+
+    def put(self, array):
+        return array
+
+    def runner(self, params, cache_shape, buckets):
+        return ReferenceRunner(params, cache_shape, buckets)
+
+
+class ReferenceRunner:
+    """Runs steps on the reference ops, over a cache of NaN, and keeps a log of what it was asked."""
+
+    ops = ModelOps(
+        reference,
+        linear=lambda x, weight, bias: x @ weight.T if bias is None else x @ weight.T + bias,
+        where=np.where,
+        trace_once=lambda layer: layer,
+    )
+
+    def __init__(self, params, cache_shape, buckets):
+        self.params = params
+        self.caches = [Cache(*np.full((2, *cache_shape), np.nan, np.float32)) for _ in params.layers]
+        self.tokens = np.zeros(max(bucket.sequences for bucket in buckets), np.int32)
+        self.programs, self.batches, self.events = {}, [], []
+
+    def compile(self, bucket):
+        self.programs[bucket] = None
+
+    def launch(self, bucket, packed):
+        batch = unpack(bucket, packed, packed.view(np.float32))
+        tokens, logprobs, self.caches = step(self.ops, self.params, self.caches, batch, self.tokens)
+        self.tokens[: len(tokens)] = tokens
+        self.batches.append(batch)
+        self.events.append("launch")
+
+        def read():
+            self.events.append("read")
+            return tokens.tolist(), logprobs.tolist()
+
+        return read
+
+
+def reference_llm(folder, **options):
+    with mock.patch("gemel.models.llm.open_device", return_value=ReferenceDevice()):
+        return LLM(folder, backend="reference", **options)
