@@ -52,7 +52,7 @@ def _gated_activation_kernel(
     x: Strided,
     out: Strided,
     rows: int,
-    inner_sizes: tuple,
+    inner_sizes: tl.tuple,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,

@@ -239,16 +239,16 @@ def _find_sequence(
 
 @triton.jit
 def _attend(
-    state: tuple,
+    state: tl.tuple,
     query: tl.tensor,
-    source: tuple,
+    source: tl.tuple,
     block: tl.tensor,
     scale: float,
     last_visible: tl.tensor | None,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Fold one block of keys into the running softmax, in base 2. Without `last_visible`, every row sees them all."""
     peak, total, weighted = state
     k_cache, v_cache, block_table, sequence, kv_head, pages, length = source

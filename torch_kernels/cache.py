@@ -24,7 +24,7 @@ def token_major(cache: Tensor, layout: str) -> Tensor:
 
 
 @triton.jit
-def locate_slot(slots: Strided, token: tl.tensor, pages: int, PAGE_SIZE: tl.constexpr) -> tuple:
+def locate_slot(slots: Strided, token: tl.tensor, pages: int, PAGE_SIZE: tl.constexpr) -> tl.tuple:
     """A token's `(page, row)`, and whether that is inside the cache."""
     slot = tl.load(at(slots, (token,)))
     return (slot // PAGE_SIZE, slot % PAGE_SIZE), (slot >= 0) & (slot // PAGE_SIZE < pages)

@@ -75,7 +75,7 @@ def _rms_norm_kernel(
     weight: Strided | None,
     out: Strided,
     rows: int,
-    inner_sizes: tuple,
+    inner_sizes: tl.tuple,
     eps: float,
     ZERO_CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,

@@ -232,7 +232,7 @@ def _rope_kernel(
 
 
 @triton.jit
-def _normalize(heads: tuple, gains: tuple, eps: float, PAIRS: tl.constexpr, REST: tl.constexpr) -> tuple:
+def _normalize(heads: tl.tuple, gains: tl.tuple, eps: float, PAIRS: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
     first, second, rest = heads
     square = tl.sum(first * first + second * second, 1, keep_dims=True)
     if REST:
@@ -242,7 +242,7 @@ def _normalize(heads: tuple, gains: tuple, eps: float, PAIRS: tl.constexpr, REST
 
 
 @triton.jit
-def _rotate(heads: tuple, angles: tuple, INVERSE: tl.constexpr) -> tuple:
+def _rotate(heads: tl.tuple, angles: tl.tuple, INVERSE: tl.constexpr) -> tl.tuple:
     first, second, rest = heads
     cos, sin, _ = angles
     if INVERSE:
@@ -253,13 +253,13 @@ def _rotate(heads: tuple, angles: tuple, INVERSE: tl.constexpr) -> tuple:
 @triton.jit
 def _load_heads(
     array: Strided,
-    rows: tuple,
+    rows: tl.tuple,
     inside: tl.tensor,
     OFFSET: tl.constexpr,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Three float32 tiles: the pairs' first elements, their second elements, and the `REST` that does not rotate."""
     if INTERLEAVED:
         both = _load_columns(array, rows, inside, OFFSET, 2 * PAIRS)
@@ -276,8 +276,8 @@ def _load_heads(
 @triton.jit
 def _store_heads(
     array: Strided,
-    rows: tuple,
-    heads: tuple,
+    rows: tl.tuple,
+    heads: tl.tuple,
     inside: tl.tensor,
     OFFSET: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -295,7 +295,7 @@ def _store_heads(
 
 
 @triton.jit
-def _load_columns(array: Strided, rows: tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def _load_columns(array: Strided, rows: tl.tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     column = padded_range(SIZE)[None, :]
     pointers, mask = tl.broadcast(at(array, rows + (START + column,)), inside & (column < SIZE))
     return tl.load(pointers, mask, 0.0).to(tl.float32)
@@ -303,7 +303,7 @@ def _load_columns(array: Strided, rows: tuple, inside: tl.tensor, START: tl.cons
 
 @triton.jit
 def _store_columns(
-    array: Strided, rows: tuple, tile: tl.tensor, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr
+    array: Strided, rows: tl.tuple, tile: tl.tensor, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
     column = padded_range(SIZE)[None, :]
     tl.store(at(array, rows + (START + column,)), tile, inside & (column < SIZE))

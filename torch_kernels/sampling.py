@@ -118,14 +118,14 @@ def _sample_kernel(
 
 
 @triton.jit
-def _load_chunk(logits: Strided, row: tl.tensor, start: int, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> tuple:
+def _load_chunk(logits: Strided, row: tl.tensor, start: int, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     ids = start + tl.arange(0, CHUNK)
     values = tl.load(at(logits, (row, ids)), ids < VOCABULARY, -_INFINITY).to(tl.float32)
     return tl.where(values == values, tl.minimum(values, _LARGEST), -_INFINITY), ids
 
 
 @triton.jit
-def _scan(logits: Strided, row: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> tuple:
+def _scan(logits: Strided, row: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     """The largest logit, its first token, and the sum of `exp(logit - largest)`."""
     peak, token, total = tl.full((), -_INFINITY, tl.float32), tl.full((), 0, tl.int32), tl.full((), 0, tl.float32)
     for start in range(0, VOCABULARY, CHUNK):
@@ -140,21 +140,21 @@ def _scan(logits: Strided, row: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.c
 
 
 @triton.jit
-def _scaled(values: tl.tensor, softmax: tuple) -> tl.tensor:
+def _scaled(values: tl.tensor, softmax: tl.tuple) -> tl.tensor:
     peak, coldness = softmax
     return (values - peak) * coldness
 
 
 @triton.jit
-def _ahead(values: tl.tensor, ids: tl.tensor, mark: tuple) -> tl.tensor:
+def _ahead(values: tl.tensor, ids: tl.tensor, mark: tl.tuple) -> tl.tensor:
     logit, token = mark
     return (values > logit) | ((values == logit) & (ids < token))
 
 
 @triton.jit
 def _tally_ahead(
-    logits: Strided, row: tl.tensor, mark: tuple, softmax: tuple, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
-) -> tuple:
+    logits: Strided, row: tl.tensor, mark: tl.tuple, softmax: tl.tuple, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
     """How many tokens rank ahead of `mark`, and their unnormalized probability."""
     count, mass = tl.full((), 0, tl.int32), tl.full((), 0, tl.float32)
     for start in range(0, VOCABULARY, CHUNK):
@@ -169,12 +169,12 @@ def _tally_ahead(
 def _draw(
     logits: Strided,
     row: tl.tensor,
-    mark: tuple,
-    softmax: tuple,
-    keys: tuple,
+    mark: tl.tuple,
+    softmax: tl.tuple,
+    keys: tl.tuple,
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The logit and token with the best noisy score among those ahead of `mark`."""
     best, token = tl.full((), -_INFINITY, tl.float32), tl.full((), 0, tl.int32)
     logit = best
@@ -217,7 +217,7 @@ def _float_at(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(ids: tl.tensor, keys: tuple) -> tl.tensor:
+def _gumbel(ids: tl.tensor, keys: tl.tuple) -> tl.tensor:
     inner, outer = keys
     bits = _mix(_mix(ids.to(tl.uint32) ^ inner) + outer)
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)

@@ -29,7 +29,7 @@ def padded_range(SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def at(array: Strided, index: tuple) -> tl.tensor:
+def at(array: Strided, index: tl.tuple) -> tl.tensor:
     """Pointers to `array[index]`, whose entries broadcast. Offsets are 64-bit: real caches pass 2**31 elements."""
     pointers = array.base
     for axis in tl.static_range(len(index)):
@@ -38,7 +38,7 @@ def at(array: Strided, index: tuple) -> tl.tensor:
 
 
 @triton.jit
-def unravel_rows(rows: tl.tensor, inner_sizes: tuple) -> tuple:
+def unravel_rows(rows: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
     """Split flat row numbers over the three leading axes that `as_rows` gives an array."""
     return rows // (inner_sizes[0] * inner_sizes[1]), rows // inner_sizes[1] % inner_sizes[0], rows % inner_sizes[1]
 

@@ -1,0 +1,240 @@
+"""Rotary embedding, alone or between the head norm and the cache write.
+
+A program takes one token, so its angles are read once for all heads. Every load comes before the first store: the
+buffers may alias, and the compiler would not reorder them itself.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from ..interop.contracts import rope as contracts
+from ..interop.contracts.cache import CacheShape, Layout
+from .cache import fill_slot, token_block
+from .targets import dispatch
+from .targets.base import Block, Program, Ref, Target, output_buffer, spread
+
+
+def apply_rope(
+    q: Array,
+    k: Array | None,
+    positions: Array,
+    table: Array,
+    *,
+    interleaved: bool = False,
+    offset: int = 0,
+    inverse: bool = False,
+) -> tuple[Array, Array | None]:
+    """Overwrite float `q` and `k` `[tokens, heads, head_size]` with their rotation by `table[positions]`."""
+    results = contracts.apply_rope(q, k, positions, table, interleaved=interleaved, offset=offset, inverse=inverse)
+    rotation = Rotation(table.shape[1] // 2, interleaved, offset=int(offset), inverse=inverse)
+    return dispatch(_apply_rope, results, q, k, positions, table, rotation=rotation)
+
+
+def qk_norm_rope(
+    qkv: Array,
+    q_weight: Array,
+    k_weight: Array,
+    positions: Array,
+    table: Array,
+    *,
+    q_heads: int,
+    k_heads: int,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+) -> Array:
+    """Overwrite the query and key heads of float `qkv` `[tokens, heads, head_size]`: RMS norm, then rotation."""
+    arrays = (qkv, q_weight, k_weight, positions, table)
+    results = contracts.qk_norm_rope(*arrays, q_heads=q_heads, k_heads=k_heads, eps=eps, interleaved=interleaved)
+    rotation = Rotation.of_whole_heads(qkv, table, interleaved, eps)
+    return dispatch(_qk_norm_rope, results, *arrays, q_heads=int(q_heads), k_heads=int(k_heads), rotation=rotation)
+
+
+def rope_and_cache(
+    qkv: Array,
+    k_cache: Array,
+    v_cache: Array,
+    positions: Array,
+    slots: Array,
+    table: Array,
+    *,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+    layout: Layout = "NHD",
+    out: Array | None = None,
+) -> tuple[Array, Array, Array]:
+    """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""
+    arrays = (qkv, k_cache, v_cache, positions, slots, table)
+    results = contracts.rope_and_cache(
+        *arrays, q_weight=q_weight, k_weight=k_weight, eps=eps, interleaved=interleaved, layout=layout, out=out
+    )
+    rotation = Rotation.of_whole_heads(qkv, table, interleaved, eps)
+    return dispatch(_rope_and_cache, results, *arrays, q_weight, k_weight, out, rotation=rotation, layout=layout)
+
+
+class Heads(NamedTuple):
+    """Float32 tiles of the pairs' first elements, their second elements, and the rest that does not rotate."""
+
+    first: Array
+    second: Array
+    rest: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """Which elements of a head turn. `rest` counts those after them that are normed or moved too."""
+
+    pairs: int
+    interleaved: bool
+    offset: int = 0
+    inverse: bool = False
+    rest: int = 0
+    eps: float = 0.0
+
+    @staticmethod
+    def of_whole_heads(qkv: Array, table: Array, interleaved: bool, eps: float) -> "Rotation":
+        """A rotation that carries the rest of each head along."""
+        return Rotation(table.shape[1] // 2, interleaved, rest=qkv.shape[2] - table.shape[1], eps=float(eps))
+
+    def apply(self, p: Program, ref: Ref, angles: Ref, weight: Ref | None = None) -> Heads:
+        """Load the heads in `ref`, norm them if there is a `weight`, and rotate them."""
+        rows = ref.shape[0]
+        heads = self._load(p, ref, rows)
+        if weight is not None:
+            heads = self._normalize(heads, self._load(p, weight, rows))
+        cos, sin, _ = Rotation(self.pairs, interleaved=False)._load(p, angles, rows)
+        sin = -sin if self.inverse else sin
+        return Heads(heads.first * cos - heads.second * sin, heads.second * cos + heads.first * sin, heads.rest)
+
+    def store(self, p: Program, ref: Ref, heads: Heads) -> None:
+        """Write what `apply` gave."""
+        if self.interleaved:
+            p.store_pairs(self._columns(ref, 0, 2 * self.pairs), heads.first, heads.second)
+        else:
+            p.store(self._columns(ref, 0, self.pairs), heads.first)
+            p.store(self._columns(ref, self.pairs, self.pairs), heads.second)
+        if heads.rest is not None:
+            p.store(self._columns(ref, 2 * self.pairs, self.rest), heads.rest)
+
+    def _load(self, p: Program, ref: Ref, rows: int) -> Heads:
+        def load(start: int, size: int) -> Array:
+            return p.load(self._columns(ref, start, size), (rows, size)).astype(jnp.float32)
+
+        if self.interleaved:
+            first, second = (t.astype(jnp.float32) for t in p.load_pairs(self._columns(ref, 0, 2 * self.pairs), rows))
+        else:
+            first, second = load(0, self.pairs), load(self.pairs, self.pairs)
+        return Heads(first, second, load(2 * self.pairs, self.rest) if self.rest else None)
+
+    def _normalize(self, heads: Heads, gains: Heads) -> Heads:
+        square = jnp.sum(heads.first * heads.first + heads.second * heads.second, 1)
+        if heads.rest is not None:
+            square += jnp.sum(heads.rest * heads.rest, 1)
+        scale = lax.rsqrt(square * (1 / (2 * self.pairs + self.rest)) + self.eps)
+        return Heads(*(t * spread(scale, t) * gain for t, gain in zip(heads, gains, strict=True) if t is not None))
+
+    def _columns(self, ref: Ref, start: int, size: int) -> Ref:
+        return ref.at[:, pl.ds(self.offset + start, size)]
+
+
+def _apply_rope(
+    target: Target, q: Array, k: Array | None, positions: Array, table: Array, *, rotation: Rotation
+) -> list[Array | None]:
+    def rope_kernel(p: Program, _: Ref, angles: Ref, *refs: Ref | None) -> None:
+        for ref, heads in [(ref, rotation.apply(p, ref, angles)) for ref in refs if ref is not None]:
+            rotation.store(p, ref, heads)
+
+    rotated = target.launch(
+        rope_kernel,
+        grid=(len(q),),
+        tile=(q.shape[1], rotation.pairs),
+        scalars=[positions],
+        inputs=[_angles_block(table)],
+        outputs=[None if heads is None or heads.size == 0 else token_block(heads) for heads in (q, k)],
+    )
+    return [old if new is None else new for old, new in zip((q, k), rotated, strict=True)]
+
+
+def _qk_norm_rope(
+    target: Target,
+    qkv: Array,
+    q_weight: Array,
+    k_weight: Array,
+    positions: Array,
+    table: Array,
+    *,
+    q_heads: int,
+    k_heads: int,
+    rotation: Rotation,
+) -> list[Array]:
+    def qk_norm_rope_kernel(p: Program, _: Ref, angles: Ref, q_weight: Ref, k_weight: Ref, qkv: Ref) -> None:
+        sides = [(0, q_heads, q_weight), (q_heads, k_heads, k_weight)]
+        refs = [(qkv.at[pl.ds(first, count)], weight) for first, count, weight in sides if count]
+        for ref, heads in [(ref, rotation.apply(p, ref, angles, weight)) for ref, weight in refs]:
+            rotation.store(p, ref, heads)
+
+    return target.launch(
+        qk_norm_rope_kernel,
+        grid=(len(qkv) if q_heads + k_heads else 0,),
+        tile=(q_heads, rotation.pairs),
+        scalars=[positions],
+        inputs=[_angles_block(table), _weight_block(q_weight), _weight_block(k_weight)],
+        outputs=[token_block(qkv)],
+    )
+
+
+def _rope_and_cache(
+    target: Target,
+    qkv: Array,
+    k_cache: Array,
+    v_cache: Array,
+    positions: Array,
+    slots: Array,
+    table: Array,
+    q_weight: Array | None,
+    k_weight: Array | None,
+    out: Array | None,
+    *,
+    rotation: Rotation,
+    layout: Layout,
+) -> list[Array]:
+    tokens, heads, head_size = qkv.shape
+    kv_heads = CacheShape.of(k_cache, layout).heads
+    q_heads = heads - 2 * kv_heads
+
+    def rope_and_cache_kernel(p: Program, _: Ref, slots: Ref, *refs: Ref) -> None:
+        qkv, angles, q_weight, k_weight, out, k_cache, v_cache = refs
+        slot, values = slots[p.ids[0]], p.load(qkv.at[pl.ds(q_heads + kv_heads, kv_heads)])
+        queries = rotation.apply(p, qkv.at[pl.ds(0, q_heads)], angles, q_weight)
+        keys = rotation.apply(p, qkv.at[pl.ds(q_heads, kv_heads)], angles, k_weight)
+        rotation.store(p, out, queries)
+        fill_slot(p, k_cache, slot, layout, lambda row: rotation.store(p, row, keys))
+        fill_slot(p, v_cache, slot, layout, lambda row: p.store(row, values))
+
+    q = output_buffer(out, (tokens, q_heads, head_size), qkv.dtype)
+    return target.launch(
+        rope_and_cache_kernel,
+        grid=(tokens,),
+        tile=(q_heads, rotation.pairs),
+        scalars=[positions, slots],
+        inputs=[token_block(qkv), _angles_block(table), _weight_block(q_weight), _weight_block(k_weight)],
+        outputs=[token_block(q), Block(k_cache), Block(v_cache)],
+    )
+
+
+def _angles_block(table: Array) -> Block:
+    rows, width = table.shape
+    return Block(
+        table.reshape(rows, 1, width),
+        (None, 1, width),
+        lambda token, positions, *_: (jnp.clip(positions[token], 0, rows - 1), 0, 0),
+    )
+
+
+def _weight_block(weight: Array | None) -> Block | None:
+    return None if weight is None else Block(weight[None], (1, len(weight)), lambda *_: (0, 0))

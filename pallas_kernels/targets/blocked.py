@@ -1,0 +1,183 @@
+"""The targets that bring each program's blocks to it: the TPU, and the interpreter that runs on a CPU."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from .base import Block, Pages, Program, Ref, Scalar, Target, divide, iota, is_updated
+
+
+class InterpretedProgram(Program):
+    """Tiles are exactly their refs' size, and main memory is indexed like any other."""
+
+    def __init__(self, ids: Sequence[Scalar]) -> None:
+        self.ids = ids
+
+    def load(self, ref: Ref, shape: tuple[int, int] | None = None) -> Array:
+        return jnp.broadcast_to(ref[...], shape or ref.shape)
+
+    def store(self, ref: Ref, tile: Array) -> None:
+        ref[...] = tile[: ref.shape[0], : ref.shape[1]].astype(ref.dtype)
+
+    def load_pairs(self, ref: Ref, rows: int) -> tuple[Array, Array]:
+        pairs = self.load(ref, (rows, ref.shape[1])).astype(jnp.float32).reshape(rows, -1, 2)
+        return pairs[:, :, 0], pairs[:, :, 1]
+
+    def store_pairs(self, ref: Ref, even: Array, odd: Array) -> None:
+        self.store(ref, jnp.concatenate([even[:, :, None], odd[:, :, None]], 2).reshape(ref.shape))
+
+    def load_rows(self, ref: Ref, first: Scalar, end: Scalar, rows: int) -> Array:
+        _, group, width = ref.shape
+
+        def gather(buffer: Ref) -> Array:
+            _each_group(first, end, rows, group, lambda far, near: self._copy(ref.at[far], buffer.at[near]))
+            # A TPU merges axes of any size only for 32-bit elements.
+            return buffer[...].astype(jnp.float32).reshape(rows, width).astype(ref.dtype)
+
+        return pl.run_scoped(gather, pltpu.VMEM((rows // group, group, width), ref.dtype))
+
+    def store_rows(self, ref: Ref, first: Scalar, end: Scalar, tile: Array) -> None:
+        rows, (_, group, width) = len(tile), ref.shape
+
+        def scatter(buffer: Ref) -> None:
+            buffer[...] = tile[:, :width].reshape(buffer.shape).astype(ref.dtype)
+            _each_group(first, end, rows, group, lambda far, near: self._copy(buffer.at[near], ref.at[far]))
+
+        pl.run_scoped(scatter, pltpu.VMEM((rows // group, group, width), ref.dtype))
+
+    def fold_pages[C](
+        self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
+    ) -> C:
+        def fold(block: Array, carry: C) -> C:
+            runs = _runs(pages, block, keys)
+            k, v = (jnp.concatenate([cache[run] for run in runs]) for cache in (pages.k_cache, pages.v_cache))
+            return step(block, k, _clear_unused(v, pages, block), carry)
+
+        return lax.fori_loop(begin, end, fold, carry)
+
+    def _copy(self, source: Ref, destination: Ref) -> None:
+        destination[...] = source[...]
+
+
+class TpuProgram(InterpretedProgram):
+    """Main memory is reached only by DMA."""
+
+    def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
+        def staged(buffer: Ref) -> None:
+            write(buffer)
+            self._copy(buffer, ref)
+
+        pl.run_scoped(staged, pltpu.VMEM(ref.shape, ref.dtype))
+
+    def fold_pages[C](
+        self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
+    ) -> C:
+        def double_buffered(buffers: Ref, arrived: Ref) -> C:
+            def copies(block: Array) -> list[Any]:
+                slot, runs = lax.rem(block, 2), _runs(pages, block, keys)
+                size = keys // len(runs)
+                return [
+                    pltpu.make_async_copy(cache.at[run], buffers.at[slot, side, pl.ds(i * size, size)], arrived.at[slot])
+                    for side, cache in enumerate((pages.k_cache, pages.v_cache))
+                    for i, run in enumerate(runs)
+                ]
+
+            def fetch(block: Array) -> None:
+                @pl.when(block < end)
+                def _() -> None:
+                    for copy in copies(block):
+                        copy.start()
+
+            def fold(block: Array, carry: C) -> C:
+                fetch(block + 1)
+                for copy in copies(block):
+                    copy.wait()
+                k, v = (buffers[lax.rem(block, 2), side] for side in range(2))
+                return step(block, k, _clear_unused(v, pages, block), carry)
+
+            fetch(begin)
+            return lax.fori_loop(begin, end, fold, carry)
+
+        buffers = pltpu.VMEM((2, 2, keys, pages.shape.head_size), pages.k_cache.dtype)
+        return pl.run_scoped(double_buffered, buffers, pltpu.SemaphoreType.DMA((2,)))
+
+    def _copy(self, source: Ref, destination: Ref) -> None:
+        pltpu.sync_copy(source, destination)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocked(Target):
+    """`interpret` is True on a CPU, False on a TPU, and the simulator's settings for a simulated TPU."""
+
+    interpret: Any
+
+    is_gpu = False
+
+    def _launch(
+        self,
+        body: Callable[..., None],
+        grid: tuple[int, ...],
+        tile: tuple[int, int] | None,
+        scalars: Sequence[Array],
+        inputs: Sequence[Block],
+        outputs: Sequence[Block],
+        scalar_outputs: Sequence[jax.ShapeDtypeStruct],
+    ) -> Sequence[Any]:
+        updated = [i for i, block in enumerate(outputs) if is_updated(block.array)]
+        first_updated = len(scalars) + len(inputs)
+        program = InterpretedProgram if self.interpret is True else TpuProgram
+
+        def kernel(*refs: Ref) -> None:
+            old_refs, out_refs = refs[first_updated:][: len(updated)], refs[first_updated + len(updated) :]
+            # An output block starts out undefined, even when its array is aliased.
+            for old, i in zip(old_refs, updated, strict=True):
+                if outputs[i].shape is not None:
+                    out_refs[i][...] = old[...]
+            body(program([pl.program_id(axis) for axis in range(len(grid))]), *refs[:first_updated], *out_refs)
+
+        operands = [*inputs, *(outputs[i] for i in updated)]
+        # Scalar memory is written back whole, so only one core may hold it.
+        order = pltpu.ARBITRARY if scalar_outputs else pltpu.PARALLEL
+        return pl.pallas_call(
+            kernel,
+            out_shape=[*(jax.ShapeDtypeStruct(b.array.shape, b.array.dtype) for b in outputs), *scalar_outputs],
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=len(scalars),
+                grid=grid,
+                in_specs=[_spec(block) for block in operands],
+                out_specs=[*map(_spec, outputs), *(pl.BlockSpec(memory_space=pltpu.SMEM) for _ in scalar_outputs)],
+            ),
+            input_output_aliases={first_updated + place: i for place, i in enumerate(updated)},
+            compiler_params=pltpu.CompilerParams(dimension_semantics=[order] * len(grid)),
+            interpret=self.interpret,
+            name=body.__name__,
+        )(*scalars, *(block.array for block in operands))
+
+
+def _spec(block: Block) -> pl.BlockSpec:
+    return pl.BlockSpec(memory_space=pl.ANY) if block.shape is None else pl.BlockSpec(block.shape, block.index)
+
+
+def _each_group(first: Scalar, end: Scalar, rows: int, group: int, copy: Callable[[Array, Array], None]) -> None:
+    """Call `copy(index in the array, index in the tile)` for whole groups; these targets' tiles never cut one."""
+
+    @pl.loop(0, divide(jnp.minimum(end - first, rows), group))
+    def _(near: Array) -> None:
+        copy(divide(first, group) + near, near)
+
+
+def _runs(pages: Pages, block: Array, keys: int) -> list[tuple[Any, ...]]:
+    size = math.gcd(keys, pages.shape.page_size)
+    starts = (pages.run(block * keys + offset, size) for offset in range(0, keys, size))
+    return [pages.rows(page, pl.ds(row, size)) for page, row in starts]
+
+
+def _clear_unused(values: Array, pages: Pages, block: Array) -> Array:
+    return jnp.where(block * len(values) + iota(values.shape, 0) < pages.length, values, 0)

@@ -1,0 +1,127 @@
+"""Mosaic GPU, for Hopper. A program is one warpgroup of 128 threads, unless a body asks for more."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from . import mosaic_memory
+from .base import Block, Ref, Scalar, Target, is_updated, next_power_of_2
+from .gpu import Access, GpuProgram, as_views
+
+WARPGROUP_AXIS = "warpgroup"
+_THREADS, _LANES = 128, 32
+
+
+class MosaicProgram(GpuProgram):
+    """All of a program's tiles share one layout, so they combine without moving between threads."""
+
+    def __init__(self, ids: Sequence[Scalar], tile: tuple[int, int] | None) -> None:
+        self.ids = ids
+        self._layout, self._unit = (plgpu.Layout.WGMMA, (64, 16)) if tile is None else _coalesced_layout(*tile)
+
+    def padded(self, shape: Sequence[int]) -> tuple[int, int]:
+        rows, columns = (pl.cdiv(size, unit) * unit for size, unit in zip(shape, self._unit, strict=True))
+        return rows, columns
+
+    def gather(self, access: Access) -> Sequence[Array]:
+        return mosaic_memory.gather(access, self._layout)
+
+    def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
+        mosaic_memory.scatter(access, self._layout, tiles)
+
+    def dot(self, a: Array, b: Array, *, transpose_b: bool = False) -> Array:
+        a_terms, b_terms = _tensor_core_terms(a), _tensor_core_terms(b)
+
+        def multiply(total: Ref, *staged: Ref) -> Array:
+            for ref, term in zip(staged, b_terms, strict=True):
+                ref[...] = term
+            plgpu.commit_smem()
+            # Smallest products first. Those below float32's last bit are left out.
+            for order in reversed(range(len(staged))):
+                for a_term, ref in zip(a_terms, reversed(staged[: order + 1]), strict=False):
+                    plgpu.wgmma(total, a_term, ref.transpose((1, 0)) if transpose_b else ref)
+            return total[...]
+
+        total = plgpu.ACC((a.shape[0], b.shape[0 if transpose_b else 1]), jnp.float32)
+        return pl.run_scoped(multiply, total, *(swizzled(b.shape, term.dtype) for term in b_terms))
+
+
+@dataclasses.dataclass(frozen=True)
+class MosaicGpu(Target):
+    """Every launch is a programmatic dependent one: it sets itself up while the kernel before it still runs."""
+
+    warpgroups: int = 1
+
+    is_gpu = True
+
+    def _launch(
+        self,
+        body: Callable[..., None],
+        grid: tuple[int, ...],
+        tile: tuple[int, int] | None,
+        scalars: Sequence[Array],
+        inputs: Sequence[Block],
+        outputs: Sequence[Block],
+        scalar_outputs: Sequence[jax.ShapeDtypeStruct],
+    ) -> Sequence[Any]:
+        names = tuple(f"axis{axis}" for axis in range(len(grid)))
+        buffers = [*(block.array for block in outputs), *scalar_outputs]
+        operands = [*scalars, *(block.array for block in inputs)]
+
+        def call(results: list[Ref]) -> None:
+            def kernel(*refs: Ref) -> None:
+                plgpu.griddepcontrol_wait()
+                plgpu.griddepcontrol_launch_dependents()
+                program = MosaicProgram([lax.axis_index(name) for name in names], tile)
+                body(program, *as_views([*refs, *results], len(scalars), [*inputs, *outputs], program.ids))
+
+            plgpu.kernel(
+                kernel,
+                # Mosaic GPU makes the last axis CUDA's first, the only one that may pass 65,535.
+                grid=grid[::-1],
+                grid_names=names[::-1],
+                num_threads=self.warpgroups,
+                thread_name=WARPGROUP_AXIS,
+                kernel_name=body.__name__,
+                compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=4096),
+            )(*operands)
+
+        return pl.run_state(call)([b if is_updated(b) else lax.empty(b.shape, b.dtype) for b in buffers])
+
+
+def swizzled(shape: Sequence[int], dtype: Any) -> Any:
+    """Shared memory that the tensor cores can read, with the widest swizzle that its rows allow."""
+    bits = 8 * jnp.dtype(dtype).itemsize
+    swizzle = plgpu.find_swizzle(shape[-1] * bits)
+    transforms = (plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle))
+    return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def _coalesced_layout(rows: int, columns: int) -> tuple[Any, tuple[int, int]]:
+    """Give each thread up to 8 adjacent elements, and adjacent threads adjacent ones. Also returns the unit tile."""
+    rows, columns = next_power_of_2(rows), next_power_of_2(columns)
+    vector = min(8, columns, max(rows * columns // _THREADS, 1))
+    across = min(_THREADS, columns // vector)
+    unit = (_THREADS // across, across * vector)
+    warp = (max(_LANES // across, 1), min(across, _LANES) * vector)
+    tiling = plgpu.Tiling((unit, warp, (vector,)))
+    layout = mgpu.TiledLayout(tiling, (-5, -4), (-3, -2), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim), unit
+
+
+def _tensor_core_terms(tile: Array) -> list[Array]:
+    """16-bit tiles that sum to `tile`. The tensor cores have no true float32, but three bfloat16 hold one exactly."""
+    if tile.dtype != jnp.float32:
+        return [tile]
+    terms = []
+    for _ in range(3):
+        terms.append(tile.astype(jnp.bfloat16))
+        tile -= terms[-1].astype(jnp.float32)
+    return terms

@@ -1,0 +1,107 @@
+"""Masked, vectorized access to main memory, which Pallas does not offer on Mosaic GPU.
+
+Each thread moves the elements that the layout gives it, in runs of up to 16 bytes. Only the first index of each run is
+used, and the compiler drops the arithmetic behind the others.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from .gpu import Access
+
+
+def gather(access: Access, layout: Any) -> Sequence[Array]:
+    """Load the tiles of `access` in `layout`."""
+    where, where_types = _operands(access, layout)
+    tile_type = plgpu.ShapeDtypeStruct(access.shape, access.ref.dtype, layout=layout)
+    fragments = layout.to_mgpu()
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types), return_type=[tile_type] * access.ways)
+    def load(_: Any, ref: ir.Value, where: Any) -> list[mgpu.FragmentedArray]:
+        element = ref.type.element_type
+        registers = np.empty((access.ways, *fragments.registers_shape(access.shape)), dtype=object)
+        for place in np.ndindex(registers.shape[1:]):
+            elements = []
+            for offset, valid, run in _runs(access, fragments, ref, where, place):
+                run_type = ir.VectorType.get((run,), element)
+                # A masked run reads element 0 instead. With no branch, all of a thread's loads are in flight at once.
+                offset = offset if valid is None else arith.select(valid, offset, mgpu.c(0, offset.type))
+                loaded = llvm.load(run_type, _pointer(ref, offset), alignment=run * access.ref.dtype.itemsize)
+                loaded = loaded if valid is None else arith.select(valid, loaded, mgpu.c(0, run_type))
+                elements += [_lane(loaded, lane) for lane in range(run)]
+            for way in range(access.ways):
+                registers[way][place] = _vector(elements[way :: access.ways])
+        signed = mgpu.utils.is_signed(access.ref.dtype)
+        return [mgpu.FragmentedArray(_registers=way, _layout=fragments, _is_signed=signed) for way in registers]
+
+    return load(access.ref, where)
+
+
+def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
+    """Store `tiles`, which are in `layout`."""
+    where, where_types = _operands(access, layout)
+    fragments = layout.to_mgpu()
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, [layout] * access.ways))
+    def store(_: Any, ref: ir.Value, where: Any, ways: list[mgpu.FragmentedArray]) -> None:
+        for place in np.ndindex(ways[0].registers.shape):
+            elements = (_lane(way.registers[place], lane) for lane in range(fragments.vector_length) for way in ways)
+            for offset, valid, run in _runs(access, fragments, ref, where, place):
+                packed = _vector([next(elements) for _ in range(run)])
+                with contextlib.nullcontext() if valid is None else mgpu.when(valid):
+                    llvm.store(packed, _pointer(ref, offset), alignment=run * access.ref.dtype.itemsize)
+
+    store(access.ref, where, list(tiles))
+
+
+def _operands(access: Access, layout: Any) -> tuple[Any, Any]:
+    index = [jnp.int32(entry) for entry in access.index]
+    index_types = [layout if entry.ndim else plgpu.Layout.WG_SPLAT(()) for entry in index]
+    return (index, access.mask), (index_types, None if access.mask is None else layout)
+
+
+def _runs(
+    access: Access, fragments: Any, ref: ir.Value, where: Any, place: tuple[int, ...]
+) -> Iterator[tuple[ir.Value, ir.Value | None, int]]:
+    """The 64-bit offset, mask and length of each run in one register."""
+    index, mask = where
+    i64 = ir.IntegerType.get_signless(64)
+    strides, _ = ref.type.get_strides_and_offset()
+    elements = fragments.vector_length * access.ways
+    run = min(access.run, elements)
+    for first in range(0, elements, run):
+        lane, way = divmod(first, access.ways)
+        offset = mgpu.c(way, i64)
+        for entry, stride in zip(index, strides, strict=True):
+            offset = arith.addi(offset, arith.muli(arith.extsi(i64, _element(entry, place, lane)), mgpu.c(stride, i64)))
+        yield offset, None if mask is None else _element(mask, place, lane), run
+
+
+def _element(value: Any, place: tuple[int, ...], lane: int) -> ir.Value:
+    if isinstance(value, ir.Value):
+        return value
+    return _lane(value.registers[place], lane) if value.shape else value.registers.item()
+
+
+def _lane(register: ir.Value, lane: int) -> ir.Value:
+    return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([lane]))
+
+
+def _vector(elements: list[ir.Value]) -> ir.Value:
+    packed = llvm.mlir_undef(ir.VectorType.get((len(elements),), elements[0].type))
+    for lane, element in enumerate(elements):
+        packed = llvm.insertelement(packed, element, mgpu.c(lane, ir.IntegerType.get_signless(32)))
+    return packed
+
+
+def _pointer(ref: ir.Value, offset: ir.Value) -> ir.Value:
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [offset], ref.type.element_type)

@@ -1,0 +1,118 @@
+"""Which target runs a call.
+
+Inside `jax.jit` the device is unknown until the program is lowered. So every op is one primitive, whose lowering rule
+picks the target and only then traces the kernel.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from ...interop.contracts.checks import Results
+from .base import Target
+from .blocked import Blocked
+from .mosaic import MosaicGpu
+from .triton import Triton
+
+_H100_PROCESSORS = 132
+# Enough that the interpreters split keys as real devices do.
+_NOMINAL_PROCESSORS = 8
+_TARGETS: dict[str, Callable[[], Target]] = {
+    "mosaic_gpu": lambda: MosaicGpu(_gpu_processors()),
+    "triton": lambda: Triton(_gpu_processors()),
+    "tpu": lambda: Blocked(processors=2, interpret=False),
+    "interpret": lambda: Blocked(_NOMINAL_PROCESSORS, interpret=True),
+    "tpu_simulator": lambda: Blocked(
+        _NOMINAL_PROCESSORS, pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+    ),
+    "triton_simulator": lambda: Triton(_NOMINAL_PROCESSORS, interpret=True),
+}
+# Part of the key of JAX's own caches, so a function jitted under one target is not reused under another.
+_FORCED = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def use(name: str) -> Iterator[None]:
+    """Run ops on the named target, whatever the device would choose."""
+    if name not in _TARGETS:
+        raise ValueError(f"name must be one of {', '.join(_TARGETS)}, got {name!r}")
+    with _FORCED(name):
+        yield
+
+
+def current_target() -> str:
+    """What runs the kernels on the default device: "mosaic_gpu", "triton", "tpu" or "interpret"."""
+    return _FORCED.value or _target_of(jax.default_backend())
+
+
+def dispatch(kernel: Callable[..., Any], results: Results, *arrays: Any, **options: Any) -> Any:
+    """Call `kernel(target, *arrays, **options)`, which returns one array for each of the contract's `results`."""
+    present = tuple(result for result in results if result)
+    leaves, tree = jax.tree.flatten(arrays)
+    if _FORCED.value == "tpu_simulator":
+        # The simulator calls back into Python, an effect that JAX must see while it traces.
+        outputs = iter(_call(*leaves, target="tpu_simulator", kernel=kernel, tree=tree, options=tuple(options.items())))
+    else:
+        outputs = iter(_jitted(kernel, present, tree, tuple(options.items()), _FORCED.value)(*leaves))
+    returned = tuple(result and next(outputs) for result in results)
+    return returned if len(returned) > 1 else returned[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(kernel: Callable[..., Any], results: Results, tree: Any, options: Any, forced: str | None) -> Any:
+    def bind(*leaves: jax.Array) -> Any:
+        return _kernel_p.bind(*leaves, kernel=kernel, results=results, tree=tree, options=options, forced=forced)
+
+    bind.__name__ = kernel.__name__.lstrip("_")
+    return jax.jit(bind)
+
+
+def _call(*leaves: jax.Array, target: str, kernel: Callable[..., Any], tree: Any, options: Any) -> list[jax.Array]:
+    # Saturating keeps an index that is out of range out of range.
+    limits = jnp.iinfo(jnp.int32)
+    narrowed = (jnp.clip(a, limits.min, limits.max).astype(jnp.int32) if a.dtype == jnp.int64 else a for a in leaves)
+    arrays = tree.unflatten(narrowed)
+    return jax.tree.leaves(kernel(_TARGETS[target](), *arrays, **dict(options)))
+
+
+def _lower(platform: str, context: Any, *operands: Any, results: Results, forced: str | None, **call: Any) -> Any:
+    traced = functools.partial(_call, target=forced or _target_of(platform), **call)
+    with jax.enable_x64(False):
+        return mlir.lower_fun(traced, multiple_results=True)(context, *operands)
+
+
+def _target_of(platform: str) -> str:
+    if platform in ("cuda", "gpu"):
+        # Only Hopper has wgmma. With no GPU at hand, a program is being exported, and Hopper is assumed.
+        return "mosaic_gpu" if all(gpu.compute_capability.startswith("9.") for gpu in _gpus()) else "triton"
+    return "tpu" if platform == "tpu" else "interpret"
+
+
+def _gpus() -> list[Any]:
+    return jax.local_devices() if jax.default_backend() == "gpu" else []
+
+
+def _gpu_processors() -> int:
+    return min((gpu.core_count for gpu in _gpus()), default=_H100_PROCESSORS)
+
+
+def _run_unjitted(*leaves: jax.Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(**params)(*leaves)
+
+
+_kernel_p = Primitive("gemel_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_run_unjitted)
+_kernel_p.def_abstract_eval(
+    lambda *leaves, results, **params: [jax.core.ShapedArray(r.shape, jnp.dtype(r.dtype)) for r in results]
+)
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
