@@ -245,6 +245,17 @@ assert not jax._src.xla_bridge.backends_are_initialized() and not torch.cuda.is_
 """)
 
 
+def test_a_sharded_array_is_refused():
+    code = """
+import jax, numpy, pytest
+from gemel.interop import to_torch
+sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+with pytest.raises(ValueError, match="must be on one CPU or GPU, got 2"):
+    to_torch(jax.device_put(numpy.ones(2), sharding))
+"""
+    run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+
+
 def test_a_missing_framework_is_named():
     run_python("""
 import sys, pytest
