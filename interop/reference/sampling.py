@@ -12,7 +12,7 @@ def sample(
 ) -> tuple[Array, Array]:
     """See `contracts.sampling.sample`."""
     contract.sample(logits, temperature, top_k, top_p, seeds, steps)
-    logits = np.nan_to_num(widened(logits), nan=-np.inf, neginf=-np.inf, posinf=np.finfo(np.float32).max)
+    logits = np.nan_to_num(widened(logits), nan=-np.inf, neginf=-np.inf, posinf=float(np.finfo(np.float32).max))
     tokens = np.zeros(len(logits), np.int32)
     logprobs = np.full(len(logits), -np.inf)
     for row, scores in enumerate(logits):

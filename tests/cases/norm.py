@@ -85,7 +85,7 @@ BAD_CALLS = [
     BadCall(PLAIN, {"weight": zeros(7)}, ValueError, "weight must have shape [8]"),
     BadCall(PLAIN, {"weight": zeros(3, 8)}, ValueError, "weight must have shape [4, 8]"),
     BadCall(PLAIN, {"eps": -1.0}, ValueError, "eps must be finite and at least 0"),
-    BadCall(PLAIN, {"eps": zeros(1)}, TypeError, "eps must be a Python number"),
+    BadCall(PLAIN, {"eps": "1e-6"}, TypeError, "eps must be a Python number"),
     BadCall(PLAIN, {"out": zeros(4, 8, dtype=F16)}, TypeError, "out must be float32"),
     BadCall(ADDING, {"residual": zeros(4, 8, dtype=BF16)}, TypeError, "residual must be float32"),
     BadCall(ADDING, {"residual": zeros(1, 8)}, ValueError, "residual must have shape [4, 8]"),

@@ -22,8 +22,14 @@ THOROUGH = [case for case in CASES if case.thorough]
 
 def over(cases):
     """Run a test once for each of these cases."""
-    marked = [pytest.param(case, marks=[pytest.mark.gpu] * case.gpu) for case in cases]
-    return pytest.mark.parametrize("case", marked, ids=str)
+
+    def marks(case):
+        # A case's tests share a worker, and so the kernels that the first of them compiles.
+        yield pytest.mark.xdist_group(str(case))
+        if case.gpu:
+            yield pytest.mark.gpu
+
+    return pytest.mark.parametrize("case", [pytest.param(case, marks=[*marks(case)]) for case in cases], ids=str)
 
 
 def arrays_in(arguments):

@@ -79,7 +79,8 @@ def test_a_cuda_graph_replays_on_other_data_and_lengths(case):
     given = converted(case.build(0), torch_tensor)
     call(torch_kernels, case.op, given)  # Kernels cannot load during a capture.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # XLA's threads share this process, and must not void the capture.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         results = call(torch_kernels, case.op, given)
     for arguments in map(case.build, (1, 2)):
         for name, array in arrays_in(arguments).items():

@@ -47,7 +47,7 @@ def test_a_bad_call_gets_the_same_error_everywhere(bad):
 
 IMPORTS = {
     "neither": """
-        import gemel.interop, gemel.interop.reference, gemel.interop.vllm, gemel.models
+        import gemel.interop, gemel.interop.reference, gemel.models
         assert not {"jax", "torch", "triton"} & set(sys.modules)
     """,
     "jax": """
@@ -59,7 +59,7 @@ IMPORTS = {
     """,
     "torch": """
         from gemel import torch_kernels
-        import torch
+        import gemel.interop.vllm, torch
         assert not torch.cuda.is_initialized()
         torch_kernels.rms_norm(torch.ones(2, 128, device="cuda" if torch.cuda.is_available() else "cpu"))
         assert "jax" not in sys.modules
