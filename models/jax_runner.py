@@ -20,8 +20,12 @@ from .step import step
 jax.tree_util.register_static(ModelConfig)
 jax.tree_util.register_static(ModelOps)
 
-# Leave the products to cuBLAS. Tuning them would take most of the compile time, and scratch copies of the weights.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # Leave the products to cuBLAS. Tuning them costs compile time, and scratch copies of the weights.
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0},
+    # The coarser analysis copies every cache between its write and attention's loop over it.
+    "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
+}
 
 
 def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -70,10 +74,9 @@ class JaxRunner:
         self.caches = self._allocate_caches()
 
     def compile(self, bucket: Bucket) -> None:
-        options = GPU_COMPILER_OPTIONS if self._device.handle.platform == "gpu" else None
         with jax.default_device(self._device.handle):
             lowered = _packed_step.lower(bucket, self.params, self._live_caches(), padding(bucket), self._tokens)
-        program = lowered.compile(options)
+        program = lowered.compile(COMPILER_OPTIONS.get(self._device.handle.platform))
         if not self._device.is_cpu:
             # The first run loads the kernels and records XLA's command buffers.
             tokens, _, self.caches = program(self.params, self.caches, padding(bucket), self._tokens)
