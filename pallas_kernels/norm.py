@@ -55,9 +55,9 @@ def _rms_norm(
         if weight is not None and zero_centered:
             gain += 1
         if residual is not None:
-            values += p.load(residual).astype(jnp.float32)
-            p.store(residual, values)
-            values = p.rounded(values, x.dtype)
+            total = (values + p.load(residual).astype(jnp.float32)).astype(x.dtype)
+            p.store(residual, total)
+            values = total.astype(jnp.float32)
         mean_square = jnp.sum(values * values, 1) * (1 / width)
         p.store(out, values * spread(lax.rsqrt(mean_square + eps), values) * gain)
 

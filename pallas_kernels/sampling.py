@@ -72,10 +72,11 @@ class Row:
 
         def step(values: Array, ids: Array, carry: tuple[Mark, Array]) -> tuple[Mark, Array]:
             best, total = carry
-            peak = jnp.maximum(best.logit, jnp.max(values))
+            peak = jnp.maximum(best.logit, self.p.reduce("max", values))
             token = lax.cond(peak > best.logit, lambda: self._first(values == peak, ids), lambda: best.token)
             shift = jnp.maximum(peak, -_LARGEST)
-            return Mark(peak, token), total * jnp.exp(best.logit - shift) + jnp.sum(jnp.exp(values - shift))
+            total = total * jnp.exp(best.logit - shift) + self.p.reduce("sum", jnp.exp(values - shift))
+            return Mark(peak, token), total
 
         return self.fold(step, (Mark(jnp.float32(-math.inf), jnp.int32(0)), jnp.float32(0)))
 
@@ -84,7 +85,8 @@ class Row:
 
         def step(values: Array, ids: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             ahead = mark.behind(values, ids)
-            return carry[0] + _count(ahead), carry[1] + jnp.sum(jnp.where(ahead, jnp.exp(scaled(values)), 0))
+            mass = self.p.reduce("sum", jnp.where(ahead, jnp.exp(scaled(values)), 0))
+            return carry[0] + self._count(ahead), carry[1] + mass
 
         return self.fold(step, (jnp.float32(0), jnp.float32(0)))
 
@@ -93,11 +95,11 @@ class Row:
 
         def step(values: Array, ids: Array, carry: tuple[Array, Mark]) -> tuple[Array, Mark]:
             scores = jnp.where(mark.behind(values, ids), score(values, ids), -math.inf)
-            top = jnp.max(scores)
+            top = self.p.reduce("max", scores)
 
             def winner() -> tuple[Array, Mark]:
                 token = self._first(scores == top, ids)
-                return top, Mark(jnp.max(jnp.where(ids == token, values, -math.inf)), token)
+                return top, Mark(self.p.reduce("max", jnp.where(ids == token, values, -math.inf)), token)
 
             return lax.cond(top > carry[0], winner, lambda: carry)
 
@@ -111,7 +113,7 @@ class Row:
 
             def count(values: Array, _: Array, counts: list[Array]) -> list[Array]:
                 pivots = (_float_at(rank + digit * stride, values.shape) for digit in (1, 2, 3))
-                return [n + _count(values >= pivot) for n, pivot in zip(counts, pivots, strict=True)]
+                return [n + self._count(values >= pivot) for n, pivot in zip(counts, pivots, strict=True)]
 
             reached = self.fold(count, [jnp.float32(0)] * 3)
             return rank + sum(jnp.where(n >= k, stride, 0) for n in reached), stride >> 2
@@ -119,12 +121,16 @@ class Row:
         rank, _ = lax.fori_loop(0, bits // 2, narrow, (jnp.int32(-(2**31)), jnp.int32(2**30)))
 
         def least_reaching(values: Array, _: Array, least: Array) -> Array:
-            return jnp.minimum(least, jnp.min(jnp.where(values >= _float_at(rank, values.shape), values, math.inf)))
+            reaching = jnp.where(values >= _float_at(rank, values.shape), values, math.inf)
+            return jnp.minimum(least, self.p.reduce("min", reaching))
 
         return self.fold(least_reaching, jnp.float32(math.inf))
 
+    def _count(self, chosen: Array) -> Array:
+        return self.p.reduce("sum", jnp.where(chosen, 1.0, 0.0))
+
     def _first(self, chosen: Array, ids: Array) -> Array:
-        return jnp.min(jnp.where(chosen, ids, self.vocabulary))
+        return self.p.reduce("min", jnp.where(chosen, ids, self.vocabulary))
 
 
 def _sample(target: Target, logits: Array, *settings: Array) -> list[Array]:
@@ -188,10 +194,6 @@ def _draw_kept(
 def _only_if(needed: Array, update: Callable[..., tuple[Array, ...]], *values: Array) -> tuple[Array, ...]:
     # A loop of no or one turn: Pallas-Triton cannot return a constant from a conditional.
     return lax.fori_loop(0, needed.astype(jnp.int32), lambda _, values: update(*values), values)
-
-
-def _count(chosen: Array) -> Array:
-    return jnp.sum(jnp.where(chosen, 1.0, 0.0))
 
 
 def _float_at(rank: Array, shape: tuple[int, ...]) -> Array:

@@ -15,6 +15,8 @@ from ..targets.mosaic import WARPGROUP_AXIS, swizzled
 from .tiles import Problem, Softmax, Work
 
 WGMMA_ROWS = 64
+# By the number of consumers: the registers of a consumer's thread and of a producer's, which share 512.
+_REGISTERS = {2: (232, 40), 3: (160, 32)}
 
 
 class Tiling(NamedTuple):
@@ -122,21 +124,22 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
 
         def assign_roles(queries: Ref, *buffers: tuple[Ref, Ref, Ref]) -> None:
             streams = [Stream(cache.ref, *parts) for cache, parts in zip((k_cache, v_cache), buffers, strict=True)]
-            role, busy = lax.axis_index(WARPGROUP_AXIS), work.first_row < work.end_row
+            role = lax.axis_index(WARPGROUP_AXIS) if tiling.consumers > 1 else 0
+            busy = work.first_row < work.end_row
 
             @pl.when(busy & (role < tiling.consumers))
             def _() -> None:
                 if tiling.consumers == 1:
                     produce(streams, jnp.minimum(work.begin + stages, work.end))
                 else:
-                    plgpu.set_max_registers(480 // tiling.consumers, action="increase")
+                    plgpu.set_max_registers(_REGISTERS[tiling.consumers][0], action="increase")
                 consume(streams, queries.at[role], work._replace(first_row=work.first_row + role * WGMMA_ROWS))
 
             if tiling.consumers > 1:
 
                 @pl.when(busy & (role == tiling.consumers))
                 def _() -> None:
-                    plgpu.set_max_registers(24, action="decrease")
+                    plgpu.set_max_registers(_REGISTERS[tiling.consumers][1], action="decrease")
                     produce(streams, work.end)
 
         buffers = (
@@ -145,7 +148,8 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
             plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
         )
         queries = swizzled((tiling.consumers, WGMMA_ROWS, head_size), q.dtype)
-        pl.run_scoped(assign_roles, queries, buffers, buffers, collective_axes=WARPGROUP_AXIS)
+        shared_by = (WARPGROUP_AXIS,) if tiling.consumers > 1 else ()
+        pl.run_scoped(assign_roles, queries, buffers, buffers, collective_axes=shared_by)
 
     return attention_kernel
 

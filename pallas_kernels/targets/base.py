@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,9 +106,9 @@ class Program(abc.ABC):
         """Have `write` store every element of a ref that is in main memory."""
         write(ref)
 
-    def rounded(self, tile: Array, dtype: Any) -> Array:
-        """A float32 tile as it would read back after a store to `dtype`."""
-        return tile.astype(dtype).astype(jnp.float32)
+    def reduce(self, kind: Literal["sum", "max", "min"], tile: Array) -> Array:
+        """Reduce a whole tile to a scalar."""
+        return getattr(jnp, kind)(tile)
 
     def dot(self, a: Array, b: Array, *, transpose_b: bool = False) -> Array:
         """The float32 product of two tiles of one dtype, with all of that dtype's precision."""

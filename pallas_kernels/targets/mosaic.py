@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,16 @@ class MosaicProgram(GpuProgram):
 
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
         mosaic_memory.scatter(access, self._layout, tiles)
+
+    def reduce(self, kind: Literal["sum", "max", "min"], tile: Array) -> Array:
+        # Pallas would flatten the tile first, which its layout does not allow.
+        scalar = plgpu.ShapeDtypeStruct((), tile.dtype, layout=plgpu.Layout.WG_SPLAT(()))
+
+        @plgpu.inline_mgpu(arg_types=(self._layout, plgpu.RefType()), return_type=scalar)
+        def across_warps(_: Any, tile: mgpu.FragmentedArray, scratch: Any) -> mgpu.FragmentedArray:
+            return tile.reduce("add" if kind == "sum" else kind, (0, 1), scratch)
+
+        return pl.run_scoped(lambda scratch: across_warps(tile, scratch), plgpu.SMEM((_THREADS // _LANES,), tile.dtype))
 
     def dot(self, a: Array, b: Array, *, transpose_b: bool = False) -> Array:
         a_terms, b_terms = _tensor_core_terms(a), _tensor_core_terms(b)
@@ -87,8 +97,7 @@ class MosaicGpu(Target):
                 # Mosaic GPU makes the last axis CUDA's first, the only one that may pass 65,535.
                 grid=grid[::-1],
                 grid_names=names[::-1],
-                num_threads=self.warpgroups,
-                thread_name=WARPGROUP_AXIS,
+                **({"num_threads": self.warpgroups, "thread_name": WARPGROUP_AXIS} if self.warpgroups > 1 else {}),
                 kernel_name=body.__name__,
                 compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=4096),
             )(*operands)
@@ -106,7 +115,8 @@ def swizzled(shape: Sequence[int], dtype: Any) -> Any:
 
 def _coalesced_layout(rows: int, columns: int) -> tuple[Any, tuple[int, int]]:
     """Give each thread up to 8 adjacent elements, and adjacent threads adjacent ones. Also returns the unit tile."""
-    rows, columns = next_power_of_2(rows), next_power_of_2(columns)
+    # Layout inference fails on a single column.
+    rows, columns = next_power_of_2(rows), next_power_of_2(max(columns, 2))
     vector = min(8, columns, max(rows * columns // _THREADS, 1))
     across = min(_THREADS, columns // vector)
     unit = (_THREADS // across, across * vector)
