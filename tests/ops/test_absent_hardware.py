@@ -33,12 +33,11 @@ def has_tokens(case):
 def lowered_text(case, target):
     kind, platform, _ = LOWERINGS[target]
     arguments = case.build(0)
-    shapes = converted(arrays_in(arguments), lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype))
     with (
         targets.use(target),
         use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))),
     ):
-        traced = jax.jit(as_function(pallas_kernels, case.op, arguments)).trace(shapes)
+        traced = jax.jit(as_function(pallas_kernels, case.op, arguments)).trace(arrays_in(arguments))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
