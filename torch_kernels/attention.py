@@ -12,7 +12,7 @@ from ..interop.attention_plan import plan_attention, positive_scale
 from ..interop.contracts import attention as contracts
 from ..interop.contracts.cache import Layout
 from .cache import token_major
-from .runtime import Device, Strided, allocate, device_of, launch, strided, torch_op, warps_for
+from .runtime import Device, Strided, allocate, device_of, fixed_strides, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
 _NEGATIVE_INFINITY = tl.constexpr(-math.inf)
@@ -66,7 +66,7 @@ def choose_tiling(rows_per_sequence: int, row_bytes: int, device: Device) -> Til
     if rows_per_sequence <= 64 or shrink > 1 or device.capability < 90:
         keys = max(64 // shrink, 16)
         return Tiling(rows=32 if shrink > 2 else 64, keys=keys, warps=4, stages=2, programs_per_processor=2, peel=True)
-    return Tiling(rows=128, keys=64, warps=4, stages=3, programs_per_processor=2, peel=True)
+    return Tiling(rows=128, keys=128, warps=8, stages=3, programs_per_processor=1, peel=True)
 
 
 @torch_op("out", "lse")
@@ -108,8 +108,8 @@ def _paged_attention(
         warps=tiling.warps,
         stages=tiling.stages,
         q=strided(q),
-        k_cache=strided(k_cache),
-        v_cache=strided(v_cache),
+        k_cache=fixed_strides(k_cache),
+        v_cache=fixed_strides(v_cache),
         block_table=strided(block_table),
         query_starts=strided(query_starts),
         kv_lengths=strided(kv_lengths),
@@ -202,20 +202,14 @@ def _attention_kernel(
     share = tl.cdiv(blocks, tl.num_programs(1))
     begin, end = split * share, tl.minimum((split + 1) * share, blocks)
 
-    state = (
-        tl.full([ROWS], _NO_SCORE, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-        tl.zeros(query.shape, tl.float32),
-    )
+    state = tl.full([ROWS], _NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros(query.shape, tl.float32)
     source = (k_cache, v_cache, block_table, sequence, kv_head, pages, seen_by_any)
     if PEEL:
         seen_by_all = context + first_row // GROUP + 1
         unmasked_end = tl.maximum(tl.minimum(seen_by_all // KEYS, end), begin)
-        for block in range(begin, unmasked_end):
-            state = _attend(state, query, source, block, scale, None, HEAD_SIZE, PAGE_SIZE, KEYS)
+        state = _attend(state, query, source, begin, unmasked_end, scale, None, HEAD_SIZE, PAGE_SIZE, KEYS)
         begin = unmasked_end
-    for block in range(begin, end):
-        state = _attend(state, query, source, block, scale, last_visible, HEAD_SIZE, PAGE_SIZE, KEYS)
+    state = _attend(state, query, source, begin, end, scale, last_visible, HEAD_SIZE, PAGE_SIZE, KEYS)
 
     peak, total, weighted = state
     attended = weighted * tl.where(total == 0, 0.0, 1 / total)[:, None]
@@ -242,37 +236,48 @@ def _attend(
     state: tl.tuple,
     query: tl.tensor,
     source: tl.tuple,
-    block: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     scale: float,
     last_visible: tl.tensor | None,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Fold one block of keys into the running softmax, in base 2. Without `last_visible`, every row sees them all."""
+    """Fold blocks of keys into the running softmax, in base 2. Without `last_visible`, every row sees them all."""
     peak, total, weighted = state
     k_cache, v_cache, block_table, sequence, kv_head, pages, length = source
-    key = block * KEYS + tl.arange(0, KEYS)
-    column = padded_range(HEAD_SIZE)[None, :]
-    inside = column < HEAD_SIZE
-    if last_visible is None:
-        page = tl.load(at(block_table, (sequence, key // PAGE_SIZE)))
-    else:
-        # Unused rows may hold NaN, which a weight of 0 would not remove. They are never loaded.
-        page = tl.load(at(block_table, (sequence, key // PAGE_SIZE)), key < length, 0)
-        inside = inside & (key < length)[:, None]
-    page = tl.minimum(page.to(tl.uint32), pages.to(tl.uint32) - 1)
-    index = (page[:, None], (key % PAGE_SIZE)[:, None], kv_head, column)
+    offset, column = tl.arange(0, KEYS), padded_range(HEAD_SIZE)[None, :]
+    # Pages are looked up a block ahead. Seeing one load depend on another, Triton would halve the pipeline's depth.
+    page = _look_up(block_table, sequence, begin * KEYS + offset, length, PAGE_SIZE)
+    for block in range(begin, end):
+        key = block * KEYS + offset
+        row = offset % PAGE_SIZE if KEYS % PAGE_SIZE == 0 else key % PAGE_SIZE
+        index = (tl.minimum(page, pages.to(tl.uint32) - 1)[:, None], row[:, None], kv_head, column)
+        page = _look_up(block_table, sequence, key + KEYS, length, PAGE_SIZE)
+        inside = column < HEAD_SIZE
+        if last_visible is not None:
+            # Unused rows may hold NaN, which a weight of 0 would not remove. They are never loaded.
+            inside &= (key < length)[:, None]
 
-    keys = tl.load(at(k_cache, index), inside, 0.0)
-    scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-    if last_visible is not None:
-        scores = tl.where(key[None, :] <= last_visible[:, None], scores, _NEGATIVE_INFINITY)
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    values = tl.load(at(v_cache, index), inside, 0.0)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), weighted
+        scores = tl.dot(query, tl.trans(tl.load(at(k_cache, index), inside, 0.0)), input_precision="ieee")
+        if last_visible is not None:
+            scores = tl.where(offset[None, :] <= (last_visible - block * KEYS)[:, None], scores, _NEGATIVE_INFINITY)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        values = tl.load(at(v_cache, index), inside, 0.0)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
+    return peak, total, weighted
+
+
+@triton.jit
+def _look_up(
+    block_table: Strided, sequence: tl.tensor, key: tl.tensor, length: tl.tensor, PAGE_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Each key's page, unsigned so that one minimum keeps a bad id inside the cache."""
+    entry = key.to(tl.uint32) // PAGE_SIZE
+    return tl.load(at(block_table, (sequence, entry)), entry < tl.cdiv(length, PAGE_SIZE), 0).to(tl.uint32)
 
 
 @triton.jit(do_not_specialize=["splits", "sequences"])

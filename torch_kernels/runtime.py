@@ -75,6 +75,11 @@ def strided(tensor: Tensor | None) -> Strided | None:
     return None if tensor is None else Strided(tensor, tensor.stride())
 
 
+def fixed_strides(tensor: Tensor) -> Strided:
+    """As `strided`, with the strides compiled in. For caches, which are addressed in inner loops and never change."""
+    return Strided(tensor, tuple(map(triton.language.constexpr, tensor.stride())))
+
+
 def device_of(tensor: Tensor) -> Device:
     """The hardware that will run a kernel on `tensor`."""
     if dry_run := _DRY_RUN.get():
