@@ -44,6 +44,8 @@ class ChatFormat:
             template = self.templates.get("default")
         if template is None:
             raise ValueError("the model has no chat template; pass chat_template, or use generate")
+        if not template.strip():
+            raise ValueError("the chat template is empty")
         try:
             defaults = {"tools": None, "documents": None, **self.special_tokens}
             return _compile(template).render({**defaults, **variables, "messages": conversation})

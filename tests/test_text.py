@@ -94,6 +94,7 @@ def test_templates_render_as_their_authors_expect(folder, monkeypatch, template,
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("\n{% if %}", "not valid at line 2"),
+        ("\n", "is empty"),
     ],
 )
 def test_a_failing_template_is_one_error(folder, template, message):
