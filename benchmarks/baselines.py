@@ -71,7 +71,14 @@ def apply_rope(f: Framework, q: Array, k: Array, positions: Array, table: Array,
 
 
 def qk_norm_rope(
-    f: Framework, qkv: Array, q_weight: Array, k_weight: Array, positions: Array, table: Array, q_heads: int, k_heads: int
+    f: Framework,
+    qkv: Array,
+    q_weight: Array,
+    k_weight: Array,
+    positions: Array,
+    table: Array,
+    q_heads: int,
+    k_heads: int,
 ) -> Array:
     q, k = _normed(f, qkv[:, :q_heads], q_weight), _normed(f, qkv[:, q_heads : q_heads + k_heads], k_weight)
     rotated = _rotated(f, f.xp.concatenate([q, k], axis=1), table[positions], interleaved=False)

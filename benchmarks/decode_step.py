@@ -1,7 +1,9 @@
 """A whole decode step at Qwen3-8B's shape: `LLM.generate` by the wall clock, against a bare graph of vLLM's kernels."""
 
 import contextlib
+import gc
 import json
+import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -37,17 +39,31 @@ CONFIG: dict[str, Any] = {
     "rope_theta": 1000000,
     "tie_word_embeddings": False,
 }
+NAME = "decode step, Qwen3-8B"
 BATCHES = (1, 64)
 BACKENDS = {"pallas": "jax", "triton": "torch"}
 # Over the timed steps, the context averages CONTEXT.
 CONTEXT, PROMPT, REPLY = 1024, 960, 128
-MAX_MEMORY_RATIO = 1.1
 # Two bfloat16 runs of 36 layers drift this far apart. An unrelated token's logprob is some 5 lower.
 _MAX_LOGPROB_ERROR = 0.15
 
 
-def race_steps(contender: str, with_peer: bool) -> list[dict[str, Any]]:
+def race_steps(with_peer: bool) -> list[dict[str, Any]]:
     """A row for each batch size. Raises if the cache moves, anything compiles, or the peer disagrees."""
+    rows: list[dict[str, Any]] = [
+        {"name": f"{NAME}, {batch} x {CONTEXT}", "family": "model", "group": "decode step", "flops": 0}
+        | {"us": {}, "memory_ratio": {}}
+        for batch in BATCHES
+    ]
+    for contender in BACKENDS:
+        torch.cuda.reset_peak_memory_stats()
+        _measure(contender, rows, with_peer)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rows
+
+
+def _measure(contender: str, rows: list[dict[str, Any]], with_peer: bool) -> None:
     llm = load(BACKENDS[contender])
     llm.warmup()
     runner = llm.engine.runner
@@ -58,27 +74,21 @@ def race_steps(contender: str, with_peer: bool) -> list[dict[str, Any]]:
         raise AssertionError(f"{contender} copied the cache")
     peak = _peak_bytes(llm.backend)
 
-    params, caches = jax.tree.map(torch.from_dlpack, (runner.params, runner.caches))
-    weights, cache = (sum(array.nbytes for array in jax.tree.leaves(tree)) for tree in (params, caches))
-    rows = []
-    for batch, (us, token_ids, logprobs) in zip(BATCHES, runs, strict=True):
-        times = {contender: round(us, 1)}
+    params, caches = in_torch(runner.params), in_torch(runner.caches)
+    weights, cache = (sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) for tree in (params, caches))
+    for row, batch, (us, token_ids, logprobs) in zip(rows, BATCHES, runs, strict=True):
+        row["bytes"] = weights - params.embedding.nbytes + cache * batch * CONTEXT // (len(caches[0].keys) * PAGE_SIZE)
+        row["us"][contender] = round(us, 1)
+        row["memory_ratio"][contender] = round(peak / (weights + cache), 3)
         if with_peer:
             check_against_peer(params, caches, token_ids, logprobs)
-            times["vllm"] = round(time_peer(params, caches, batch), 1)
-        read = weights - params.embedding.nbytes + cache * batch * CONTEXT // (len(caches[0].keys) * PAGE_SIZE)
-        rows.append(
-            {
-                "name": f"decode step, Qwen3-8B, {batch} × {CONTEXT}",
-                "family": "model",
-                "group": "decode step",
-                "bytes": read,
-                "flops": 0,
-                "us": times,
-                "memory_ratio": {contender: round(peak / (weights + cache), 3)},
-            }
-        )
-    return rows
+            # The peer runs once on each backend's weights, and keeps its better time.
+            row["us"]["vllm"] = min(round(time_peer(params, caches, batch), 1), row["us"].get("vllm", math.inf))
+
+
+def in_torch(tree: Any) -> Any:
+    """The same memory as torch tensors, which the peer is free to overwrite."""
+    return jax.tree.map(lambda leaf: torch.from_dlpack(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
 def load(backend: str) -> LLM:

@@ -11,19 +11,6 @@ from gemel.interop.contracts.cache import CacheShape, Layout
 
 from . import baselines
 
-# The least ratio to vLLM that each group of rows should reach, as a geometric mean, in each backend.
-TARGETS = {
-    "rms_norm": 1.0,
-    "add_rms_norm": 1.0,
-    "apply_rope": 1.0,
-    "qk_norm_rope": 1.0,
-    "rope_and_cache": 1.0,
-    "gated_activation": 1.0,
-    "write_cache": 1.0,
-    "paged decode": 0.9,
-    "paged prefill": 0.6,
-    "decode step": 0.95,
-}
 TOKENS = (1, 64, 8192)
 PAGE_SIZE = 16
 MAX_POSITIONS = 8192
@@ -86,14 +73,14 @@ def norm(model: str, tokens: int, width: int, *, residual: bool) -> Row:
         return arrays | ({"residual": normal(tokens, width)} if residual else {})
 
     op = "add_rms_norm" if residual else "rms_norm"
-    return Row("norm", op, f"{model}, {tokens} × {width}", build, (8 if residual else 4) * tokens * width + 2 * width)
+    return Row("norm", op, f"{model}, {tokens} x {width}", build, (8 if residual else 4) * tokens * width + 2 * width)
 
 
 def rope(model: str, tokens: int, q_heads: int, k_heads: int, size: int, *, interleaved: bool) -> Row:
     def build() -> dict[str, Tensor]:
         return {"q": normal(tokens, q_heads, size), "k": normal(tokens, k_heads, size)} | angles(tokens, size)
 
-    shape, moved = f"{model}, {tokens} × {q_heads}+{k_heads} × {size}", tokens * size * (4 * (q_heads + k_heads) + 2)
+    shape, moved = f"{model}, {tokens} x {q_heads}+{k_heads} x {size}", tokens * size * (4 * (q_heads + k_heads) + 2)
     return Row("rope", "apply_rope", shape, build, moved, options={"interleaved": interleaved})
 
 
@@ -102,7 +89,7 @@ def normed_rope(model: str, tokens: int, q_heads: int, kv_heads: int, size: int,
         arrays = {"qkv": normal(tokens, q_heads + 2 * kv_heads, size)} | head_weights(size) | angles(tokens, size)
         return arrays | (scattered(tokens, kv_heads, size) if cached else {})
 
-    shape = f"{model}, {tokens} × {q_heads}+{kv_heads} × {size}"
+    shape = f"{model}, {tokens} x {q_heads}+{kv_heads} x {size}"
     moved = tokens * size * (4 * (q_heads + kv_heads + cached * kv_heads) + 2)
     if cached:
         return Row("rope", "rope_and_cache", shape, build, moved)
@@ -110,7 +97,7 @@ def normed_rope(model: str, tokens: int, q_heads: int, kv_heads: int, size: int,
 
 
 def activation(model: str, tokens: int, width: int) -> Row:
-    shape = f"{model}, {tokens} × {width}"
+    shape = f"{model}, {tokens} x {width}"
     return Row("activation", "gated_activation", shape, lambda: {"x": normal(tokens, 2 * width)}, 6 * tokens * width)
 
 
@@ -119,7 +106,7 @@ def cache_write(model: str, tokens: int, heads: int, size: int, layout: Layout) 
         rows = {"k": normal(tokens, heads, size), "v": normal(tokens, heads, size)}
         return rows | scattered(tokens, heads, size, layout)
 
-    shape = f"{model}, {tokens} × {heads} × {size}, {layout}"
+    shape = f"{model}, {tokens} x {heads} x {size}, {layout}"
     return Row("cache", "write_cache", shape, build, 8 * tokens * heads * size, options={"layout": layout})
 
 
@@ -133,7 +120,7 @@ def attention(model: str, sequences: int, queries: int, keys: int, q_heads: int,
             "kv_lengths": torch.full((sequences,), keys).int(),
         }
 
-    shape = f"{model}, {sequences} × " + (f"{keys}" if queries in (1, keys) else f"last {queries} of {keys}")
+    shape = f"{model}, {sequences} x " + (f"{keys}" if queries in (1, keys) else f"last {queries} of {keys}")
     moved = 4 * sequences * size * (queries * q_heads + keys * kv_heads)
     flops = 2 * sequences * q_heads * size * queries * (2 * keys - queries + 1)
     label = "paged decode" if queries == 1 else "paged prefill"
@@ -152,7 +139,7 @@ def sampling(model: str, rows: int, vocabulary: int, *, greedy: bool) -> Row:
         }
 
     label, plain = ("greedy sampling", baselines.greedy) if greedy else ("top-k and top-p sampling", None)
-    shape = f"{model}, {rows} × {vocabulary}"
+    shape = f"{model}, {rows} x {vocabulary}"
     return Row("sampling", "sample", shape, build, 2 * rows * vocabulary, label=label, plain=plain)
 
 

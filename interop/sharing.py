@@ -9,8 +9,8 @@ from torch.utils.dlpack import from_dlpack
 
 from .contracts.checks import dtype_name
 
-# XLA copies a CPU buffer that is less aligned than this, and fails at run time on such a GPU buffer.
-ALIGNMENT = {"cpu": 64, "cuda": 16}
+# XLA copies a CPU buffer that is less aligned than this, and Mosaic GPU refuses such a GPU buffer at run time.
+ALIGNMENT = {"cpu": 64, "cuda": 256}
 
 _DLPACK_CPU = 1
 

@@ -37,6 +37,8 @@ def _gated_activation(target: Target, x: Array, out: Array | None, *, activation
         grid=(pl.cdiv(rows, tile_rows) * across,),
         tile=(tile_rows, tile_width),
         inputs=[Block(x.reshape(rows, 2 * width), (tile_rows, 2 * width), lambda i: (i // across, 0))],
-        outputs=[Block(output_buffer(out, (rows, width), x.dtype), (tile_rows, tile_width), lambda i: divmod(i, across))],
+        outputs=[
+            Block(output_buffer(out, (rows, width), x.dtype), (tile_rows, tile_width), lambda i: divmod(i, across))
+        ],
     )
     return gated.reshape(*x.shape[:-1], width)

@@ -7,6 +7,7 @@ buffers may alias, and the compiler would not reorder them itself.
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -136,7 +137,7 @@ class Rotation:
         if heads.rest is not None:
             square += jnp.sum(heads.rest * heads.rest, 1)
         scale = lax.rsqrt(square * (1 / (2 * self.pairs + self.rest)) + self.eps)
-        return Heads(*(t * spread(scale, t) * gain for t, gain in zip(heads, gains, strict=True) if t is not None))
+        return jax.tree.map(lambda tile, gain: tile * spread(scale, tile) * gain, heads, gains)
 
     def _columns(self, ref: Ref, start: int, size: int) -> Ref:
         return ref.at[:, pl.ds(self.offset + start, size)]

@@ -58,15 +58,15 @@ def paged_attention(
     return attended if lse is None else (attended, lse)
 
 
-def choose_tiling(rows_per_sequence: int, row_bytes: int, device: Device) -> Tiling:
+def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, device: Device) -> Tiling:
     """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
     shrink = max(triton.next_power_of_2(row_bytes) // 256, 1)
-    if rows_per_sequence <= 16:
-        return Tiling(rows=16, keys=max(64 // shrink, 16), warps=4, stages=3, programs_per_processor=2, peel=False)
-    if rows_per_sequence <= 64 or shrink > 1 or device.capability < 90:
-        keys = max(64 // shrink, 16)
-        return Tiling(rows=32 if shrink > 2 else 64, keys=keys, warps=4, stages=2, programs_per_processor=2, peel=True)
-    return Tiling(rows=128, keys=128, warps=8, stages=3, programs_per_processor=1, peel=True)
+    keys = max(64 // shrink, 16)
+    if rows_per_sequence > 16:
+        return Tiling(32 if shrink > 2 else 64, keys, warps=4, stages=3, programs_per_processor=2, peel=True)
+    # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
+    stages = 2 if heads_in_batch > 3 * device.processors else 3
+    return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=2, peel=False)
 
 
 @torch_op("out", "lse")
@@ -87,7 +87,7 @@ def _paged_attention(
     (tokens, q_heads, head_size), (sequences, max_pages) = q.shape, block_table.shape
     pages, page_size, kv_heads, _ = k_cache.shape
     group, device = q_heads // kv_heads, device_of(q)
-    tiling = choose_tiling(tokens * group // max(sequences, 1), head_size * q.itemsize, device)
+    tiling = choose_tiling(tokens * group // max(sequences, 1), sequences * kv_heads, head_size * q.itemsize, device)
     plan = plan_attention(
         tokens=tokens,
         sequences=sequences,

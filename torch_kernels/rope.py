@@ -223,7 +223,9 @@ def _rope_kernel(
         queries = _normalize(queries, q_gains, eps, PAIRS, REST)
         keys = _normalize(keys, k_gains, eps, PAIRS, REST)
 
-    _store_heads(q_out, (token, q_head), _rotate(queries, q_angles, INVERSE), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
+    _store_heads(
+        q_out, (token, q_head), _rotate(queries, q_angles, INVERSE), q_inside, OFFSET, PAIRS, REST, INTERLEAVED
+    )
     if k is not None:
         keys = _rotate(keys, k_angles, INVERSE)
         _store_heads(k_out, k_row + (k_head,), keys, k_inside & cached, OFFSET, PAIRS, REST, INTERLEAVED)
@@ -295,7 +297,9 @@ def _store_heads(
 
 
 @triton.jit
-def _load_columns(array: Strided, rows: tl.tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def _load_columns(
+    array: Strided, rows: tl.tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
     column = padded_range(SIZE)[None, :]
     pointers, mask = tl.broadcast(at(array, rows + (START + column,)), inside & (column < SIZE))
     return tl.load(pointers, mask, 0.0).to(tl.float32)

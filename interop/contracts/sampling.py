@@ -30,7 +30,8 @@ def sample(logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds:
 
     Tokens rank by logit, the lower index first among equals. A token is kept if fewer than `top_k` rank ahead of it,
     and if those ahead hold less than `top_p` of the probability that the temperature and `top_k` leave. The first
-    token is always kept. NaN counts as -inf, +inf as the largest float32, and a row of only -inf gives token 0.
+    token is always kept. NaN counts as -inf, +inf as the largest float32, and a row of only -inf gives token 0,
+    with a logprob of -inf.
 
     Args:
         logits: float `[rows, vocabulary]`.

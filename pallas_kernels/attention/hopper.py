@@ -159,11 +159,11 @@ def _product(a: Ref, b: Ref) -> Array:
         plgpu.wgmma(total, a, b)
         return total[...]
 
-    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+    return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((a.shape[0], b.shape[1]), jnp.float32))
 
 
 def _accumulate(total: Array, a: Array, b: Ref) -> Array:
-    return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.ACC.init(total))
+    return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.WGMMAAccumulatorRef.init(total))
 
 
 def _clear_unused(values: Ref, used: Array) -> None:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -20,14 +20,14 @@ type Buffer = Array | jax.ShapeDtypeStruct
 class Block(NamedTuple):
     """An operand and the part of it that one program sees.
 
-    `index` maps the program's ids, then the launch's scalar refs, to a position counted in blocks. A size of None
+    `place` maps the program's ids, then the launch's scalar refs, to a position counted in blocks. A size of None
     drops that axis. Without a `shape`, the program sees the whole array, left in main memory. As an output, an actual
     array is updated in place and keeps what is not stored; a `ShapeDtypeStruct` is allocated.
     """
 
     array: Buffer
     shape: tuple[int | None, ...] | None = None
-    index: Callable[..., tuple[Scalar, ...]] | None = None
+    place: Callable[..., tuple[Scalar, ...]] | None = None
 
 
 class Pages(NamedTuple):
@@ -152,12 +152,15 @@ class Target(abc.ABC):
             body(program, *refs[: len(scalars)], *(block and next(blocks) for block in operands), *blocks)
 
         dense_body.__name__ = body.__name__
+        results: Iterator[Any]
         if 0 in grid:
             buffers = [*(block.array for block in present_outputs), *scalar_outputs]
             results = iter(b if is_updated(b) else jnp.zeros(b.shape, b.dtype) for b in buffers)
         else:
             vectors = [vector if vector.size else jnp.zeros(1, vector.dtype) for vector in scalars]
-            results = iter(self._launch(dense_body, grid, tile, vectors, present_inputs, present_outputs, scalar_outputs))
+            results = iter(
+                self._launch(dense_body, grid, tile, vectors, present_inputs, present_outputs, scalar_outputs)
+            )
         return [*(block and next(results) for block in outputs), *results]
 
     @abc.abstractmethod

@@ -52,6 +52,14 @@ class InterpretedProgram(Program):
 
         pl.run_scoped(scatter, pltpu.VMEM((rows // group, group, width), ref.dtype))
 
+    def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
+        # A TPU has no other way. On a CPU, two partial stores would make XLA copy the whole array.
+        def staged(buffer: Ref) -> None:
+            write(buffer)
+            self._copy(buffer, ref)
+
+        pl.run_scoped(staged, pltpu.VMEM(ref.shape, ref.dtype))
+
     def fold_pages[C](
         self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
     ) -> C:
@@ -69,13 +77,6 @@ class InterpretedProgram(Program):
 class TpuProgram(InterpretedProgram):
     """Main memory is reached only by DMA."""
 
-    def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
-        def staged(buffer: Ref) -> None:
-            write(buffer)
-            self._copy(buffer, ref)
-
-        pl.run_scoped(staged, pltpu.VMEM(ref.shape, ref.dtype))
-
     def fold_pages[C](
         self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
     ) -> C:
@@ -84,7 +85,9 @@ class TpuProgram(InterpretedProgram):
                 slot, runs = lax.rem(block, 2), _runs(pages, block, keys)
                 size = keys // len(runs)
                 return [
-                    pltpu.make_async_copy(cache.at[run], buffers.at[slot, side, pl.ds(i * size, size)], arrived.at[slot])
+                    pltpu.make_async_copy(
+                        cache.at[run], buffers.at[slot, side, pl.ds(i * size, size)], arrived.at[slot]
+                    )
                     for side, cache in enumerate((pages.k_cache, pages.v_cache))
                     for i, run in enumerate(runs)
                 ]
@@ -162,7 +165,7 @@ class Blocked(Target):
 
 
 def _spec(block: Block) -> pl.BlockSpec:
-    return pl.BlockSpec(memory_space=pl.ANY) if block.shape is None else pl.BlockSpec(block.shape, block.index)
+    return pl.BlockSpec(memory_space=pl.ANY) if block.shape is None else pl.BlockSpec(block.shape, block.place)
 
 
 def _each_group(first: Scalar, end: Scalar, rows: int, group: int, copy: Callable[[Array, Array], None]) -> None:

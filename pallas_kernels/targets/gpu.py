@@ -27,19 +27,19 @@ class Axis(NamedTuple):
         """Apply one entry of an index. A `pl.ds` with a traced start must start at a multiple of its size."""
         assert self.size is not None
         if isinstance(index, slice):
-            start, stop, _ = index.indices(self.size)
-            index = pl.ds(start, stop - start)
+            index = pl.Slice.from_slice(index, self.size)
         if not isinstance(index, pl.Slice):
             return Axis(self.start + index, None)
-        if isinstance(index.start, int):
-            multiple, overhangs = index.start, index.start + index.size > self.size
+        start, size = index.start, int(index.size)
+        if isinstance(start, int):
+            multiple, overhangs = start, start + size > self.size
         else:
-            multiple, overhangs = index.size, self.size % index.size != 0
+            multiple, overhangs = size, self.size % size != 0
         stop = self.stop
         if overhangs:
             stop = self.start + self.size if stop is None else jnp.minimum(stop, self.start + self.size)
             multiple = math.gcd(multiple, self.size)
-        return Axis(self.start + index.start, index.size, math.gcd(self.multiple, multiple), stop)
+        return Axis(self.start + start, size, math.gcd(self.multiple, multiple), stop)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +53,9 @@ class View:
     def of(ref: Ref, block: Block, where: Sequence[Any]) -> "View":
         """The part of `ref` that `block` gives a program. `where` is its ids, then the scalar refs."""
         whole = View(ref, tuple(Axis(0, size) for size in ref.shape))
-        if block.shape is None or block.index is None:
+        if block.shape is None or block.place is None:
             return whole
-        places = zip(block.index(*where), block.shape, strict=True)
+        places = zip(block.place(*where), block.shape, strict=True)
         return whole[tuple(place if size is None else pl.ds(place * size, size) for place, size in places)]
 
     @property
@@ -86,13 +86,13 @@ def as_views(refs: Sequence[Ref], scalars: int, blocks: Sequence[Block], ids: Se
 class Access(NamedTuple):
     """Where each element of a tile lies.
 
-    `index` has a scalar or a tile for each axis of `ref`. With `ways` tiles, tile `w` lies `w` elements further on.
+    `indices` has a scalar or a tile for each axis of `ref`. With `ways` tiles, tile `w` lies `w` elements further on.
     Along a row, aligned runs of `run` elements are contiguous and share their `mask`.
     """
 
     ref: Ref
     shape: tuple[int, int]
-    index: tuple[Scalar, ...]
+    indices: tuple[Scalar, ...]
     mask: Array | None
     run: int
     ways: int
@@ -157,11 +157,12 @@ class GpuProgram(Program):
 
     def _merged_rows(self, view: View, first: Scalar, end: Scalar, tile: Sequence[int]) -> Access:
         row, group = first + iota(tile, 0), view.shape[1]
-        return _access(view, tile, (divide(row, group), lax.rem(row, group)), [row < end])
+        # Mosaic GPU cannot compile an index tile that folds to a constant, as the remainder by 1 would.
+        return _access(view, tile, (divide(row, group), lax.rem(row, group)) if group > 1 else (row, 0), [row < end])
 
 
 def _access(
-    view: View, tile: Sequence[int], rows: Sequence[Scalar], conditions: list[Array], width: int = 0, ways: int = 1
+    view: View, tile: Sequence[int], rows: Sequence[Scalar], conditions: list[Any], width: int = 0, ways: int = 1
 ) -> Access:
     """Index the view's last axis by the tile's first `width` columns, and its other axes by `rows`."""
     column, last = iota(tile, 1), view.axes[-1]

@@ -24,6 +24,7 @@ class MosaicProgram(GpuProgram):
 
     def __init__(self, ids: Sequence[Scalar], tile: tuple[int, int] | None) -> None:
         self.ids = ids
+        self._layout: Any
         self._layout, self._unit = (plgpu.Layout.WGMMA, (64, 16)) if tile is None else _coalesced_layout(*tile)
 
     def padded(self, shape: Sequence[int]) -> tuple[int, int]:
@@ -59,7 +60,7 @@ class MosaicProgram(GpuProgram):
                     plgpu.wgmma(total, a_term, ref.transpose((1, 0)) if transpose_b else ref)
             return total[...]
 
-        total = plgpu.ACC((a.shape[0], b.shape[0 if transpose_b else 1]), jnp.float32)
+        total = plgpu.WGMMAAccumulatorRef((a.shape[0], b.shape[0 if transpose_b else 1]), jnp.float32)
         return pl.run_scoped(multiply, total, *(swizzled(b.shape, term.dtype) for term in b_terms))
 
 
@@ -97,9 +98,10 @@ class MosaicGpu(Target):
                 # Mosaic GPU makes the last axis CUDA's first, the only one that may pass 65,535.
                 grid=grid[::-1],
                 grid_names=names[::-1],
-                **({"num_threads": self.warpgroups, "thread_name": WARPGROUP_AXIS} if self.warpgroups > 1 else {}),
+                num_threads=self.warpgroups if self.warpgroups > 1 else None,
+                thread_name=WARPGROUP_AXIS if self.warpgroups > 1 else None,
                 kernel_name=body.__name__,
-                compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=4096),
+                compiler_params=plgpu.CompilerParams(approx_math=True),
             )(*operands)
 
         return pl.run_state(call)([b if is_updated(b) else lax.empty(b.shape, b.dtype) for b in buffers])
@@ -109,7 +111,7 @@ def swizzled(shape: Sequence[int], dtype: Any) -> Any:
     """Shared memory that the tensor cores can read, with the widest swizzle that its rows allow."""
     bits = 8 * jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(shape[-1] * bits)
-    transforms = (plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle))
+    transforms = (plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
 
 

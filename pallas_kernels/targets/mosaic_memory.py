@@ -64,7 +64,7 @@ def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
 
 
 def _operands(access: Access, layout: Any) -> tuple[Any, Any]:
-    index = [jnp.int32(entry) for entry in access.index]
+    index = [jnp.int32(entry) for entry in access.indices]
     index_types = [layout if entry.ndim else plgpu.Layout.WG_SPLAT(()) for entry in index]
     return (index, access.mask), (index_types, None if access.mask is None else layout)
 
@@ -92,7 +92,7 @@ def _element(value: Any, place: tuple[int, ...], lane: int) -> ir.Value:
     return _lane(value.registers[place], lane) if value.shape else value.registers.item()
 
 
-def _lane(register: ir.Value, lane: int) -> ir.Value:
+def _lane(register: Any, lane: int) -> ir.Value:
     return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([lane]))
 
 

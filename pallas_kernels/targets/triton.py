@@ -34,7 +34,7 @@ class TritonProgram(GpuProgram):
             pltriton.store(self._way(access, way), tile, mask=access.mask)
 
     def _way(self, access: Access, way: int) -> Ref:
-        *rows, column = access.index
+        *rows, column = access.indices
         column = jnp.broadcast_to(column + way, access.shape)
         if self._interpreted and access.mask is not None:
             # The interpreter writes masked elements back, which would race with the real ones. It drops these.

@@ -1,0 +1,59 @@
+"""The runner: `python -m benchmarks --peer FOLDER`."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from gemel.interop.preallocation import share_gpu_memory
+
+from . import decode_step, peer, report
+from .race import CONTENDERS, race
+from .rows import ROWS
+
+
+def main(
+    vllm: Annotated[Path | None, typer.Option("--peer", help="An unpacked vLLM 0.35 wheel to race against.")] = None,
+    only: Annotated[str, typer.Option(help="A regular expression over 'family: row name'.")] = "",
+    baselines: Annotated[bool, typer.Option(help="Also time XLA and torch.compile.")] = True,
+) -> None:
+    """Check and time Gemel's ops on this GPU, and write benchmarks/results/<card>.json."""
+    try:
+        chosen = re.compile(only).search
+    except re.error as error:
+        raise typer.BadParameter(str(error), param_hint="--only") from None
+    rows = [row for row in ROWS if chosen(f"{row.family}: {row.name}")]
+    with_steps = chosen(f"model: {decode_step.NAME}")
+    if not rows and not with_steps:
+        raise typer.BadParameter(f"no row matches {only!r}", param_hint="--only")
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmarks need an NVIDIA GPU, and torch sees none.")
+    if vllm is not None:
+        try:
+            peer.load(vllm)
+        except OSError as error:
+            raise typer.BadParameter(str(error), param_hint="--peer") from None
+    share_gpu_memory()
+
+    results = report.Results.of_card(torch.cuda.get_device_name())
+    results.software = {name: version(name) for name in ("jax", "torch", "triton")}
+
+    def record(row: dict[str, Any]) -> None:
+        print(row["name"], *(f"{name} {us:g} µs" for name, us in row["us"].items()), sep="  ", flush=True)
+        results.add(row)
+
+    # The steps go first: JAX cannot forget its peak memory.
+    for step in decode_step.race_steps(with_peer=vllm is not None) if with_steps else ():
+        record(step)
+    absent = (["vllm"] if vllm is None else []) + ([] if baselines else ["xla", "torch.compile"])
+    for row in rows:
+        times = race(row, [name for name in CONTENDERS if name not in absent])
+        record({key: getattr(row, key) for key in ("name", "family", "group", "bytes", "flops")} | {"us": times})
+    print(f"\n{report.summary(results)}\nWritten to {results.path}. `python -m benchmarks.report` updates the docs.")
+
+
+if __name__ == "__main__":
+    typer.run(main)
