@@ -62,26 +62,27 @@ class JaxReplay:
     """`function` over each of `sets` in turn, as one executable that updates their buffers in place."""
 
     def __init__(self, function: Callable[..., Any], sets: Sequence[Arguments], results: Results) -> None:
-        self._buffers = [result.buffer for result in results if result]
-        self._written = [{name: arrays[name] for name in self._buffers if name} for arrays in sets]
-        self._read = [{name: array for name, array in arrays.items() if name not in self._buffers} for arrays in sets]
+        self._buffers = buffers = [result.buffer for result in results if result]
+        self._written = [{name: arrays[name] for name in buffers if name} for arrays in sets]
+        self._read = [{name: array for name, array in arrays.items() if name not in buffers} for arrays in sets]
 
-        def in_turn(written: list[Arguments], read: list[Arguments]) -> list[list[jax.Array]]:
+        def in_turn(written: list[Arguments], read: list[Arguments]) -> tuple[list[Arguments], list[list[jax.Array]]]:
             returned: list[list[jax.Array]] = []
             for arguments in map(dict.__or__, written, read):
                 if returned:
                     # Each call waits for the one before, as in a graph captured from a stream.
                     arguments, returned[-1] = jax.lax.optimization_barrier((arguments, returned[-1]))
                 returned.append(jax.tree.leaves(function(**arguments)))
-            return returned
+            # JAX gives a donated buffer to the first result of its shape, so those that update one go first.
+            named = [list(zip(buffers, each, strict=True)) for each in returned]
+            return [{n: a for n, a in each if n} for each in named], [[a for n, a in each if not n] for each in named]
 
         self._executable = jax.jit(in_turn, donate_argnums=0)
 
     def __call__(self) -> list[jax.Array]:
         """Run every call, and return the first one's results."""
-        returned = self._executable(self._written, self._read)
-        self._written = [{n: a for n, a in zip(self._buffers, each, strict=True) if n} for each in returned]
-        return returned[0]
+        self._written, (fresh, *_) = self._executable(self._written, self._read)
+        return [self._written[0][name] if name else fresh.pop(0) for name in self._buffers]
 
     def time(self) -> float:
         """Microseconds a call."""

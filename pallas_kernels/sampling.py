@@ -57,15 +57,19 @@ class Row:
 
     def fold[C](self, step: Callable[[Array, Array, C], C], carry: C) -> C:
         """Run `step(values, ids, carry)` over the chunks."""
+        chunks = pl.cdiv(self.vocabulary, self.chunk)
 
-        def visit(index: Array, carry: C) -> C:
-            start = pl.multiple_of(index * self.chunk, self.chunk)
-            values = self.p.load(self.ref.at[:, pl.ds(start, self.chunk)]).astype(jnp.float32)
-            ids = start + iota(values.shape, 1)
+        def load(index: Array) -> Array:
+            return self.p.load(self.ref.at[:, pl.ds(pl.multiple_of(index * self.chunk, self.chunk), self.chunk)])
+
+        def visit(index: Array, state: tuple[Array, C]) -> tuple[Array, C]:
+            # One program has too few threads to hide a load's latency, so the next chunk is always on its way.
+            values, upcoming = state[0].astype(jnp.float32), load(jnp.minimum(index + 1, chunks - 1))
+            ids = index * self.chunk + iota(values.shape, 1)
             is_number = (ids < self.vocabulary) & (values >= -math.inf)
-            return step(jnp.where(is_number, jnp.minimum(values, _LARGEST), -math.inf), ids, carry)
+            return upcoming, step(jnp.where(is_number, jnp.minimum(values, _LARGEST), -math.inf), ids, state[1])
 
-        return lax.fori_loop(0, pl.cdiv(self.vocabulary, self.chunk), visit, carry)
+        return lax.fori_loop(0, chunks, visit, (load(jnp.int32(0)), carry))[1]
 
     def scan(self) -> tuple[Mark, Array]:
         """The first-ranked token, and the sum of `exp(logit - its logit)`."""

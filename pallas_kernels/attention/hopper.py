@@ -118,8 +118,12 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
             query[...] = p.load_rows(q.at[:, work.kv_head], work.first_row, work.end_row, WGMMA_ROWS)
             plgpu.commit_smem()
             state = Softmax.empty(WGMMA_ROWS, head_size)
-            state = lax.fori_loop(work.begin, work.unmasked_end, functools.partial(attend, masked=False), state)
-            state = lax.fori_loop(work.unmasked_end, work.end, functools.partial(attend, masked=True), state)
+            begin = work.begin
+            # A loop without the mask pays only where arithmetic is the bound. For decoding it is just more code to fetch.
+            if tiling.consumers > 1:
+                state = lax.fori_loop(begin, work.unmasked_end, functools.partial(attend, masked=False), state)
+                begin = work.unmasked_end
+            state = lax.fori_loop(begin, work.end, functools.partial(attend, masked=True), state)
             state.store(p, problem, work, query_starts, out, lse)
 
         def assign_roles(queries: Ref, *buffers: tuple[Ref, Ref, Ref]) -> None:

@@ -175,6 +175,10 @@ class Target(abc.ABC):
         scalar_outputs: Sequence[jax.ShapeDtypeStruct],
     ) -> Sequence[Any]: ...
 
+    def admit(self, argument: Array) -> Array:
+        """Make one of an op's arguments fit to be an operand."""
+        return argument
+
     def rows_per_program(self, rows: int, width: int) -> int:
         """How many rows of `width` elements one program of a memory-bound kernel should take."""
         if self.is_gpu:

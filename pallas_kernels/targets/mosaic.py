@@ -1,6 +1,7 @@
 """Mosaic GPU, for Hopper. A program is one warpgroup of 128 threads, unless a body asks for more."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from .gpu import Access, GpuProgram, as_views
 
 WARPGROUP_AXIS = "warpgroup"
 _THREADS, _LANES = 128, 32
+_OPERAND_ALIGNMENT = 256
 
 
 class MosaicProgram(GpuProgram):
@@ -71,6 +73,16 @@ class MosaicGpu(Target):
     warpgroups: int = 1
 
     is_gpu = True
+
+    def admit(self, argument: Array) -> Array:
+        """XLA hands a kernel a slice where it lies, but Mosaic GPU refuses an address that is not aligned.
+
+        A barrier makes XLA copy the slice, and costs nothing otherwise. Aligned rows, as in a cache, go without.
+        """
+        row_bytes = math.prod(argument.shape[1:]) * argument.dtype.itemsize
+        if jnp.issubdtype(argument.dtype, jnp.floating) and row_bytes % _OPERAND_ALIGNMENT == 0:
+            return argument
+        return lax.optimization_barrier(argument)
 
     def _launch(
         self,

@@ -4,7 +4,6 @@ Each thread moves the elements that the layout gives it, in runs of up to 16 byt
 used, and the compiler drops the arithmetic behind the others.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,11 +55,29 @@ def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
         for place in np.ndindex(ways[0].registers.shape):
             elements = (_lane(way.registers[place], lane) for lane in range(fragments.vector_length) for way in ways)
             for offset, valid, run in _runs(access, fragments, ref, where, place):
-                packed = _vector([next(elements) for _ in range(run)])
-                with contextlib.nullcontext() if valid is None else mgpu.when(valid):
-                    llvm.store(packed, _pointer(ref, offset), alignment=run * access.ref.dtype.itemsize)
+                packed, size = _vector([next(elements) for _ in range(run)]), run * access.ref.dtype.itemsize
+                if valid is None:
+                    llvm.store(packed, _pointer(ref, offset), alignment=size)
+                else:
+                    _store_if(valid, _pointer(ref, offset), packed, size)
 
     store(access.ref, where, list(tiles))
+
+
+def _store_if(valid: ir.Value, pointer: ir.Value, packed: ir.Value, size: int) -> None:
+    """A predicated store of `size` bytes. LLVM would branch around each, and redo its address inside."""
+    bits = min(8 * size, 32)
+    count = 8 * size // bits
+    words = vector.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(bits)), packed)
+    registers = ", ".join(f"${2 + word}" for word in range(count))
+    llvm.inline_asm(
+        ir.Type.parse("!llvm.void"),
+        [valid, llvm.addrspacecast(llvm.PointerType.get(address_space=1), pointer)]
+        + [_lane(words, word) for word in range(count)],
+        f"@$0 st.global{f'.v{count}' if count > 1 else ''}.b{bits} [$1], {{{registers}}};",
+        "b,l" + (",r" if bits == 32 else ",h") * count + ",~{memory}",
+        has_side_effects=True,
+    )
 
 
 def _operands(access: Access, layout: Any) -> tuple[Any, Any]:

@@ -78,8 +78,8 @@ def _call(*leaves: jax.Array, target: str, kernel: Callable[..., Any], tree: Any
     # Saturating keeps an index that is out of range out of range.
     limits = jnp.iinfo(jnp.int32)
     narrowed = (jnp.clip(a, limits.min, limits.max).astype(jnp.int32) if a.dtype == jnp.int64 else a for a in leaves)
-    arrays = tree.unflatten(narrowed)
-    return jax.tree.leaves(kernel(_TARGETS[target](), *arrays, **dict(options)))
+    chosen = _TARGETS[target]()
+    return jax.tree.leaves(kernel(chosen, *tree.unflatten(map(chosen.admit, narrowed)), **dict(options)))
 
 
 def _lower(platform: str, context: Any, *operands: Any, results: Results, forced: str | None, **call: Any) -> Any:

@@ -3,12 +3,14 @@
 import contextlib
 
 import jax
+import numpy as np
 import pytest
 import torch
 import triton
 
 from cases import SWEEPS
 from gemel import pallas_kernels, torch_kernels
+from gemel.interop import reference
 from gemel.torch_kernels import runtime
 
 from .harness import (
@@ -98,3 +100,10 @@ def test_all_batch_sizes_share_a_few_triton_kernels(sweep, monkeypatch):
         for case in map(sweep.case_of_size, [*range(1, 34), *range(48, 301, 7)]):
             call(torch_kernels, case.op, converted(case.build(0), torch_tensor))
     assert 1 <= len(set(compiled)) <= sweep.kernels
+
+
+def test_jit_takes_a_slice_at_any_address():
+    """On a GPU, XLA passes a slice of a round size in place, however its start is aligned."""
+    rows = np.random.default_rng(0).standard_normal((70, 72), np.float32)
+    normed = jax.jit(lambda rows: pallas_kernels.rms_norm(rows[3:67]))(rows)
+    np.testing.assert_allclose(normed, reference.rms_norm(rows[3:67]), rtol=1e-5)
