@@ -102,6 +102,11 @@ class Rotation:
         """A rotation that carries the rest of each head along."""
         return Rotation(table.shape[1] // 2, interleaved, rest=qkv.shape[2] - table.shape[1], eps=float(eps))
 
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Four pairs for each of a warpgroup's threads: few enough heads that the keys leave no thread idle."""
+        return max(512 // self.pairs, 1), self.pairs
+
     def apply(self, p: Program, ref: Ref, angles: Ref, weight: Ref | None = None) -> Heads:
         """Load the heads in `ref`, norm them if there is a `weight`, and rotate them."""
         rows = ref.shape[0]
@@ -153,7 +158,7 @@ def _apply_rope(
     rotated = target.launch(
         rope_kernel,
         grid=(len(q),),
-        tile=(q.shape[1], rotation.pairs),
+        tile=rotation.tile,
         scalars=[positions],
         inputs=[_angles_block(table)],
         outputs=[None if heads is None or heads.size == 0 else token_block(heads) for heads in (q, k)],
@@ -182,7 +187,7 @@ def _qk_norm_rope(
     return target.launch(
         qk_norm_rope_kernel,
         grid=(len(qkv) if q_heads + k_heads else 0,),
-        tile=(q_heads, rotation.pairs),
+        tile=rotation.tile,
         scalars=[positions],
         inputs=[_angles_block(table), _weight_block(q_weight), _weight_block(k_weight)],
         outputs=[token_block(qkv)],
@@ -221,7 +226,7 @@ def _rope_and_cache(
     return target.launch(
         rope_and_cache_kernel,
         grid=(tokens,),
-        tile=(q_heads, rotation.pairs),
+        tile=rotation.tile,
         scalars=[positions, slots],
         inputs=[token_block(qkv), _angles_block(table), _weight_block(q_weight), _weight_block(k_weight)],
         outputs=[token_block(q), Block(k_cache), Block(v_cache)],

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..interop.contracts import rope as contracts
 from ..interop.contracts.cache import Layout
 from .cache import locate_slot, token_major
-from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
+from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
 
@@ -141,10 +141,12 @@ def _launch(
     pages, page_size = (0, 1) if v_out is None else v_out.shape[:2]
     # In place and without a norm, the elements that do not rotate need not be touched.
     rest = head_size - rotary_size if cached or weights[0] is not None else 0
+    # With a processor to itself, a token is bound by latency, and more threads shorten it.
+    per_thread = 8 if tokens <= device_of(q).processors else 32
     launch(
         _rope_kernel,
         (tokens,),
-        warps=warps_for(max(q_heads, k_heads, 1) * (rotary_size + rest), per_thread=32),
+        warps=warps_for(max(q_heads, k_heads, 1) * (rotary_size + rest), per_thread),
         q=strided(q),
         k=strided(k),
         v=strided(v),

@@ -119,7 +119,7 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
             plgpu.commit_smem()
             state = Softmax.empty(WGMMA_ROWS, head_size)
             begin = work.begin
-            # A loop without the mask pays only where arithmetic is the bound. For decoding it is just more code to fetch.
+            # A loop without the mask pays where arithmetic is the bound. For decoding it is only more code to fetch.
             if tiling.consumers > 1:
                 state = lax.fori_loop(begin, work.unmasked_end, functools.partial(attend, masked=False), state)
                 begin = work.unmasked_end
