@@ -1,4 +1,4 @@
-"""The generated op reference."""
+"""The generated op reference, and the examples."""
 
 import inspect
 import runpy
@@ -20,3 +20,9 @@ def test_every_argument_is_documented(op):
     section = GENERATOR["op_section"](CONTRACTS[op])
     for name in inspect.signature(CONTRACTS[op]).parameters:
         assert f"\n| `{name}` | " in section
+
+
+@pytest.mark.parametrize("example", sorted((Path(__file__).parents[1] / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_an_example_passes_its_own_check(example, capsys):
+    runpy.run_path(str(example))
+    assert capsys.readouterr().out

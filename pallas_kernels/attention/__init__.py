@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -63,10 +64,10 @@ def _paged_attention(
         tiling = hopper.choose_tiling(rows_per_sequence, head_size)
         rows, keys, resident = tiling.consumers * hopper.WGMMA_ROWS, tiling.keys, tiling.programs_per_processor
         launcher: Target = dataclasses.replace(target, warpgroups=tiling.warpgroups)
-        body = functools.partial(hopper.body, tiling=tiling)
+        body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling)
     else:
         (rows, keys), resident = portable.choose_tile(target, rows_per_sequence, group, head_size * q.itemsize), 2
-        launcher, body = target, functools.partial(portable.body)
+        launcher, body = target, portable.body
     plan = plan_attention(
         tokens=tokens,
         sequences=sequences,

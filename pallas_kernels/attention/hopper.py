@@ -15,8 +15,8 @@ from ..targets.mosaic import WARPGROUP_AXIS, swizzled
 from .tiles import Problem, Softmax, Work
 
 WGMMA_ROWS = 64
-# By the number of consumers: the registers of a consumer's thread and of a producer's, which share 512.
-_REGISTERS = {2: (232, 40), 3: (160, 32)}
+# A processor has 512 registers for each thread of a warpgroup, which the consumers take from the producer.
+_REGISTERS, _PRODUCER_REGISTERS = 512, 40
 
 
 class Tiling(NamedTuple):
@@ -136,14 +136,16 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                 if tiling.consumers == 1:
                     produce(streams, jnp.minimum(work.begin + stages, work.end))
                 else:
-                    plgpu.set_max_registers(_REGISTERS[tiling.consumers][0], action="increase")
+                    plgpu.set_max_registers(
+                        (_REGISTERS - _PRODUCER_REGISTERS) // tiling.consumers // 8 * 8, action="increase"
+                    )
                 consume(streams, queries.at[role], work._replace(first_row=work.first_row + role * WGMMA_ROWS))
 
             if tiling.consumers > 1:
 
                 @pl.when(busy & (role == tiling.consumers))
                 def _() -> None:
-                    plgpu.set_max_registers(_REGISTERS[tiling.consumers][1], action="decrease")
+                    plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
                     produce(streams, work.end)
 
         buffers = (

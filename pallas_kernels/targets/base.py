@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from ...interop.contracts.cache import CacheShape, Layout, in_layout
 
@@ -117,6 +118,45 @@ class Program(abc.ABC):
         return lax.dot_general(a, b, contracted, precision, preferred_element_type=jnp.float32)
 
 
+class Launch(NamedTuple):
+    """The arguments of `Target.launch`, without the operands that are None."""
+
+    body: Callable[..., None]
+    grid: tuple[int, ...]
+    tile: tuple[int, int] | None
+    scalars: Sequence[Array]
+    inputs: Sequence[Block]
+    outputs: Sequence[Block]
+    scalar_outputs: Sequence[jax.ShapeDtypeStruct]
+
+    @property
+    def updated(self) -> list[int]:
+        """Which outputs are existing arrays."""
+        return [i for i, block in enumerate(self.outputs) if not isinstance(block.array, jax.ShapeDtypeStruct)]
+
+    @property
+    def operands(self) -> list[Any]:
+        """The arrays that are only read."""
+        return [*self.scalars, *(block.array for block in self.inputs)]
+
+    def buffers(self, fresh: Callable[..., Any]) -> list[Any]:
+        """Each result's existing array, or else `fresh(shape, dtype)`."""
+        results = [*(block.array for block in self.outputs), *self.scalar_outputs]
+        return [result if i in self.updated else fresh(result.shape, result.dtype) for i, result in enumerate(results)]
+
+    def pallas_call(self, kernel: Callable[[list[Ref], list[Ref], list[Ref]], None], **options: Any) -> Sequence[Any]:
+        """Run `kernel(operand refs, refs to the old contents of the updated outputs, result refs)`."""
+        first, updated = len(self.operands), self.updated
+        buffers = self.buffers(fresh=jax.ShapeDtypeStruct)
+        return pl.pallas_call(
+            lambda *refs: kernel([*refs[:first]], [*refs[first:][: len(updated)]], [*refs[first + len(updated) :]]),
+            out_shape=[jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers],
+            input_output_aliases={first + place: i for place, i in enumerate(updated)},
+            name=self.body.__name__,
+            **options,
+        )(*self.operands, *(buffers[i] for i in updated))
+
+
 @dataclasses.dataclass(frozen=True)
 class Target(abc.ABC):
     """A way to run Pallas kernels. `processors` is how many programs the device runs side by side."""
@@ -144,7 +184,6 @@ class Target(abc.ABC):
         that is None stays None, in the body and in the result.
         """
         operands = [*inputs, *outputs]
-        present_inputs, present_outputs = ([block for block in blocks if block] for blocks in (inputs, outputs))
 
         def dense_body(program: Program, *refs: Ref) -> None:
             program.ids = [0 if size == 1 else index for size, index in zip(grid, program.ids, strict=True)]
@@ -152,28 +191,20 @@ class Target(abc.ABC):
             body(program, *refs[: len(scalars)], *(block and next(blocks) for block in operands), *blocks)
 
         dense_body.__name__ = body.__name__
-        results: Iterator[Any]
-        if 0 in grid:
-            buffers = [*(block.array for block in present_outputs), *scalar_outputs]
-            results = iter(b if is_updated(b) else jnp.zeros(b.shape, b.dtype) for b in buffers)
-        else:
-            vectors = [vector if vector.size else jnp.zeros(1, vector.dtype) for vector in scalars]
-            results = iter(
-                self._launch(dense_body, grid, tile, vectors, present_inputs, present_outputs, scalar_outputs)
-            )
+        launch = Launch(
+            dense_body,
+            grid,
+            tile,
+            [vector if vector.size else jnp.zeros(1, vector.dtype) for vector in scalars],
+            [block for block in inputs if block],
+            [block for block in outputs if block],
+            scalar_outputs,
+        )
+        results = iter(launch.buffers(fresh=jnp.zeros) if 0 in grid else self._run(launch))
         return [*(block and next(results) for block in outputs), *results]
 
     @abc.abstractmethod
-    def _launch(
-        self,
-        body: Callable[..., None],
-        grid: tuple[int, ...],
-        tile: tuple[int, int] | None,
-        scalars: Sequence[Array],
-        inputs: Sequence[Block],
-        outputs: Sequence[Block],
-        scalar_outputs: Sequence[jax.ShapeDtypeStruct],
-    ) -> Sequence[Any]: ...
+    def _run(self, launch: Launch) -> Sequence[Any]: ...
 
     def admit(self, argument: Array) -> Array:
         """Make one of an op's arguments fit to be an operand."""
@@ -185,11 +216,6 @@ class Target(abc.ABC):
             return max(1024 // next_power_of_2(width), 1)
         # A multiple of a TPU's 16 sublanes that leaves room in its vector memory for several buffers.
         return min(rows, 16 * max(8192 // width, 1)) or 1
-
-
-def is_updated(buffer: Buffer) -> bool:
-    """Whether an output is an existing array."""
-    return not isinstance(buffer, jax.ShapeDtypeStruct)
 
 
 def next_power_of_2(size: int) -> int:

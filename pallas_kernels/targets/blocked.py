@@ -5,13 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .base import Block, Pages, Program, Ref, Scalar, Target, divide, iota, is_updated
+from .base import Block, Launch, Pages, Program, Ref, Scalar, Target, divide, iota
 
 
 class InterpretedProgram(Program):
@@ -123,45 +122,30 @@ class Blocked(Target):
 
     is_gpu = False
 
-    def _launch(
-        self,
-        body: Callable[..., None],
-        grid: tuple[int, ...],
-        tile: tuple[int, int] | None,
-        scalars: Sequence[Array],
-        inputs: Sequence[Block],
-        outputs: Sequence[Block],
-        scalar_outputs: Sequence[jax.ShapeDtypeStruct],
-    ) -> Sequence[Any]:
-        updated = [i for i, block in enumerate(outputs) if is_updated(block.array)]
-        first_updated = len(scalars) + len(inputs)
+    def _run(self, launch: Launch) -> Sequence[Any]:
         program = InterpretedProgram if self.interpret is True else TpuProgram
 
-        def kernel(*refs: Ref) -> None:
-            old_refs, out_refs = refs[first_updated:][: len(updated)], refs[first_updated + len(updated) :]
+        def kernel(operands: list[Ref], old: list[Ref], results: list[Ref]) -> None:
             # An output block starts out undefined, even when its array is aliased.
-            for old, i in zip(old_refs, updated, strict=True):
-                if outputs[i].shape is not None:
-                    out_refs[i][...] = old[...]
-            body(program([pl.program_id(axis) for axis in range(len(grid))]), *refs[:first_updated], *out_refs)
+            for contents, i in zip(old, launch.updated, strict=True):
+                if launch.outputs[i].shape is not None:
+                    results[i][...] = contents[...]
+            launch.body(program([pl.program_id(axis) for axis in range(len(launch.grid))]), *operands, *results)
 
-        operands = [*inputs, *(outputs[i] for i in updated)]
+        out_specs = [_spec(block) for block in launch.outputs]
         # Scalar memory is written back whole, so only one core may hold it.
-        order = pltpu.ARBITRARY if scalar_outputs else pltpu.PARALLEL
-        return pl.pallas_call(
+        order = pltpu.ARBITRARY if launch.scalar_outputs else pltpu.PARALLEL
+        return launch.pallas_call(
             kernel,
-            out_shape=[*(jax.ShapeDtypeStruct(b.array.shape, b.array.dtype) for b in outputs), *scalar_outputs],
             grid_spec=pltpu.PrefetchScalarGridSpec(
-                num_scalar_prefetch=len(scalars),
-                grid=grid,
-                in_specs=[_spec(block) for block in operands],
-                out_specs=[*map(_spec, outputs), *(pl.BlockSpec(memory_space=pltpu.SMEM) for _ in scalar_outputs)],
+                num_scalar_prefetch=len(launch.scalars),
+                grid=launch.grid,
+                in_specs=[*map(_spec, launch.inputs), *(out_specs[i] for i in launch.updated)],
+                out_specs=out_specs + [pl.BlockSpec(memory_space=pltpu.SMEM)] * len(launch.scalar_outputs),
             ),
-            input_output_aliases={first_updated + place: i for place, i in enumerate(updated)},
-            compiler_params=pltpu.CompilerParams(dimension_semantics=[order] * len(grid)),
+            compiler_params=pltpu.CompilerParams(dimension_semantics=[order] * len(launch.grid)),
             interpret=self.interpret,
-            name=body.__name__,
-        )(*scalars, *(block.array for block in operands))
+        )
 
 
 def _spec(block: Block) -> pl.BlockSpec:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from .base import Block, Pages, Program, Ref, Scalar, divide, iota
+from .base import Block, Launch, Pages, Program, Ref, Scalar, divide, iota
 
 
 class Axis(NamedTuple):
@@ -76,13 +76,6 @@ class View:
         return View(self.ref, tuple(axes))
 
 
-def as_views(refs: Sequence[Ref], scalars: int, blocks: Sequence[Block], ids: Sequence[Scalar]) -> list[Ref]:
-    """A body's arguments: the refs of `blocks`, which follow those of the scalars, become the program's views."""
-    where = (*ids, *refs[:scalars])
-    views = [View.of(ref, block, where) for ref, block in zip(refs[scalars:], blocks, strict=False)]
-    return [*refs[:scalars], *views, *refs[scalars + len(blocks) :]]
-
-
 class Access(NamedTuple):
     """Where each element of a tile lies.
 
@@ -112,6 +105,12 @@ class GpuProgram(Program):
     @abc.abstractmethod
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
         """Store `access.ways` tiles."""
+
+    def run(self, launch: Launch, refs: Sequence[Ref]) -> None:
+        """Run the body on the whole arrays' `refs`, each block's narrowed to this program's view."""
+        scalars, rest = refs[: len(launch.scalars)], iter(refs[len(launch.scalars) :])
+        views = [View.of(next(rest), block, (*self.ids, *scalars)) for block in (*launch.inputs, *launch.outputs)]
+        launch.body(self, *scalars, *views, *rest)
 
     def load(self, ref: View, shape: tuple[int, int] | None = None) -> Array:
         return self.gather(self._rectangle(ref, shape or ref.shape))[0]

@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -13,8 +12,8 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from . import mosaic_memory
-from .base import Block, Ref, Scalar, Target, is_updated, next_power_of_2
-from .gpu import Access, GpuProgram, as_views
+from .base import Launch, Ref, Scalar, Target, next_power_of_2
+from .gpu import Access, GpuProgram
 
 WARPGROUP_AXIS = "warpgroup"
 _THREADS, _LANES = 128, 32
@@ -84,39 +83,27 @@ class MosaicGpu(Target):
             return argument
         return lax.optimization_barrier(argument)
 
-    def _launch(
-        self,
-        body: Callable[..., None],
-        grid: tuple[int, ...],
-        tile: tuple[int, int] | None,
-        scalars: Sequence[Array],
-        inputs: Sequence[Block],
-        outputs: Sequence[Block],
-        scalar_outputs: Sequence[jax.ShapeDtypeStruct],
-    ) -> Sequence[Any]:
-        names = tuple(f"axis{axis}" for axis in range(len(grid)))
-        buffers = [*(block.array for block in outputs), *scalar_outputs]
-        operands = [*scalars, *(block.array for block in inputs)]
+    def _run(self, launch: Launch) -> Sequence[Any]:
+        names = tuple(f"axis{axis}" for axis in range(len(launch.grid)))
 
         def call(results: list[Ref]) -> None:
-            def kernel(*refs: Ref) -> None:
+            def kernel(*operands: Ref) -> None:
                 plgpu.griddepcontrol_wait()
                 plgpu.griddepcontrol_launch_dependents()
-                program = MosaicProgram([lax.axis_index(name) for name in names], tile)
-                body(program, *as_views([*refs, *results], len(scalars), [*inputs, *outputs], program.ids))
+                MosaicProgram([lax.axis_index(name) for name in names], launch.tile).run(launch, [*operands, *results])
 
             plgpu.kernel(
                 kernel,
                 # Mosaic GPU makes the last axis CUDA's first, the only one that may pass 65,535.
-                grid=grid[::-1],
+                grid=launch.grid[::-1],
                 grid_names=names[::-1],
                 num_threads=self.warpgroups if self.warpgroups > 1 else None,
                 thread_name=WARPGROUP_AXIS if self.warpgroups > 1 else None,
-                kernel_name=body.__name__,
+                kernel_name=launch.body.__name__,
                 compiler_params=plgpu.CompilerParams(approx_math=True),
-            )(*operands)
+            )(*launch.operands)
 
-        return pl.run_state(call)([b if is_updated(b) else lax.empty(b.shape, b.dtype) for b in buffers])
+        return pl.run_state(call)(launch.buffers(fresh=lax.empty))
 
 
 def swizzled(shape: Sequence[int], dtype: Any) -> Any:

@@ -2,17 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from .base import Block, Ref, Scalar, Target, is_updated, next_power_of_2
-from .gpu import Access, GpuProgram, as_views
+from .base import Launch, Ref, Scalar, Target, next_power_of_2
+from .gpu import Access, GpuProgram
 
 
 class TritonProgram(GpuProgram):
@@ -50,31 +49,11 @@ class Triton(Target):
 
     is_gpu = True
 
-    def _launch(
-        self,
-        body: Callable[..., None],
-        grid: tuple[int, ...],
-        tile: tuple[int, int] | None,
-        scalars: Sequence[Array],
-        inputs: Sequence[Block],
-        outputs: Sequence[Block],
-        scalar_outputs: Sequence[jax.ShapeDtypeStruct],
-    ) -> Sequence[Any]:
-        updated = [i for i, block in enumerate(outputs) if is_updated(block.array)]
-        first_updated = len(scalars) + len(inputs)
+    def _run(self, launch: Launch) -> Sequence[Any]:
+        def kernel(operands: list[Ref], _: list[Ref], results: list[Ref]) -> None:
+            ids = [pl.program_id(axis) for axis in range(len(launch.grid))]
+            TritonProgram(ids, self.interpret).run(launch, [*operands, *results])
 
-        def kernel(*refs: Ref) -> None:
-            program = TritonProgram([pl.program_id(axis) for axis in range(len(grid))], self.interpret)
-            refs = (*refs[:first_updated], *refs[first_updated + len(updated) :])
-            body(program, *as_views(refs, len(scalars), [*inputs, *outputs], program.ids))
-
-        warps = 4 if tile is None else min(max(next_power_of_2(math.prod(tile)) // 512, 1), 16)
-        return pl.pallas_call(
-            kernel,
-            out_shape=[*(jax.ShapeDtypeStruct(b.array.shape, b.array.dtype) for b in outputs), *scalar_outputs],
-            grid=grid,
-            input_output_aliases={first_updated + place: i for place, i in enumerate(updated)},
-            compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=1),
-            interpret=self.interpret,
-            name=body.__name__,
-        )(*scalars, *(block.array for block in inputs), *(outputs[i].array for i in updated))
+        warps = 4 if launch.tile is None else min(max(next_power_of_2(math.prod(launch.tile)) // 512, 1), 16)
+        settings = pltriton.CompilerParams(num_warps=warps, num_stages=1)
+        return launch.pallas_call(kernel, grid=launch.grid, compiler_params=settings, interpret=self.interpret)

@@ -1,0 +1,48 @@
+"""The benchmarks' judge and their report. Nothing here depends on a time."""
+
+import pytest
+import torch
+from ops.harness import numpy_array, torch_tensor
+
+from benchmarks import baselines, report
+from benchmarks.race import expect_close
+from benchmarks.rows import ROWS
+from gemel.interop import reference
+
+SMALLEST = {row.group: row for row in sorted(ROWS, key=lambda row: -row.bytes) if row.flops < 10**8}
+
+
+def as_list(results):
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+@pytest.mark.parametrize("row", SMALLEST.values(), ids=SMALLEST)
+def test_the_baseline_that_judges_a_row_agrees_with_the_reference(row):
+    torch.manual_seed(0)
+    tensors = row.build()
+    expected = getattr(reference, row.op)(**{name: numpy_array(t) for name, t in tensors.items()}, **row.options)
+    expected = [torch_tensor(array).cpu() for array in as_list(expected)]
+    expect_close(row.name, as_list(row.baseline(baselines.TORCH, **tensors, **row.options)), expected)
+
+
+@pytest.mark.parametrize("fault", [0.0, float("nan")])
+def test_one_wrong_row_in_thousands_stops_the_run(fault):
+    right = torch.ones(8192, 8)
+    with pytest.raises(AssertionError, match="triton is wrong"):
+        expect_close("triton", [right.index_fill(0, torch.tensor([5]), fault)], [right])
+
+
+def test_a_missed_target_is_marked():
+    times = [{"pallas": 4, "triton": 1, "vllm": 2}, {"pallas": 8, "triton": 0.5, "vllm": 4}]
+    results = report.Results("card", rows=[{"group": "rms_norm", "us": us} for us in times])
+    assert "| rms_norm | 1.0 | 0.50 (missed) | 4.00 |" in report.summary(results)
+
+
+def test_the_committed_pages_are_current_and_cover_every_row():
+    paths = list(report.FOLDER.glob("*.json"))
+    assert paths
+    for path in paths:
+        results = report.Results.read(path)
+        assert {row.name for row in ROWS} == {row["name"] for row in results.rows if row["family"] != "model"}
+        page = (report.DOCS / f"{path.stem}.md").read_text(encoding="utf-8")
+        assert page == report.page(results), "run `python -m benchmarks.report`"
