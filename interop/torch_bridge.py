@@ -12,6 +12,7 @@ import jax
 import torch
 
 from .contracts import Ops
+from .contracts.checks import expect_writable
 from .sharing import dense_copy, expect_tensor, jax_view, obstacle, torch_view
 from .signatures import Op, Signature, as_returned, bridge_each
 
@@ -101,8 +102,7 @@ def _expect_runnable(op_name: str, targets: list[torch.Tensor], names: list[str]
     if targets[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{op_name} from for_torch runs on XLA's stream, so a CUDA graph cannot capture it")
     for name, target in zip(names, targets, strict=True):
-        if target.numel() and any(target.size(axis) > 1 and target.stride(axis) == 0 for axis in range(target.ndim)):
-            raise ValueError(f"{name} is overwritten, so it must not be expanded, got strides {list(target.stride())}")
+        expect_writable(name, target)
 
 
 def _launch(

@@ -4,7 +4,7 @@ import sys
 from importlib.util import find_spec
 
 from ..interop.contracts.checks import expect_choice
-from ..interop.preallocation import share_gpu_memory
+from ..interop.preallocation import share_if_mixed
 from .runner import Device
 
 # What each backend imports, in order of preference: on a CPU, Pallas is compiled and Triton is interpreted.
@@ -38,8 +38,7 @@ def open_device(backend: str) -> Device:
 
         return TorchDevice()
 
-    if "torch" in sys.modules:
-        share_gpu_memory()
     from .jax_runner import JaxDevice
 
+    share_if_mixed()
     return JaxDevice()

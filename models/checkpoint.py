@@ -78,9 +78,13 @@ class Checkpoint:
             if (tensor, name) not in stored:
                 raise ValueError(f"{folder.path / name} lacks {tensor}, which {INDEX_FILE} says it holds")
 
+    def has(self, name: str) -> bool:
+        """Whether a tensor is stored."""
+        return name in self._file_of
+
     def differs(self, name: str, other: str) -> bool:
         """Whether both tensors are stored, and `name` is not just a copy of `other`."""
-        if name not in self._file_of or other not in self._file_of:
+        if not (self.has(name) and self.has(other)):
             return False
         return not np.array_equal(self._tensor(name), self._tensor(other))
 

@@ -110,7 +110,7 @@ def main() -> None:
     """Run the command. A problem that the user can fix is reported in one line."""
     try:
         app(prog_name="gemel")
-    except (OSError, ValueError, ImportError, MemoryError) as error:
+    except (OSError, ValueError, ImportError, MemoryError, RuntimeError) as error:
         print(f"error: {CONTROL_CHARACTERS.sub('', first_line(error))}", file=sys.stderr)
         sys.exit(1)
 

@@ -108,6 +108,10 @@ def _refuse_unsupported(entries: dict[str, Any]) -> None:
     model_type = entries.get("model_type")
     if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
         raise ValueError(f"model_type {model_type!r} is not supported; Gemel runs {', '.join(MODEL_TYPES)}")
+    # A checkpoint with code of its own may borrow a known model_type.
+    known, listed = [f"{name}forcausallm" for name in MODEL_TYPES], entries.get("architectures")
+    if listed and not (isinstance(listed, list) and any(str(name).lower() in known for name in listed)):
+        raise ValueError(f"architectures {listed!r} is not supported; Gemel runs causal {', '.join(MODEL_TYPES)}")
     if entries.get("quantization_config"):
         raise ValueError("quantization_config is not supported; use the model's unquantized checkpoint")
     if entries.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -158,6 +162,9 @@ def _rope(entries: dict[str, Any], head_size: int) -> Rope:
     scaling = {key: value for part in (entries, new) for key in shared if (value := part.get(key)) is not None}
     # Model cards tell users to add `rope_scaling` by hand, so its kind wins where a file has both.
     scaling |= {key: value for key, value in (old or new).items() if value is not None}
+    # As in transformers, the top level has the last word on this one.
+    if (original := entries.get("original_max_position_embeddings")) is not None:
+        scaling["original_max_position_embeddings"] = original
     if "factor" in scaling:
         expect_float("the RoPE factor", scaling["factor"], 0)
 

@@ -42,7 +42,10 @@ class JaxDevice:
     """JAX's default device. See `Device`."""
 
     def __init__(self) -> None:
-        [self.handle] = jax.device_put(0).devices()
+        try:
+            [self.handle] = jax.device_put(0).devices()
+        except (RuntimeError, AssertionError) as error:  # JAX only asserts when no platform that it was told of exists
+            raise RuntimeError(f"JAX could not start a device; check JAX_PLATFORMS and the driver. {error}") from error
         self.is_cpu = self.handle.platform == "cpu"
         self.name = "CPU" if self.is_cpu else self.handle.device_kind
         self.target = pallas_kernels.current_target()

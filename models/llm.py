@@ -161,7 +161,7 @@ class LLM:
             turns = _as_list(f"conversation {index}", conversation, "messages")
             if not turns or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
                 raise ValueError(f"conversation {index} must be one or more dicts, each with a role and a content")
-            text = self.chat_format.render(turns, chat_template, variables)
+            text = self.chat_format.render([_as_text(turn) for turn in turns], chat_template, variables)
             prompts.append(self._encode(text, add_special_tokens=False))
         return self._complete(prompts, sampling_params, on_text)
 
@@ -213,6 +213,16 @@ class LLM:
         token = self.chat_format.special_tokens.get("eos_token")
         token_id = self.tokenizer.token_id(token) if self.tokenizer and token else None
         return set() if token_id is None else {token_id}
+
+
+def _as_text(turn: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Join a content that is a list of text parts, which most templates would print as Python."""
+    parts = turn.get("content")
+    if isinstance(parts, str) or (parts is None and turn.get("tool_calls")):
+        return turn
+    if not isinstance(parts, list) or not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+        raise ValueError(f"the content of a {turn['role']} message must be a string or a list of text parts")
+    return {**turn, "content": "\n".join(part["text"] for part in parts)}
 
 
 def _as_list(name: str, values: Any, items: str) -> list[Any]:

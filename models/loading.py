@@ -28,6 +28,9 @@ def load_params(folder: Folder, config: ModelConfig, device: Device, dtype: str)
     described = llama.describe_params(
         config, tied=config.tied_embeddings and not checkpoint.differs(llama.HEAD, llama.EMBEDDING)
     )
+    if described.head is None and checkpoint.has(llama.HEAD) and not checkpoint.has(llama.EMBEDDING):
+        # safetensors keeps either name of a shared tensor.
+        described = described._replace(embedding=Weight({llama.HEAD: described.embedding.shape}))
     weights = list_weights(described)
     checkpoint.check(weights, layers=config.layers, spare=[llama.HEAD])
     numbers = itertools.count(1)

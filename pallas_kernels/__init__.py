@@ -4,6 +4,7 @@ The ops are pure. An argument that an op "overwrites" is aliased to its result, 
 the update is in place. The target follows the device: Mosaic GPU, Pallas-Triton, TPU, or the interpreter on a CPU.
 """
 
+from ..interop.preallocation import share_if_mixed
 from .activation import gated_activation
 from .attention import paged_attention
 from .cache import write_cache
@@ -24,3 +25,5 @@ __all__ = [
     "sample",
     "write_cache",
 ]
+
+share_if_mixed()

@@ -65,6 +65,10 @@ def assert_refused(folder, message, **options):
         {"rope_theta": 500, "rope_scaling": None},
         {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2.0}},
         {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}},
+        {
+            "original_max_position_embeddings": 8,
+            "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+        },
         {"rope_parameters": {"rope_type": "proportional", "rope_theta": 100.0, "partial_rotary_factor": 0.5}},
         {
             "original_max_position_embeddings": 32,
@@ -104,6 +108,12 @@ def test_a_tied_model_uses_a_stored_head_only_if_it_differs(folder):
     assert answer(folder) == untied
     edit_tensors(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
     assert reference_llm(folder).engine.runner.params.head is None
+
+
+def test_a_tied_model_may_store_only_its_head(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, {"model.embed_tokens.weight": None})
+    Oracle(folder).assert_greedy(PROMPTS, answer(folder))
 
 
 def test_buffers_and_draft_layers_are_skipped(folder):

@@ -71,6 +71,7 @@ def test_model_text_is_not_markup_and_cannot_steer_a_terminal(gemel, folder, mon
     ("config", "arguments", "message"),
     [
         ({"model_type": "[bold]"}, ["a"], "model_type '[bold]' is not supported"),
+        ({"architectures": ["FooForCausalLM"]}, ["a"], "architectures ['FooForCausalLM'] is not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, ["a"], "RoPE kind must be one of"),
         ({}, ["a" * 200, "--raw"], "has 201 tokens, but max_model_len is 128"),
         ({}, ["a", "--top-p", 7], "top_p must be a number from 0 to 1"),
@@ -82,6 +83,13 @@ def test_an_error_is_one_line(gemel, folder, config, arguments, message):
     [line] = err.removeprefix("Loading weights\n").splitlines()
     assert (status, out) == (1, "")
     assert line.startswith("error: ") and message in line
+
+
+def test_a_device_that_cannot_start_is_one_line(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "absent")
+    run = python(MAIN, "info")
+    assert run.returncode == 1 and "Traceback" not in run.stderr
+    assert run.stderr.splitlines()[-1].startswith("error: JAX could not start")
 
 
 def test_info_says_what_runs_where(gemel, monkeypatch):

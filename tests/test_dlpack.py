@@ -311,3 +311,8 @@ def test_memory_is_not_reused_under_a_queued_read():
         pending = slowly(to_jax(torch.full((4096,), float(value), device="cuda")))
         reuse += [torch.zeros(4096, device="cuda") for _ in range(8)]
         assert pending.sum() == 4096 * value
+
+
+@pytest.mark.parametrize("packages", ["pallas_kernels, torch_kernels", "torch_kernels, pallas_kernels"])
+def test_importing_both_kernel_packages_turns_preallocation_off(packages):
+    run_python(f"from gemel import {packages}; import os; assert os.getenv('XLA_PYTHON_CLIENT_PREALLOCATE') == 'false'")

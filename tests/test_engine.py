@@ -224,3 +224,13 @@ def test_bad_sampling_is_named(name, value):
 def test_bad_limits_are_named(folder, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         reference_llm(folder, **options)
+
+
+def test_a_content_may_be_text_parts_and_nothing_else(llm):
+    def ask(content):
+        return llm.chat([{"role": "user", "content": content}], greedy(2))
+
+    assert ask([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]) == ask("a\nb")
+    for content in (None, [{"type": "image_url", "image_url": "cat.png"}]):
+        with pytest.raises(ValueError, match="content of a user message must be a string or a list of text parts"):
+            ask(content)

@@ -183,7 +183,7 @@ def test_dummy_weights_need_only_a_config(checkpoint, tmp_path, backend):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("backend", "max_tokens"), [("jax", 24), ("torch", 2)])
+@pytest.mark.parametrize(("backend", "max_tokens"), [("jax", 24), ("torch", 8)])
 def test_smollm2_gives_the_greedy_tokens_of_transformers(backend, max_tokens):
     llm = LLM(SMOLLM2, backend=backend, dtype="float32", max_model_len=64, max_num_seqs=1, max_num_batched_tokens=4)
     prompt = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2).encode("Once upon a")

@@ -4,6 +4,7 @@ Every op honours any strides, writes in place, and works under `torch.compile(fu
 On CPU tensors the same kernels run in Triton's interpreter, which is slow and meant for checking.
 """
 
+from ..interop.preallocation import share_if_mixed
 from .activation import gated_activation
 from .attention import paged_attention
 from .cache import write_cache
@@ -24,3 +25,5 @@ __all__ = [
     "sample",
     "write_cache",
 ]
+
+share_if_mixed()

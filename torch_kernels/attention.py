@@ -63,7 +63,8 @@ def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, d
     shrink = max(triton.next_power_of_2(row_bytes) // 256, 1)
     keys = max(64 // shrink, 16)
     if rows_per_sequence > 16:
-        return Tiling(32 if shrink > 2 else 64, keys, warps=4, stages=3, programs_per_processor=2, peel=True)
+        rows, stages = 32 if shrink > 2 else 64, 2 if shrink > 1 else 3
+        return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2, peel=True)
     # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
     stages = 2 if heads_in_batch > 3 * device.processors else 3
     return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=2, peel=False)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from ..interop.contracts.checks import Result
+from ..interop.contracts.checks import Result, expect_writable
 from .interpreter import interpret
 
 _LIBRARY = torch.library.Library("gemel", "FRAGMENT")
@@ -55,9 +56,19 @@ def torch_op[F: Callable[..., None]](*mutates: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         name = function.__name__.lstrip("_")
+        places = {argument: list(inspect.signature(function).parameters).index(argument) for argument in mutates}
+
+        def write(*arguments: Any) -> None:
+            written = {argument: arguments[i] for argument, i in places.items() if arguments[i] is not None}
+            for argument, tensor in written.items():
+                expect_writable(argument, tensor)
+            function(*arguments)
+            # Autograd must learn of the write, in case it has saved one of these tensors.
+            torch.autograd.graph.increment_version(list(written.values()))
+
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
         for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, function, key)
+            _LIBRARY.impl(name, write, key)
         torch.library.register_fake(f"gemel::{name}", lambda *args, **kwargs: None, lib=_LIBRARY)
         return cast(F, getattr(torch.ops.gemel, name).default)
 

@@ -66,6 +66,13 @@ def expect_choice(name: str, value: str, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
+def expect_writable(name: str, tensor: Array) -> None:
+    """Check a torch tensor that an op overwrites: the elements of an expanded one share memory."""
+    strides = tensor.stride()
+    if tensor.numel() and any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, strides, strict=True)):
+        raise ValueError(f"{name} is overwritten, so it must not be expanded, got strides {list(strides)}")
+
+
 def output(out: Array | None, shape: tuple[int, ...], dtype: str) -> Result:
     """The result that goes to `out`, or to a new array without it."""
     if out is None:

@@ -136,9 +136,8 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                 if tiling.consumers == 1:
                     produce(streams, jnp.minimum(work.begin + stages, work.end))
                 else:
-                    plgpu.set_max_registers(
-                        (_REGISTERS - _PRODUCER_REGISTERS) // tiling.consumers // 8 * 8, action="increase"
-                    )
+                    share = (_REGISTERS - _PRODUCER_REGISTERS) // tiling.consumers
+                    plgpu.set_max_registers(share - share % 8, action="increase")
                 consume(streams, queries.at[role], work._replace(first_row=work.first_row + role * WGMMA_ROWS))
 
             if tiling.consumers > 1:

@@ -76,10 +76,10 @@ class MosaicGpu(Target):
     def admit(self, argument: Array) -> Array:
         """XLA hands a kernel a slice where it lies, but Mosaic GPU refuses an address that is not aligned.
 
-        A barrier makes XLA copy the slice, and costs nothing otherwise. Aligned rows, as in a cache, go without.
+        A barrier makes XLA copy the slice, and costs nothing otherwise. A cache of aligned pages goes without, since
+        it may be one layer of a stack that must not be copied.
         """
-        row_bytes = math.prod(argument.shape[1:]) * argument.dtype.itemsize
-        if jnp.issubdtype(argument.dtype, jnp.floating) and row_bytes % _OPERAND_ALIGNMENT == 0:
+        if argument.ndim == 4 and math.prod(argument.shape[1:]) * argument.dtype.itemsize % _OPERAND_ALIGNMENT == 0:
             return argument
         return lax.optimization_barrier(argument)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -55,7 +56,7 @@ def current_target() -> str:
 def dispatch(kernel: Callable[..., Any], results: Results, *arrays: Any, **options: Any) -> Any:
     """Call `kernel(target, *arrays, **options)`, which returns one array for each of the contract's `results`."""
     present = tuple(result for result in results if result)
-    leaves, tree = jax.tree.flatten(arrays)
+    leaves, tree = jax.tree.flatten(jax.tree.map(_as_operand, arrays))
     if _FORCED.value == "tpu_simulator":
         # The simulator calls back into Python, an effect that JAX must see while it traces.
         outputs = iter(_call(*leaves, target="tpu_simulator", kernel=kernel, tree=tree, options=tuple(options.items())))
@@ -63,6 +64,13 @@ def dispatch(kernel: Callable[..., Any], results: Results, *arrays: Any, **optio
         outputs = iter(_jitted(kernel, present, tree, tuple(options.items()), _FORCED.value)(*leaves))
     returned = tuple(result and next(outputs) for result in results)
     return returned if len(returned) > 1 else returned[0]
+
+
+def _as_operand(array: Any) -> Any:
+    if not isinstance(array, jax.Array | np.ndarray):
+        raise TypeError(f"pallas_kernels takes JAX arrays, got {type(array).__name__}: for tensors, use for_torch")
+    # Saturated, since a cast would wrap a wild index into range.
+    return array.clip(-(2**31), 2**31 - 1).astype(np.int32) if array.dtype == np.int64 else array
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,11 +83,8 @@ def _jitted(kernel: Callable[..., Any], results: Results, tree: Any, options: An
 
 
 def _call(*leaves: jax.Array, target: str, kernel: Callable[..., Any], tree: Any, options: Any) -> list[jax.Array]:
-    # Saturating keeps an index that is out of range out of range.
-    limits = jnp.iinfo(jnp.int32)
-    narrowed = (jnp.clip(a, limits.min, limits.max).astype(jnp.int32) if a.dtype == jnp.int64 else a for a in leaves)
     chosen = _TARGETS[target]()
-    return jax.tree.leaves(kernel(chosen, *tree.unflatten(map(chosen.admit, narrowed)), **dict(options)))
+    return jax.tree.leaves(kernel(chosen, *tree.unflatten(map(chosen.admit, leaves)), **dict(options)))
 
 
 def _lower(platform: str, context: Any, *operands: Any, results: Results, forced: str | None, **call: Any) -> Any:

@@ -7,6 +7,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from cases import CASES
+from cases.attention import attention
+from cases.data import BF16, F32
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop.contracts import CONTRACTS
 from gemel.pallas_kernels import targets
@@ -72,6 +74,13 @@ def test_triton_compiles_and_fits(case, capability):
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize(("dtype", "head_size"), [(F32, 128), (F32, 256), (BF16, 128), (BF16, 256)])
+def test_attention_fits_the_99_kib_of_a_consumer_card(queries, dtype, head_size):
+    [kernel] = compiled_kernels(attention("wide", [(queries, 200)], (4, 1), head_size, dtype), 89)
+    assert kernel.metadata.shared <= 99 * 1024
 
 
 @over(case for case in CASES if not case.gpu and not has_tokens(case))

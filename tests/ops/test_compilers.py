@@ -102,8 +102,10 @@ def test_all_batch_sizes_share_a_few_triton_kernels(sweep, monkeypatch):
     assert 1 <= len(set(compiled)) <= sweep.kernels
 
 
-def test_jit_takes_a_slice_at_any_address():
-    """On a GPU, XLA passes a slice of a round size in place, however its start is aligned."""
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 72), (36, 128)])
+def test_jit_takes_a_slice_at_any_address(shape):
+    """XLA passes a slice of a round size in place, however its start is aligned."""
     rows = np.random.default_rng(0).standard_normal((70, 72), np.float32)
-    normed = jax.jit(lambda rows: pallas_kernels.rms_norm(rows[3:67]))(rows)
-    np.testing.assert_allclose(normed, reference.rms_norm(rows[3:67]), rtol=1e-5)
+    normed = jax.jit(lambda rows: pallas_kernels.rms_norm(rows[3:67].reshape(shape)))(rows)
+    np.testing.assert_allclose(normed, reference.rms_norm(rows[3:67].reshape(shape)), rtol=1e-5)

@@ -5,14 +5,17 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
 from cases import BAD_CALLS, HUGE, SWEEPS
 from gemel import pallas_kernels, torch_kernels
-from gemel.interop import reference
+from gemel.interop import for_torch, reference
 from gemel.interop.contracts import CONTRACTS
+from gemel.interop.vllm import VllmOps
 
-from .harness import BACKENDS, THOROUGH, call, run
+from .harness import BACKENDS, THOROUGH, TORCH_DEVICE, call, run
 
 
 def parameters(function):
@@ -43,6 +46,29 @@ def test_a_bad_call_gets_the_same_error_everywhere(bad):
         with pytest.raises(bad.error) as raised:
             run(backend, bad.case.op, arguments)
         assert str(raised.value) == str(expected.value)
+
+
+def test_a_numpy_slot_past_int32_writes_nothing():
+    row, cache = np.ones((1, 1, 16), np.float32), np.zeros((1, 16, 1, 16), np.float32)
+    assert not np.any(pallas_kernels.write_cache(row, row, cache, cache, np.array([2**32 + 3])))
+
+
+@pytest.mark.parametrize("backend", [torch_kernels, for_torch(pallas_kernels)], ids=["triton", "pallas"])
+def test_torch_ops_refuse_an_expanded_output_and_tell_autograd_of_a_write(backend):
+    x, residual, weight = (torch.ones(2, 8, device=TORCH_DEVICE) for _ in range(3))
+    with pytest.raises(ValueError, match="out is overwritten, so it must not be expanded"):
+        backend.rms_norm(x, out=residual[0].expand(2, 8))
+    loss = (weight.requires_grad_() * residual).sum()
+    backend.add_rms_norm(x, residual)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_pallas_ops_name_the_bridge_when_given_to_torch_code():
+    with pytest.raises(TypeError, match="for_torch"):
+        pallas_kernels.rms_norm(torch.ones(2, 8))
+    with pytest.raises(TypeError, match="for_torch"):
+        VllmOps(pallas_kernels)
 
 
 IMPORTS = {
