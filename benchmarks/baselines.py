@@ -24,6 +24,7 @@ class Framework(NamedTuple):
     put: Callable[[Array, Any, Array], Array]
     take: Callable[[Array, Array], Array]
     attend: Callable[[Array, Array, Array], Array]
+    columns: Callable[[Array], Array]
 
 
 def _torch_put(array: Array, index: Any, values: Array) -> Array:
@@ -46,9 +47,21 @@ def _jax_attend(q: Array, k: Array, v: Array) -> Array:
     return jax.nn.dot_product_attention(q, k, v, mask=jnp.tri(queries, keys, keys - queries, dtype=bool))
 
 
-TORCH = Framework(torch, torch.Tensor.to, _torch_put, lambda a, i: a.gather(1, i), _torch_attend)
+TORCH = Framework(
+    torch,
+    cast=torch.Tensor.to,
+    put=_torch_put,
+    take=lambda array, columns: array.gather(1, columns),
+    attend=_torch_attend,
+    columns=lambda array: torch.arange(array.shape[1], device=array.device),
+)
 JAX = Framework(
-    jnp, jnp.astype, lambda a, i, values: a.at[i].set(values), lambda a, i: jnp.take_along_axis(a, i, 1), _jax_attend
+    jnp,
+    cast=jnp.astype,
+    put=lambda array, index, values: array.at[index].set(values),
+    take=lambda array, columns: jnp.take_along_axis(array, columns, 1),
+    attend=_jax_attend,
+    columns=lambda array: jnp.arange(array.shape[1]),
 )
 
 
@@ -128,7 +141,7 @@ def sample(
     order = xp.argsort(-wide, axis=1, stable=True)
     ranked = f.take(wide, order)
     scaled = (ranked - ranked[:, :1]) / temperature[:, None]
-    weights = xp.where(xp.cumsum(xp.ones_like(order), axis=1) <= top_k[:, None], xp.exp(scaled), 0)
+    weights = xp.where(f.columns(order) < top_k[:, None], xp.exp(scaled), 0)
     kept = xp.cumsum(weights, axis=1) - weights < top_p[:, None] * weights.sum(axis=1, keepdims=True)
 
     inner = _mix(seeds + _int32(sampling.GOLDEN))[:, None]

@@ -65,8 +65,8 @@ def expect_close(what: str, results: Sequence[Tensor], expected: Sequence[Tensor
 
 
 def _sets(row: Row) -> Iterator[dict[str, Tensor]]:
-    """The same inputs for every contender, in enough sets that the fixed cost of a replay is small beside them."""
-    for seed in range(min(max(2**30 // row.bytes, 6), 48)):
+    """The same inputs for every contender: a set for each call."""
+    for seed in range(row.calls):
         torch.manual_seed(seed)
         with torch.device("cuda"):
             arrays = row.build()

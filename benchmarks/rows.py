@@ -29,6 +29,7 @@ class Row:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     label: str | None = None
     plain: Callable[..., Any] | None = None
+    max_calls: int = 48
 
     @property
     def group(self) -> str:
@@ -37,6 +38,11 @@ class Row:
     @property
     def name(self) -> str:
         return f"{self.group}, {self.shape}"
+
+    @property
+    def calls(self) -> int:
+        """Enough that the fixed cost of a replay is small beside them."""
+        return min(max(2**30 // self.bytes, 6), self.max_calls)
 
     @property
     def baseline(self) -> Callable[..., Any]:
@@ -140,7 +146,8 @@ def sampling(model: str, rows: int, vocabulary: int, *, greedy: bool) -> Row:
 
     label, plain = ("greedy sampling", baselines.greedy) if greedy else ("top-k and top-p sampling", None)
     shape = f"{model}, {rows} x {vocabulary}"
-    return Row("sampling", "sample", shape, build, 2 * rows * vocabulary, label=label, plain=plain)
+    # These calls are long for their bytes, and XLA takes seconds to compile each sort.
+    return Row("sampling", "sample", shape, build, 2 * rows * vocabulary, label=label, plain=plain, max_calls=6)
 
 
 ROWS = [
