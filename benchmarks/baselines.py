@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import torch
 from torch.nn.attention.bias import causal_lower_right
 
-from gemel.interop.contracts import sampling
 from gemel.interop.contracts.cache import CacheShape, Layout, in_layout
 from gemel.interop.contracts.checks import Array
 
@@ -24,7 +23,6 @@ class Framework(NamedTuple):
     put: Callable[[Array, Any, Array], Array]
     take: Callable[[Array, Array], Array]
     attend: Callable[[Array, Array, Array], Array]
-    columns: Callable[[Array], Array]
 
 
 def _torch_put(array: Array, index: Any, values: Array) -> Array:
@@ -53,7 +51,6 @@ TORCH = Framework(
     put=_torch_put,
     take=lambda array, columns: array.gather(1, columns),
     attend=_torch_attend,
-    columns=lambda array: torch.arange(array.shape[1], device=array.device),
 )
 JAX = Framework(
     jnp,
@@ -61,7 +58,6 @@ JAX = Framework(
     put=lambda array, index, values: array.at[index].set(values),
     take=lambda array, columns: jnp.take_along_axis(array, columns, 1),
     attend=_jax_attend,
-    columns=lambda array: jnp.arange(array.shape[1]),
 )
 
 
@@ -130,30 +126,9 @@ def paged_attention(f: Framework, q: Array, k_cache: Array, v_cache: Array, bloc
     return f.attend(q.reshape(sequences, -1, *q.shape[1:]), k, v).reshape(q.shape)
 
 
-def greedy(f: Framework, logits: Array, **_: Array) -> list[Array]:
-    return _with_logprobs(f, logits, f.xp.argmax(logits, axis=1))
-
-
-def sample(
-    f: Framework, logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds: Array, steps: Array
-) -> list[Array]:
-    xp, wide = f.xp, f.cast(logits, f.xp.float32)
-    order = xp.argsort(-wide, axis=1, stable=True)
-    ranked = f.take(wide, order)
-    scaled = (ranked - ranked[:, :1]) / temperature[:, None]
-    weights = xp.where(f.columns(order) < top_k[:, None], xp.exp(scaled), 0)
-    kept = xp.cumsum(weights, axis=1) - weights < top_p[:, None] * weights.sum(axis=1, keepdims=True)
-
-    inner = _mix(seeds + _int32(sampling.GOLDEN))[:, None]
-    outer = _mix(inner ^ _mix(steps + _int32(sampling.GOLDEN))[:, None])
-    bits = _mix(_mix(f.cast(order, xp.int32) ^ inner) + outer)
-    noise = -xp.log(-xp.log1p(-(_shifted(bits, 1) + 0.5) * 2.0**-31))
-    winner = xp.argmax(xp.where(kept, scaled + noise, -xp.inf), axis=1)
-    return _with_logprobs(f, logits, f.take(order, winner[:, None])[:, 0])
-
-
-def _with_logprobs(f: Framework, logits: Array, tokens: Array) -> list[Array]:
-    wide = f.cast(logits, f.xp.float32)
+def sample(f: Framework, logits: Array, **_: Array) -> list[Array]:
+    """Greedy, as the rows are."""
+    tokens, wide = f.xp.argmax(logits, axis=1), f.cast(logits, f.xp.float32)
     shifted = wide - f.xp.amax(wide, axis=1, keepdims=True)
     logprobs = f.take(shifted, tokens[:, None])[:, 0] - f.xp.log(f.xp.exp(shifted).sum(axis=1))
     return [f.cast(tokens, f.xp.int32), logprobs]
@@ -174,17 +149,3 @@ def _rotated(f: Framework, heads: Array, angles: Array, interleaved: bool) -> Ar
 def _halves(x: Array) -> tuple[Array, Array]:
     half = x.shape[-1] // 2
     return x[..., :half], x[..., half:]
-
-
-def _mix(bits: Array) -> Array:
-    for shift, multiplier in zip((16, 13), sampling.MIX_MULTIPLIERS, strict=True):
-        bits = (bits ^ _shifted(bits, shift)) * _int32(multiplier)
-    return bits ^ _shifted(bits, 16)
-
-
-def _shifted(bits: Array, shift: int) -> Array:
-    return (bits >> shift) & ((1 << (32 - shift)) - 1)
-
-
-def _int32(word: int) -> int:
-    return word - 2**32

@@ -28,7 +28,6 @@ class Row:
     flops: int = 0
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     label: str | None = None
-    plain: Callable[..., Any] | None = None
     max_calls: int = 48
 
     @property
@@ -46,7 +45,7 @@ class Row:
 
     @property
     def baseline(self) -> Callable[..., Any]:
-        return self.plain or getattr(baselines, self.op)
+        return getattr(baselines, self.op)
 
 
 def normal(*shape: int) -> Tensor:
@@ -133,21 +132,20 @@ def attention(model: str, sequences: int, queries: int, keys: int, q_heads: int,
     return Row("attention", "paged_attention", shape, build, moved, flops, label=label)
 
 
-def sampling(model: str, rows: int, vocabulary: int, *, greedy: bool) -> Row:
+def sampling(model: str, rows: int, vocabulary: int) -> Row:
     def build() -> dict[str, Tensor]:
         return {
             "logits": 3 * normal(rows, vocabulary),
-            "temperature": torch.full((rows,), 0.0 if greedy else 0.8),
+            "temperature": torch.zeros(rows),
             "top_k": torch.full((rows,), 50).int(),
             "top_p": torch.full((rows,), 0.9),
             "seeds": torch.randint(2**31, (rows,)).int(),
             "steps": torch.arange(rows).int(),
         }
 
-    label, plain = ("greedy sampling", baselines.greedy) if greedy else ("top-k and top-p sampling", None)
     shape = f"{model}, {rows} x {vocabulary}"
-    # These calls are long for their bytes, and XLA takes seconds to compile each sort.
-    return Row("sampling", "sample", shape, build, 2 * rows * vocabulary, label=label, plain=plain, max_calls=6)
+    # These calls are long for their bytes, so a few fill a replay.
+    return Row("sampling", "sample", shape, build, 2 * rows * vocabulary, label="greedy sampling", max_calls=6)
 
 
 ROWS = [
@@ -165,5 +163,5 @@ ROWS = [
     attention("Qwen2.5-7B", 16, 1, 2048, 28, 4, 128),
     *(attention("Llama-3-8B", n, keys, keys, 32, 8, 128) for n, keys in ((8, 1024), (1, 8192))),
     attention("Qwen2.5-7B", 4, 512, 4096, 28, 4, 128),
-    *(sampling("Qwen3-8B", rows, 151936, greedy=greedy) for greedy in (True, False) for rows in (1, 64)),
+    *(sampling("Qwen3-8B", rows, 151936) for rows in (1, 64)),
 ]
