@@ -61,6 +61,24 @@ class Pages(NamedTuple):
         return self.table[self.entry(key)], lax.rem(divide(key, size), self.shape.page_size // size) * size
 
 
+class Listed(NamedTuple):
+    """`count` rows, named by a scalar ref's entries from `first` on. Entry `e` names row `e // divisor`.
+
+    An entry outside `[0, limit)` names nothing.
+    """
+
+    table: Ref
+    first: Scalar
+    count: int
+    limit: int
+    divisor: int = 1
+
+    def row(self, entry: Array) -> tuple[Array, Array]:
+        """The row that an entry names, and whether it names one."""
+        row = entry if self.divisor == 1 else lax.div(entry, jnp.full_like(entry, self.divisor))
+        return row, (entry >= 0) & (entry < self.limit)
+
+
 class Program(abc.ABC):
     """One program of a launch.
 
@@ -96,6 +114,17 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def store_rows(self, ref: Ref, first: Scalar, end: Scalar, tile: Array) -> None:
         """Write the rows that `load_rows` would read."""
+
+    @abc.abstractmethod
+    def load_listed(self, ref: Ref, rows: Listed, width: int | None = None) -> Array:
+        """Read rows of a two-dimensional ref in main memory, broadcasting a single column to `width`.
+
+        Where an entry names nothing, nothing is read and the tile holds anything.
+        """
+
+    @abc.abstractmethod
+    def store_listed(self, ref: Ref, rows: Listed, tile: Array) -> None:
+        """Write the rows that `load_listed` would read."""
 
     @abc.abstractmethod
     def fold_pages[C](

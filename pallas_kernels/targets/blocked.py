@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .base import Block, Launch, Pages, Program, Ref, Scalar, Target, divide, iota
+from .base import Block, Launch, Listed, Pages, Program, Ref, Scalar, Target, divide, iota
 
 
 class InterpretedProgram(Program):
@@ -50,6 +50,20 @@ class InterpretedProgram(Program):
             _each_group(first, end, rows, group, lambda far, near: self._copy(buffer.at[near], ref.at[far]))
 
         pl.run_scoped(scatter, pltpu.VMEM((rows // group, group, width), ref.dtype))
+
+    def load_listed(self, ref: Ref, rows: Listed, width: int | None = None) -> Array:
+        def gather(buffer: Ref) -> Array:
+            _each_listed(rows, lambda far, near: self._copy(ref.at[far], buffer.at[near]))
+            return self.load(buffer, (rows.count, width or ref.shape[1]))
+
+        return pl.run_scoped(gather, pltpu.VMEM((rows.count, ref.shape[1]), ref.dtype))
+
+    def store_listed(self, ref: Ref, rows: Listed, tile: Array) -> None:
+        def scatter(buffer: Ref) -> None:
+            self.store(buffer, tile)
+            _each_listed(rows, lambda far, near: self._copy(buffer.at[near], ref.at[far]))
+
+        pl.run_scoped(scatter, pltpu.VMEM((rows.count, ref.shape[1]), ref.dtype))
 
     def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
         # A TPU has no other way. On a CPU, two partial stores would make XLA copy the whole array.
@@ -158,6 +172,15 @@ def _each_group(first: Scalar, end: Scalar, rows: int, group: int, copy: Callabl
     @pl.loop(0, divide(jnp.minimum(end - first, rows), group))
     def _(near: Array) -> None:
         copy(divide(first, group) + near, near)
+
+
+def _each_listed(rows: Listed, copy: Callable[[Any, Any], None]) -> None:
+    """Call `copy(row of the array, row of the tile)` for each entry that names a row."""
+
+    @pl.loop(0, rows.count)
+    def _(near: Array) -> None:
+        far, named = rows.row(rows.table[rows.first + near])
+        pl.when(named)(lambda: copy(pl.ds(far, 1), pl.ds(near, 1)))
 
 
 def _runs(pages: Pages, block: Array, keys: int) -> list[tuple[Any, ...]]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from .base import Block, Launch, Pages, Program, Ref, Scalar, divide, iota
+from .base import Block, Launch, Listed, Pages, Program, Ref, Scalar, divide, iota
 
 
 class Axis(NamedTuple):
@@ -131,6 +131,21 @@ class GpuProgram(Program):
 
     def store_rows(self, ref: View, first: Scalar, end: Scalar, tile: Array) -> None:
         self.scatter(self._merged_rows(ref, first, end, tile.shape), [tile.astype(ref.dtype)])
+
+    def load_listed(self, ref: View, rows: Listed, width: int | None = None) -> Array:
+        width = width or ref.shape[1]
+        return self.gather(self.listed(ref, rows, self.padded((rows.count, width)), width))[0]
+
+    def store_listed(self, ref: View, rows: Listed, tile: Array) -> None:
+        self.scatter(self.listed(ref, rows, tile.shape), [tile.astype(ref.dtype)])
+
+    def listed(self, view: View, rows: Listed, tile: Sequence[int], width: int = 0) -> Access:
+        """Where the listed rows of a view lie."""
+        place = iota(tile, 0)
+        in_list = place < rows.count if rows.count < tile[0] else None
+        [entry] = self.gather(Access(rows.table, (tile[0], tile[1]), (rows.first + place,), in_list, run=1, ways=1))
+        row, named = rows.row(entry)
+        return _access(view, tile, (row,), [named if in_list is None else named & in_list], width)
 
     def fold_pages[C](
         self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
