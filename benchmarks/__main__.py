@@ -11,8 +11,8 @@ import typer
 from gemel.interop.preallocation import share_gpu_memory
 
 from . import decode_step, peer, report
+from .families import ROWS
 from .race import CONTENDERS, race
-from .rows import ROWS
 
 
 def main(
@@ -26,8 +26,7 @@ def main(
     except re.error as error:
         raise typer.BadParameter(str(error), param_hint="--only") from None
     rows = [row for row in ROWS if chosen(f"{row.family}: {row.name}")]
-    with_steps = chosen(f"model: {decode_step.NAME}")
-    if not rows and not with_steps:
+    if not rows and not any(chosen(f"model: {name}") for name in decode_step.NAMES):
         raise typer.BadParameter(f"no row matches {only!r}", param_hint="--only")
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU, and torch sees none.")
@@ -46,7 +45,7 @@ def main(
         results.add(row)
 
     # The steps go first: JAX cannot forget its peak memory.
-    for step in decode_step.race_steps(with_peer=vllm is not None) if with_steps else ():
+    for step in decode_step.race_steps(chosen, with_peer=vllm is not None):
         record(step)
     absent = (["vllm"] if vllm is None else []) + ([] if baselines else ["xla", "torch.compile"])
     for row in rows:

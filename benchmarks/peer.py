@@ -1,105 +1,69 @@
-"""vLLM 0.35's compiled kernels and its FlashAttention-3.
+"""Loads vLLM 0.35's compiled kernels, its FlashAttention-3 and its Triton expert layer, without installing it."""
 
-Each function takes an op's arguments, does the set-up that vLLM does once a step, and returns the call to be timed.
-"""
-
+import importlib.util
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
-
-from gemel.interop.contracts.cache import Layout
+import triton
 
 type Call = Callable[[], Any]
 
-_LIBRARIES = ("_C_stable_libtorch.abi3.so", "_vllm_fa3_C.abi3.so")
-_EPS = 1e-6
+_LIBRARIES = ("_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so", "_vllm_fa3_C.abi3.so")
+_EXPERTS = "vllm.model_executor.layers.fused_moe"
+
+# vLLM's `fused_moe` module, once loaded.
+triton_experts: Any = None
 
 
 def load(folder: Path) -> None:
-    """Register the kernels found in an unpacked vLLM wheel. They need none of its Python."""
+    """Register the kernels found in an unpacked vLLM wheel."""
+    global triton_experts
     for name in _LIBRARIES:
-        library = next(folder.rglob(name), None)
-        if library is None:
-            raise FileNotFoundError(f"{folder} must hold vLLM 0.35's {name}")
-        torch.ops.load_library(str(library))
+        torch.ops.load_library(str(_find(folder, name)))
+    triton_experts = _load_experts(_find(folder, "layers/fused_moe/fused_moe.py"))
 
 
-def rms_norm(x: Tensor, weight: Tensor) -> Call:
-    out = torch.empty_like(x)
-    return lambda: torch.ops._C.rms_norm(out, x, weight, _EPS) or out
+def _find(folder: Path, name: str) -> Path:
+    if found := next(folder.rglob(name), None):
+        return found
+    raise FileNotFoundError(f"{folder} must hold vLLM 0.35's {name}")
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Call:
-    return lambda: torch.ops._C.fused_add_rms_norm(x, residual, weight, _EPS) or (x, residual)
+def _load_experts(path: Path) -> ModuleType:
+    """vLLM's own kernel, launcher and tuned settings. What they import from the rest of vLLM is stood in for."""
+    compiled = SimpleNamespace(
+        moe_sum=torch.ops._moe_C.moe_sum, moe_align_block_size=torch.ops._moe_C.moe_align_block_size
+    )
+    platform = mock.Mock(**{"is_rocm.return_value": False, "is_integrated_gpu.return_value": False})
+    stand_ins = {
+        "tl": triton.language,
+        "triton": triton,
+        "ops": compiled,
+        "envs": SimpleNamespace(VLLM_BATCH_INVARIANT=False, VLLM_TUNED_CONFIG_FOLDER=None),
+        "current_platform": platform,
+        "round_up": lambda size, unit: triton.cdiv(size, unit) * unit,
+        "get_device_name_as_file_name": lambda: torch.cuda.get_device_name().replace(" ", "_"),
+        "resolve_moe_use_td": lambda: False,
+    }
+    align = _import(path.with_name("moe_align_block_size.py"), stand_ins)
+    module = _import(path, stand_ins | {"moe_align_block_size": align.moe_align_block_size})
+    # Asked at every call whether the user has overridden the tuned settings.
+    sys.modules[_EXPERTS] = mock.Mock(get_config=lambda: None)
+    return module
 
 
-def gated_activation(x: Tensor) -> Call:
-    out = x.new_empty(len(x), x.shape[1] // 2)
-    return lambda: torch.ops._C.silu_and_mul(out, x) or out
-
-
-def apply_rope(q: Tensor, k: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> Call:
-    wide = positions.long()
-    return lambda: torch.ops._C.rotary_embedding(wide, q, k, q.shape[2], table, not interleaved) or (q, k)
-
-
-def qk_norm_rope(
-    qkv: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tensor, table: Tensor, q_heads: int, k_heads: int
-) -> Call:
-    sizes = (q_heads, k_heads, k_heads, qkv.shape[2])
-    arguments = (qkv.flatten(1), *sizes, _EPS, q_weight, k_weight, table, True, positions.long())
-    return lambda: torch.ops._C.fused_qk_norm_rope(*arguments) or qkv
-
-
-def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, layout: Layout) -> Call:
-    views = [cache if layout == "NHD" else cache.transpose(1, 2) for cache in (k_cache, v_cache)]
-    unit = k.new_ones(1, dtype=torch.float32)
-    arguments = (k, v, *views, slots.long(), "auto", unit, unit)
-    return lambda: torch.ops._C_cache_ops.reshape_and_cache_flash(*arguments) or (k_cache, v_cache)
-
-
-def rope_and_cache(
-    qkv: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    positions: Tensor,
-    slots: Tensor,
-    table: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-) -> Call:
-    """Two launches in vLLM."""
-    kv_heads = k_cache.shape[2]
-    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    rotate = qk_norm_rope(qkv, q_weight, k_weight, positions, table, q.shape[1], kv_heads)
-    write = write_cache(k, v, k_cache, v_cache, slots, "NHD")
-
-    def call() -> tuple[Tensor, ...]:
-        rotate()
-        return q, *write()
-
-    return call
-
-
-def paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, query_starts: Tensor, kv_lengths: Tensor
-) -> Call:
-    """FlashAttention-3 with its schedule made beforehand, and its own choice of splits and packing."""
-    flash = torch.ops._vllm_fa3_C
-    _, q_heads, head_size = q.shape
-    _, page_size, kv_heads, _ = k_cache.shape
-    longest = int(query_starts.diff().max()), int(kv_lengths.max())
-    causal_without_window = (True, -1, -1)
-    schedule = flash.get_scheduler_metadata(
-        len(kv_lengths), *longest, q_heads, kv_heads, head_size, head_size, q.dtype, kv_lengths, query_starts,
-        None, None, None, None, page_size, 0, *causal_without_window, False, 0, None, 0,
-    )  # fmt: skip
-    out = q.new_empty(q.shape)
-    arguments = (
-        q, k_cache, v_cache, None, None, None, out, query_starts, None, None, None, kv_lengths, *longest, block_table,
-        *[None] * 8, head_size**-0.5, *causal_without_window, 0.0, True, schedule, 0, None, 0, None, 1, 0, None,
-    )  # fmt: skip
-    return lambda: flash.fwd(*arguments)[0]
+def _import(path: Path, stand_ins: dict[str, Any]) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"peer_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    imported = re.findall(r"^(?:from|import) (vllm[\w.]*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    with mock.patch.dict(sys.modules, {name: mock.MagicMock(**stand_ins) for name in imported}):
+        spec.loader.exec_module(module)
+    vars(module).update(stand_ins)
+    return module

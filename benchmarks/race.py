@@ -13,8 +13,8 @@ from gemel import pallas_kernels, torch_kernels
 from gemel.interop import to_jax, to_torch
 from gemel.interop.contracts import CONTRACTS
 
-from . import baselines, peer
-from .rows import Row
+from .frameworks import JAX, TORCH
+from .row import Row
 from .timing import JaxReplay, time_torch
 
 CONTENDERS = ("pallas", "triton", "vllm", "xla", "torch.compile")
@@ -24,12 +24,12 @@ _MAX_RELATIVE_ERROR = 8e-3
 
 def race(row: Row, contenders: Sequence[str]) -> dict[str, float]:
     """Microseconds a call, by contender. Raises if any of them gives a wrong result."""
-    entrants = [name for name in contenders if name != "vllm" or hasattr(peer, row.op)]
-    expected = _leaves(row.baseline(baselines.TORCH, **next(_sets(row)), **row.options))
+    entrants = [name for name in contenders if name != "vllm" or row.peer]
+    expected = row.settled(_leaves(row.plain(TORCH, **next(_sets(row)), **row.options)))
     times = {}
     for name in entrants:
         results, time = enter(row, name)
-        expect_close(f"{name} on {row.name}", results, expected)
+        expect_close(f"{name} on {row.name}", row.settled(results), expected)
         times[name] = round(time(), 2)
         del results, time
         torch.cuda.empty_cache()
@@ -39,20 +39,22 @@ def race(row: Row, contenders: Sequence[str]) -> dict[str, float]:
 def enter(row: Row, contender: str) -> tuple[list[Tensor], Callable[[], float]]:
     """A contender's results on the first set of inputs, and the function that times it on all sets."""
     if contender in ("pallas", "xla"):
-        plain = functools.partial(row.baseline, baselines.JAX)
-        function = functools.partial(plain if contender == "xla" else getattr(pallas_kernels, row.op), **row.options)
+        plain = functools.partial(row.plain, JAX, **row.options)
+        function = plain if contender == "xla" else functools.partial(row.run, pallas_kernels)
         arrays = [{name: jnp.copy(to_jax(tensor)) for name, tensor in each.items()} for each in _sets(row)]
-        replay = JaxReplay(jax.jit(function), arrays, CONTRACTS[row.op](**arrays[0], **row.options))
+        results = () if row.composed else CONTRACTS[row.op](**arrays[0], **row.options)
+        replay = JaxReplay(jax.jit(function), arrays, [result.buffer for result in results if result])
         return [to_torch(result, copy=True) for result in replay()], replay.time
 
     if contender == "vllm":
-        calls = [getattr(peer, row.op)(**each, **row.options) for each in _sets(row)]
+        assert row.peer
+        calls = [row.peer(**each, **row.options) for each in _sets(row)]
     else:
-        op = getattr(torch_kernels, row.op)
+        op = functools.partial(row.run, torch_kernels)
         if contender == "torch.compile":
             torch.compiler.reset()
-            op = torch.compile(functools.partial(row.baseline, baselines.TORCH), dynamic=False)
-        calls = [functools.partial(op, **each, **row.options) for each in _sets(row)]
+            op = torch.compile(functools.partial(row.plain, TORCH, **row.options), dynamic=False)
+        calls = [functools.partial(op, **each) for each in _sets(row)]
     return _leaves(calls[0]()), lambda: time_torch(calls)
 
 

@@ -6,6 +6,7 @@ comes from main memory.
 """
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +16,6 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax.experimental.buffer_callback import buffer_callback
-
-from gemel.interop.contracts.checks import Results
 
 type Arguments = dict[str, Any]
 
@@ -59,10 +58,10 @@ def time_torch(calls: Sequence[Callable[[], object]]) -> float:
 
 
 class JaxReplay:
-    """`function` over each of `sets` in turn, as one executable that updates their buffers in place."""
+    """`function` over each of `sets` in turn, as one executable. `buffers` names what its first results update."""
 
-    def __init__(self, function: Callable[..., Any], sets: Sequence[Arguments], results: Results) -> None:
-        self._buffers = buffers = [result.buffer for result in results if result]
+    def __init__(self, function: Callable[..., Any], sets: Sequence[Arguments], buffers: Sequence[str | None]) -> None:
+        self._buffers = buffers
         self._written = [{name: arrays[name] for name in buffers if name} for arrays in sets]
         self._read = [{name: array for name, array in arrays.items() if name not in buffers} for arrays in sets]
 
@@ -74,7 +73,7 @@ class JaxReplay:
                     arguments, returned[-1] = jax.lax.optimization_barrier((arguments, returned[-1]))
                 returned.append(jax.tree.leaves(function(**arguments)))
             # JAX gives a donated buffer to the first result of its shape, so those that update one go first.
-            named = [list(zip(buffers, each, strict=True)) for each in returned]
+            named = [list(itertools.zip_longest(buffers, each)) for each in returned]
             return [{n: a for n, a in each if n} for each in named], [[a for n, a in each if not n] for each in named]
 
         self._executable = jax.jit(in_turn, donate_argnums=0)
@@ -82,7 +81,7 @@ class JaxReplay:
     def __call__(self) -> list[jax.Array]:
         """Run every call, and return the first one's results."""
         self._written, (fresh, *_) = self._executable(self._written, self._read)
-        return [self._written[0][name] if name else fresh.pop(0) for name in self._buffers]
+        return [self._written[0][name] if name else fresh.pop(0) for name in self._buffers] + fresh
 
     def time(self) -> float:
         """Microseconds a call."""

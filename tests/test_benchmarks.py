@@ -4,9 +4,10 @@ import pytest
 import torch
 from ops.harness import numpy_array, torch_tensor
 
-from benchmarks import baselines, report
+from benchmarks import report
+from benchmarks.families import ROWS
+from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
-from benchmarks.rows import ROWS
 from gemel.interop import reference
 
 SMALLEST = {row.group: row for row in sorted(ROWS, key=lambda row: -row.bytes) if row.flops < 10**8}
@@ -20,9 +21,9 @@ def as_list(results):
 def test_the_baseline_that_judges_a_row_agrees_with_the_reference(row):
     torch.manual_seed(0)
     tensors = row.build()
-    expected = getattr(reference, row.op)(**{name: numpy_array(t) for name, t in tensors.items()}, **row.options)
+    expected = row.run(reference, **{name: numpy_array(t) for name, t in tensors.items()})
     expected = [torch_tensor(array).cpu() for array in as_list(expected)]
-    expect_close(row.name, as_list(row.baseline(baselines.TORCH, **tensors, **row.options)), expected)
+    expect_close(row.name, row.settled(as_list(row.plain(TORCH, **tensors, **row.options))), row.settled(expected))
 
 
 @pytest.mark.parametrize("fault", [0.0, float("nan")])

@@ -1,0 +1,65 @@
+"""A row: an op at a real model's shape in bfloat16, with the bytes and FLOPs that it cannot avoid."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemel.interop.contracts import Ops
+
+from .peer import Call
+
+TOKENS = (1, 64, 8192)
+PAGE_SIZE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """Every function here that takes the op's arguments takes them by name: the arrays, and `options`.
+
+    Attributes:
+        build: draws a fresh set of the arrays on torch's default device.
+        plain: takes a `Framework` first. Run eagerly in torch, it also judges every contender's result.
+        peer: returns vLLM's call, if it has one.
+        composed: for a row of several ops that update no argument. It takes the backend first.
+        settled: maps a list of results to the part of them that is specified, before they are compared.
+    """
+
+    family: str
+    op: str
+    shape: str
+    build: Callable[[], dict[str, Tensor]]
+    bytes: int
+    plain: Callable[..., Any]
+    peer: Callable[..., Call] | None = None
+    flops: int = 0
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    label: str | None = None
+    max_calls: int = 48
+    composed: Callable[..., Any] | None = None
+    settled: Callable[[list[Tensor]], list[Tensor]] = list
+
+    @property
+    def group(self) -> str:
+        return self.label or self.op
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}, {self.shape}"
+
+    @property
+    def calls(self) -> int:
+        """Enough that the fixed cost of a replay is small beside them."""
+        return min(max(2**30 // self.bytes, 6), self.max_calls)
+
+    def run(self, backend: Ops, /, **arrays: Any) -> Any:
+        """Call Gemel."""
+        if self.composed:
+            return self.composed(backend, **arrays, **self.options)
+        return getattr(backend, self.op)(**arrays, **self.options)
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
