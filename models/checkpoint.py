@@ -23,22 +23,35 @@ NUMPY_DTYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfl
 STORED_DTYPES = ("F64", "F32", "BF16", "F16")
 
 
+type Parts = dict[str, tuple[int, ...]]  # Checkpoint tensors, by name and shape.
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """One array of a model: the checkpoint tensors, by name and shape, whose rows are joined to make it."""
+    """One array of a model, and each way in which checkpoints store it.
 
-    parts: dict[str, tuple[int, ...]]
+    A spelling's tensors, end to end, fill the array. If their names have a `*`, they are those of one entry of the
+    array's first axis, whose index it stands for.
+    """
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the joined array."""
-        shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    shape: tuple[int, ...]
+    spellings: Sequence[Parts]
+
+    @staticmethod
+    def joined(parts: Parts) -> "Weight":
+        """An array with one spelling: the rows of `parts`."""
+        shapes = list(parts.values())
+        return Weight((sum(shape[0] for shape in shapes), *shapes[0][1:]), [parts])
 
     @property
     def size(self) -> int:
         """Its number of elements."""
         return math.prod(self.shape)
+
+    def expand(self, spelling: Parts) -> Parts:
+        """A spelling with every name written out."""
+        indices = range(self.shape[0] if "*" in next(iter(spelling)) else 1)
+        return {name.replace("*", str(index)): shape for index in indices for name, shape in spelling.items()}
 
 
 def map_weights(function: Callable[[Weight], Any], tree: Any) -> Any:
@@ -78,19 +91,15 @@ class Checkpoint:
             if (tensor, name) not in stored:
                 raise ValueError(f"{folder.path / name} lacks {tensor}, which {INDEX_FILE} says it holds")
 
-    def has(self, name: str) -> bool:
-        """Whether a tensor is stored."""
-        return name in self._file_of
-
     def differs(self, name: str, other: str) -> bool:
         """Whether both tensors are stored, and `name` is not just a copy of `other`."""
-        if not (self.has(name) and self.has(other)):
+        if name not in self._file_of or other not in self._file_of:
             return False
         return not np.array_equal(self._tensor(name), self._tensor(other))
 
     def check(self, weights: Sequence[Weight], *, layers: int, spare: Collection[str]) -> None:
         """Refuse a tensor that is missing, misshapen or unaccounted for. Those named in `spare` may go unused."""
-        shapes = {name: shape for weight in weights for name, shape in weight.parts.items()}
+        shapes = {name: shape for weight in weights for name, shape in self._parts(weight).items()}
         if missing := [name for name in shapes if name not in self._file_of]:
             raise ValueError(f"the weights in {self._folder.path} lack {_some_of(missing)}")
         for name, shape in shapes.items():
@@ -104,8 +113,18 @@ class Checkpoint:
 
     def read(self, weight: Weight, dtype: str) -> NDArray[Any]:
         """Join a weight's parts in host memory, rounded to `dtype`."""
-        parts = [self._tensor(name).astype(NUMPY_DTYPES[dtype], copy=False) for name in weight.parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        names = list(self._parts(weight))
+        if len(names) == 1:
+            return self._tensor(names[0]).astype(NUMPY_DTYPES[dtype], copy=False).reshape(weight.shape)
+        joined, start = np.empty(weight.size, NUMPY_DTYPES[dtype]), 0
+        for part in map(self._tensor, names):
+            joined[start : start + part.size] = part.ravel()
+            start += part.size
+        return joined.reshape(weight.shape)
+
+    def _parts(self, weight: Weight) -> Parts:
+        """The spelling of which most is stored, so that what it lacks can be named. Of equals, the first."""
+        return max(map(weight.expand, weight.spellings), key=lambda parts: sum(map(self._file_of.__contains__, parts)))
 
     def _path(self, name: str) -> Path:
         return self._folder.path / self._file_of[name]

@@ -19,9 +19,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..interop.preallocation import share_gpu_memory
+from .architectures import MODEL_TYPES
 from .backends import BACKENDS, default_backend, is_installed, open_device
 from .checks import first_line
-from .config import MODEL_TYPES
 from .llm import LLM
 from .sampling import SamplingParams
 

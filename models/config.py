@@ -1,5 +1,6 @@
 """What `config.json` and `generation_config.json` say about a model, in every spelling that publishers use."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +10,13 @@ from numpy.typing import NDArray
 from ..interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
 from ..interop.rope_table import rope_context, rope_kind, rope_table
 from .checks import expect_float, expect_int
+from .entries import Entries
 from .folder import Folder
 from .sampling import SamplingParams
 
-# The supported model types, each with what an absent key means for it.
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
-MODEL_TYPES: dict[str, dict[str, int]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": {**_QWEN, "head_dim": 128},
-}
+MAX_EXPERTS = 1024
+# Far past any real model. A damaged config is refused before its tensors are listed.
+MAX_LAYERS = 1024
 
 
 @dataclass(frozen=True)
@@ -48,9 +45,20 @@ class Rope:
         return rope_table(self.size, self.max_positions, base=self.base, scaling=self.scaling, rows=rows)
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """A model's experts: how many a layer has, how many a token takes, and the width of each."""
+
+    experts: int
+    top_k: int
+    size: int
+    renormalize: bool
+    dense_layers: frozenset[int]
+
+
 @dataclass(frozen=True, eq=False)
 class ModelConfig:
-    """The sizes and options of a decoder. `window` is None unless some layer's attention slides."""
+    """The sizes and options of a decoder."""
 
     model_type: str
     dtype: str
@@ -63,12 +71,17 @@ class ModelConfig:
     head_size: int
     eps: float
     rope: Rope
-    window: int | None
-    qk_norm: bool
-    qkv_bias: bool
-    o_bias: bool
-    mlp_bias: bool
     tied_embeddings: bool
+    window: int | None  # None unless some layer's attention slides
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    mixture: Mixture | None = None
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # In place of head_size ** -0.5
+    branch_scale: float = 1.0  # On all that is added to the residual stream
+    logit_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -79,19 +92,61 @@ class GenerationConfig:
     sampling: SamplingParams
 
 
-def read_model_config(folder: Folder) -> ModelConfig:
-    """Read `config.json`, refusing by name whatever Gemel would get wrong."""
-    entries = folder.read_json("config.json")
-    with folder.blame("config.json"):
-        _refuse_unsupported(entries)
-        return _model_config({**MODEL_TYPES[entries["model_type"]], **entries})
+def decoder_config(entries: Entries, *, slides: bool = False, **options: Any) -> ModelConfig:
+    """Read the keys that model types share. `options` are the other fields, and `slides` heeds `sliding_window`."""
+    if entries.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {entries['hidden_act']!r} is not supported; it must be silu")
+    for option in ("rope_interleaved", "dual_chunk_attention_config"):
+        if entries.get(option):
+            raise ValueError(f"{option} is not supported")
+    layers, hidden_size = entries.size("num_hidden_layers"), entries.size("hidden_size")
+    q_heads = entries.size("num_attention_heads")
+    kv_heads = entries.size("num_key_value_heads", default=q_heads)
+    head_size = entries.size("head_dim", default=hidden_size // q_heads)
+    if layers > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers must be at most {MAX_LAYERS}, got {layers}")
+    if q_heads % kv_heads:
+        raise ValueError(f"num_attention_heads ({q_heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+    if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
+        raise ValueError(f"head_dim must be from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}, got {head_size}")
+    return ModelConfig(
+        model_type=entries["model_type"],
+        dtype=str(entries.get("dtype") or entries.get("torch_dtype") or "float32"),
+        vocabulary=entries.size("vocab_size"),
+        layers=layers,
+        hidden_size=hidden_size,
+        mlp_size=entries.size("intermediate_size"),
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        eps=expect_float("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
+        rope=_rope(entries, head_size),
+        tied_embeddings=entries.flag("tie_word_embeddings"),
+        window=entries.size("sliding_window") if slides and entries.get("sliding_window") is not None else None,
+        **options,
+    )
+
+
+def read_mixture(
+    entries: Entries, *, default_experts: int, size_key: str, renormalize: bool, dense_layers: Iterable[int] = ()
+) -> Mixture:
+    """Read the experts' keys. Their number has two names, since transformers saves under the one it did not read."""
+    counts = {key: entries.size(key) for key in ("num_local_experts", "num_experts") if entries.get(key) is not None}
+    if len(set(counts.values())) > 1:
+        raise ValueError(" and ".join(f"{key} ({count})" for key, count in counts.items()) + " must agree")
+    key, experts = next(iter(counts.items()), ("num_local_experts", default_experts))
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"{key} must be at most {MAX_EXPERTS}, got {experts}")
+    if (top_k := entries.size("num_experts_per_tok")) > experts:
+        raise ValueError(f"num_experts_per_tok must be at most {key} ({experts}), got {top_k}")
+    return Mixture(experts, top_k, entries.size(size_key), renormalize, frozenset(dense_layers))
 
 
 def read_generation_config(folder: Folder) -> GenerationConfig:
     """Read the optional `generation_config.json`. A model that suggests no sampling is decoded greedily."""
     eos_token_ids: set[int] = set()
     for name in ("config.json", "generation_config.json"):
-        entries = folder.read_json(name, optional=True)
+        entries = Entries(folder.read_json(name, optional=True))
         listed = entries.get("eos_token_id")
         with folder.blame(name):
             tokens = listed if isinstance(listed, list) else [listed]
@@ -99,61 +154,12 @@ def read_generation_config(folder: Folder) -> GenerationConfig:
 
     suggested = {key: entries[key] for key in ("temperature", "top_k", "top_p") if entries.get(key) is not None}
     with folder.blame("generation_config.json"):
-        if not _flag(entries, "do_sample", default=bool(suggested)):
+        if not entries.flag("do_sample", default=bool(suggested)):
             suggested["temperature"] = 0.0
         return GenerationConfig(frozenset(eos_token_ids), SamplingParams(**suggested))
 
 
-def _refuse_unsupported(entries: dict[str, Any]) -> None:
-    model_type = entries.get("model_type")
-    if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
-        raise ValueError(f"model_type {model_type!r} is not supported; Gemel runs {', '.join(MODEL_TYPES)}")
-    # A checkpoint with code of its own may borrow a known model_type.
-    known, listed = [f"{name}forcausallm" for name in MODEL_TYPES], entries.get("architectures")
-    if listed and not (isinstance(listed, list) and any(str(name).lower() in known for name in listed)):
-        raise ValueError(f"architectures {listed!r} is not supported; Gemel runs causal {', '.join(MODEL_TYPES)}")
-    if entries.get("quantization_config"):
-        raise ValueError("quantization_config is not supported; use the model's unquantized checkpoint")
-    if entries.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"hidden_act {entries['hidden_act']!r} is not supported; it must be silu")
-    for option in ("rope_interleaved", "dual_chunk_attention_config"):
-        if entries.get(option):
-            raise ValueError(f"{option} is not supported")
-
-
-def _model_config(entries: dict[str, Any]) -> ModelConfig:
-    model_type = entries["model_type"]
-    layers, hidden_size = _size(entries, "num_hidden_layers"), _size(entries, "hidden_size")
-    q_heads = _size(entries, "num_attention_heads")
-    kv_heads = _size(entries, "num_key_value_heads", default=q_heads)
-    head_size = _size(entries, "head_dim", default=hidden_size // q_heads)
-    if q_heads % kv_heads:
-        raise ValueError(f"num_attention_heads ({q_heads}) must be a multiple of num_key_value_heads ({kv_heads})")
-    if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
-        raise ValueError(f"head_dim must be from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}, got {head_size}")
-    attention_bias = model_type in ("llama", "qwen3") and _flag(entries, "attention_bias")
-    return ModelConfig(
-        model_type=model_type,
-        dtype=str(entries.get("dtype") or entries.get("torch_dtype") or "float32"),
-        vocabulary=_size(entries, "vocab_size"),
-        layers=layers,
-        hidden_size=hidden_size,
-        mlp_size=_size(entries, "intermediate_size"),
-        q_heads=q_heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        eps=expect_float("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
-        rope=_rope(entries, head_size),
-        window=_size(entries, "sliding_window") if _some_layer_slides(entries, layers) else None,
-        qk_norm=model_type == "qwen3",
-        qkv_bias=attention_bias or model_type == "qwen2",
-        o_bias=attention_bias,
-        mlp_bias=model_type == "llama" and _flag(entries, "mlp_bias"),
-        tied_embeddings=_flag(entries, "tie_word_embeddings"),
-    )
-
-
-def _rope(entries: dict[str, Any], head_size: int) -> Rope:
+def _rope(entries: Entries, head_size: int) -> Rope:
     """Older configs keep the base at the top level and the rest in `rope_scaling`; newer ones use `rope_parameters`."""
     old, new = entries.get("rope_scaling") or {}, entries.get("rope_parameters") or {}
     if not all(isinstance(part, dict) and not any(isinstance(v, dict) for v in part.values()) for part in (old, new)):
@@ -171,35 +177,9 @@ def _rope(entries: dict[str, Any], head_size: int) -> Rope:
     share = expect_float("partial_rotary_factor", scaling.get("partial_rotary_factor", 1), 0, 1)
     rope = Rope(
         size=head_size if rope_kind(scaling) == "proportional" else int(head_size * share),
-        max_positions=_size(entries, "max_position_embeddings"),
+        max_positions=entries.size("max_position_embeddings"),
         base=expect_float("rope_theta", scaling.get("rope_theta", 10000), 1),
         scaling=scaling,
     )
     rope.table(rows=1)  # A bad option is reported now, before any weight is fetched.
     return rope
-
-
-def _some_layer_slides(entries: dict[str, Any], layers: int) -> bool:
-    if entries["model_type"] == "llama" or entries["sliding_window"] is None:
-        return False
-    if entries["model_type"] == "mistral":
-        return True
-    if not _flag(entries, "use_sliding_window"):
-        return False
-    if isinstance(entries.get("layer_types"), list):
-        return "sliding_attention" in entries["layer_types"]
-    return expect_int("max_window_layers", entries["max_window_layers"]) < layers
-
-
-def _size(entries: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = default if entries.get(key) is None else entries[key]
-    if value is None:
-        raise ValueError(f"{key} is missing")
-    return expect_int(key, value, 1)
-
-
-def _flag(entries: dict[str, Any], key: str, default: bool = False) -> bool:
-    value = default if entries.get(key) is None else entries[key]
-    if value not in (True, False):
-        raise ValueError(f"{key} must be true or false, got {value!r}")
-    return bool(value)

@@ -30,8 +30,7 @@ class Engine:
         """Compile every bucket."""
         with self._lock:
             # The largest goes first, so that the others fit in the memory that it leaves.
-            for bucket in sorted(self.limits.buckets, reverse=True):
-                self._ensure_compiled(bucket)
+            self._ensure_compiled(sorted(self.limits.buckets, reverse=True))
 
     def run(self, requests: Sequence[Request], on_text: OnText) -> None:
         """Generate until every request has finished. Other threads wait their turn."""
@@ -61,14 +60,18 @@ class Engine:
         if not chunks:
             return None
         bucket = self.limits.bucket_for(sum(chunk.end - chunk.start for chunk in chunks), len(chunks))
-        self._ensure_compiled(bucket)
+        self._ensure_compiled([bucket])
         return chunks, self.runner.launch(bucket, pack(bucket, chunks, self.limits.block_size))
 
-    def _ensure_compiled(self, bucket: Bucket) -> None:
-        if bucket in self.runner.programs:
+    def _ensure_compiled(self, buckets: Sequence[Bucket]) -> None:
+        missing = [bucket for bucket in buckets if bucket not in self.runner.programs]
+        if not missing:
             return
-        kind = "decode" if bucket.tokens == bucket.sequences else "prefill"
-        logger.info("Compiling the %d-token %s step", bucket.tokens, kind)
+        if len(missing) > 1:
+            logger.info("Compiling %d sizes of step", len(missing))
+        else:
+            tokens, sequences, _ = missing[0]
+            logger.info("Compiling the %d-token %s step", tokens, "decode" if tokens == sequences else "prefill")
         start = time.perf_counter()
-        self.runner.compile(bucket)
+        self.runner.compile(missing)
         self.compile_seconds += time.perf_counter() - start

@@ -1,6 +1,8 @@
 """Steps on JAX: one XLA executable per bucket, with the cache donated."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +14,8 @@ from numpy.typing import NDArray
 from .. import pallas_kernels
 from .batch import Packed, padding, unpack
 from .config import ModelConfig
+from .decoder import Params
 from .limits import Bucket
-from .llama import Params
 from .runner import Cache, ModelOps, Sampled
 from .step import step
 
@@ -26,16 +28,22 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # The coarser analysis copies every cache between its write and attention's loop over it.
     "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
 }
+COMPILER_THREADS = 8
 
 
-def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _matmul(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
     # Left to itself, a GPU rounds float32 operands to TF32.
     precision = "highest" if x.dtype == jnp.float32 else "default"
     product = jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())), precision=precision)
     return product if bias is None else product + bias[None]
 
 
-OPS = ModelOps(pallas_kernels, linear=_linear, where=jnp.where, trace_once=cache(jax.jit))
+def _multiply(x: jax.Array, factor: float) -> jax.Array:
+    # Otherwise the factor itself would be rounded to 16 bits.
+    return (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
+_trace_once = cache(jax.jit)
 
 
 class JaxDevice:
@@ -68,7 +76,8 @@ class JaxRunner:
     """See `Runner`. Buckets are compiled ahead of time, so no difference in an input can quietly compile again."""
 
     def __init__(self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
-        self.ops = OPS
+        on_gpu = device.handle.platform == "gpu"
+        self.ops = ModelOps(pallas_kernels, on_gpu, _matmul, _multiply, where=jnp.where, trace_once=_trace_once)
         self.params = params
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
         self._device = device
@@ -76,15 +85,21 @@ class JaxRunner:
         self._tokens = device.put(np.zeros(max(bucket.sequences for bucket in buckets), np.int32))
         self.caches = self._allocate_caches()
 
-    def compile(self, bucket: Bucket) -> None:
-        with jax.default_device(self._device.handle):
-            lowered = _packed_step.lower(bucket, self.params, self._live_caches(), padding(bucket), self._tokens)
-        program = lowered.compile(COMPILER_OPTIONS.get(self._device.handle.platform))
-        if not self._device.is_cpu:
-            # The first run loads the kernels and records XLA's command buffers.
-            tokens, _, self.caches = program(self.params, self.caches, padding(bucket), self._tokens)
-            tokens.block_until_ready()
-        self.programs[bucket] = program
+    def compile(self, buckets: Sequence[Bucket]) -> None:
+        # Lowering is Python, and reads this thread's settings. XLA lets go of the interpreter, so it gets the others.
+        options = COMPILER_OPTIONS.get(self._device.handle.platform)
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, COMPILER_THREADS))
+        try:
+            compiling = {bucket: pool.submit(self._lower(bucket).compile, options) for bucket in buckets}
+            programs = {bucket: future.result() for bucket, future in compiling.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+        for bucket, program in programs.items():
+            if not self._device.is_cpu:
+                # The first run loads the kernels and records XLA's command buffers.
+                tokens, _, self.caches = program(self.params, self.caches, padding(bucket), self._tokens)
+                tokens.block_until_ready()
+            self.programs[bucket] = program
 
     def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
         tokens, logprobs, self.caches = self.programs[bucket](self.params, self._live_caches(), packed, self._tokens)
@@ -95,6 +110,10 @@ class JaxRunner:
 
     def cache_addresses(self) -> list[int]:
         return [array.unsafe_buffer_pointer() for cache in jax.block_until_ready(self.caches) for array in cache]
+
+    def _lower(self, bucket: Bucket) -> jax.stages.Lowered:
+        with jax.default_device(self._device.handle):
+            return _packed_step.lower(self.ops, bucket, self.params, self._live_caches(), padding(bucket), self._tokens)
 
     def _allocate_caches(self) -> list[Cache]:
         zeros = partial(jnp.zeros, self._cache_shape, self.params.embedding.dtype, device=self._device.handle)
@@ -109,14 +128,15 @@ class JaxRunner:
 
 @partial(jax.jit, static_argnames="bucket", donate_argnames="caches")
 def _packed_step(
-    bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, previous_tokens: jax.Array
+    ops: ModelOps, bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, previous_tokens: jax.Array
 ) -> tuple[jax.Array, jax.Array, list[Cache]]:
     batch = unpack(bucket, packed, packed.view(jnp.float32))
-    tokens, logprobs, caches = step(OPS, params, caches, batch, previous_tokens)
+    tokens, logprobs, caches = step(ops, params, caches, batch, previous_tokens)
     # Tokens have one length in all buckets, so that any bucket can follow any other.
     return jnp.pad(tokens, (0, len(previous_tokens) - len(tokens))), logprobs, caches
 
 
 @partial(jax.jit, static_argnames=("shape", "dtype", "bound"))
 def _uniform(seed: jax.Array, shape: tuple[int, ...], dtype: str, bound: float) -> jax.Array:
-    return jax.random.uniform(jax.random.key(seed), shape, dtype, -bound, bound)
+    # Drawn in bfloat16, they would take only 128 values, with a mean below zero.
+    return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -bound, bound).astype(dtype)

@@ -32,6 +32,8 @@ class Limits:
     max_num_batched_tokens: int
     block_size: int
     pages: int
+    # The tokens and sequences of each bucket, for a known workload that needs fewer than the usual ones.
+    shapes: tuple[tuple[int, int], ...] = ()
 
     def pages_for(self, tokens: int) -> int:
         """How many pages a sequence of that length fills."""
@@ -48,7 +50,7 @@ class Limits:
             for sequences in (min(FEW_SEQUENCES, most), most)
             if sequences < tokens
         ]
-        return [Bucket(*shape, self.pages_for(self.max_model_len)) for shape in dict.fromkeys(shapes)]
+        return [Bucket(*shape, self.pages_for(self.max_model_len)) for shape in dict.fromkeys(self.shapes or shapes)]
 
     def bucket_for(self, tokens: int, sequences: int) -> Bucket:
         """The smallest bucket that holds a step, preferring one of its own kind: decoding alone, or not."""

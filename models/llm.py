@@ -9,10 +9,11 @@ import numpy as np
 
 from ..interop.contracts.cache import CacheShape
 from ..interop.contracts.checks import FLOATS, expect_choice
+from .architectures import read_model_config
 from .backends import default_backend, open_device
 from .chat import ChatFormat, Conversation
 from .checkpoint import NUMPY_DTYPES
-from .config import read_generation_config, read_model_config
+from .config import read_generation_config
 from .engine import Engine
 from .folder import Folder
 from .limits import choose_limits

@@ -1,6 +1,6 @@
 """What the engine and the architectures need from a framework. Only the two runner modules import one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,10 @@ from .limits import Bucket
 
 type Sampled = tuple[list[int], list[float]]  # Each row's token and its logprob.
 
+# On a GPU, `skinny_matmul` takes the products that have no more rows and outputs than these.
+SKINNY_ROWS = 16
+SKINNY_OUTPUTS = 512
+
 
 class Cache(NamedTuple):
     """One layer's pages, each array `[pages, block_size, kv_heads, head_size]`."""
@@ -21,20 +25,34 @@ class Cache(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class ModelOps:
     """A backend's kernels, and the little that an architecture takes from the framework itself.
 
     Attributes:
-        linear: `(x, weight, bias)` gives `x @ weight.T + bias`, where `bias` may be None.
+        on_gpu: whether the kernels run on a GPU.
+        matmul: `(x, weight, bias)` gives `x @ weight.T + bias`, where `bias` may be None.
+        multiply: `(x, factor)` gives their product, computed in float32 and rounded to the dtype of `x`.
         where: as NumPy's.
         trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
     """
 
     kernels: Ops
-    linear: Callable[[Array, Array, Array | None], Array]
+    on_gpu: bool
+    matmul: Callable[[Array, Array, Array | None], Array]
+    multiply: Callable[[Array, float], Array]
     where: Callable[[Array, Array, Array], Array]
     trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""
+        if self.on_gpu and len(x) <= SKINNY_ROWS and len(weight) <= SKINNY_OUTPUTS:
+            return self.kernels.skinny_matmul(x, weight, bias)
+        return self.matmul(x, weight, bias)
+
+    def scaled(self, x: Array, factor: float) -> Array:
+        """`x * factor`, which launches nothing if the factor is 1."""
+        return x if factor == 1 else self.multiply(x, factor)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return getattr(self.kernels, name)
@@ -51,8 +69,8 @@ class Runner(Protocol):
     def programs(self) -> Mapping[Bucket, Any]:
         """What has been compiled so far: XLA executables, or CUDA graphs."""
 
-    def compile(self, bucket: Bucket) -> None:
-        """Add a bucket to `programs`, disturbing neither the cache nor the last step's tokens."""
+    def compile(self, buckets: Sequence[Bucket]) -> None:
+        """Add buckets to `programs`, disturbing neither the cache nor the last step's tokens."""
 
     def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
         """Queue a step, and return a function that waits for its result. Call that before the launch after next."""

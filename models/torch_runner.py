@@ -1,7 +1,7 @@
 """Steps on PyTorch: one CUDA graph per bucket, or plain calls where there is no GPU."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 
 from .. import torch_kernels
 from .batch import Packed, packed_size, padding, unpack
+from .decoder import Params
 from .limits import Bucket
-from .llama import Params
 from .runner import Cache, ModelOps, Sampled
 from .step import step
-
-OPS = ModelOps(torch_kernels, linear=torch.nn.functional.linear, where=torch.where, trace_once=lambda layer: layer)
 
 
 class TorchDevice:
@@ -53,7 +51,14 @@ class EagerRunner:
     """Runs each step at once, from one input buffer into one result buffer. See `Runner`."""
 
     def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
-        self.ops = OPS
+        self.ops = ModelOps(
+            torch_kernels,
+            on_gpu=params.embedding.is_cuda,
+            matmul=torch.nn.functional.linear,
+            multiply=torch.mul,
+            where=torch.where,
+            trace_once=lambda layer: layer,
+        )
         self.params = params
         self.programs: dict[Bucket, Any] = {}
         zeros = partial(torch.zeros, device=params.embedding.device)
@@ -63,8 +68,8 @@ class EagerRunner:
         # The tokens, then the bits of their logprobs.
         self._sampled = zeros((2, max(bucket.sequences for bucket in buckets)), dtype=torch.int32)
 
-    def compile(self, bucket: Bucket) -> None:
-        self.programs[bucket] = None
+    def compile(self, buckets: Sequence[Bucket]) -> None:
+        self.programs |= dict.fromkeys(buckets)
 
     def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
         self._packed[: len(packed)].copy_(torch.from_numpy(packed))
@@ -101,7 +106,11 @@ class GraphRunner(EagerRunner):
         if hasattr(self, "_stream"):
             self._stream.synchronize()
 
-    def compile(self, bucket: Bucket) -> None:
+    def compile(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            self._capture(bucket)
+
+    def _capture(self, bucket: Bucket) -> None:
         graph = torch.cuda.CUDAGraph()
         # Graphs never run together and leave their results outside the pool, so they all share one.
         pool = next((earlier.pool() for earlier in self.programs.values()), None)

@@ -7,12 +7,14 @@ import httpx
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tiny_models import (
     EOS,
     Oracle,
     ReferenceDevice,
+    assert_refused,
     edit_json,
+    edit_tensors,
     greedy,
     random_prompts,
     reference_llm,
@@ -44,18 +46,6 @@ def sharded(tmp_path):
 
 def answer(folder, **options):
     return reference_llm(folder, **options).generate(PROMPTS, greedy(3))
-
-
-def edit_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "edited")
-    (folder / "edited").replace(folder / "model.safetensors")
-
-
-def assert_refused(folder, message, **options):
-    with pytest.raises((ValueError, OSError, MemoryError), match=message) as caught:
-        reference_llm(folder, **options)
-    assert "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +161,14 @@ def test_either_config_may_list_end_tokens(folder, name):
         ({"model_type": "qwen2", "sliding_window": 24, "max_window_layers": 0}, None),
         ({"model_type": "qwen2", "sliding_window": 24, "use_sliding_window": True, "max_window_layers": 2}, None),
         ({"model_type": "qwen3", "sliding_window": 24, "use_sliding_window": True, "max_window_layers": 1}, 24),
+        ({"model_type": "granitemoe", "sliding_window": 24}, None),
+        ({"model_type": "mixtral"}, None),
+        ({"model_type": "mixtral", "sliding_window": 24}, 24),
+        ({"model_type": "qwen3_moe", "num_experts": 8, "sliding_window": 24}, None),
+        ({"model_type": "qwen3_moe", "num_experts": 8, "use_sliding_window": True, "max_window_layers": 2}, 4096),
     ],
 )
-def test_when_a_window_applies(folder, monkeypatch, entries, window):
-    monkeypatch.setattr(ReferenceDevice, "uniform", lambda *arguments: None, raising=False)
+def test_when_a_window_applies(folder, entries, window):
     edit_json(folder / "config.json", **entries)
     assert reference_llm(folder, load_format="dummy").config.window == window
 
@@ -209,6 +203,7 @@ def test_a_long_context_model_gets_a_modest_cache(folder, monkeypatch):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be an integer"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 1024"),
         ({"num_key_value_heads": 3}, "must be a multiple of num_key_value_heads"),
         ({"head_dim": 512}, "head_dim must be from 16 to 256"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),

@@ -10,12 +10,18 @@ import pytest
 import torch
 import transformers
 import triton
-from tiny_models import Oracle, edit_json, greedy, random_prompts, reference_llm, save_model, save_tokenizer
+from tiny_models import (
+    Oracle,
+    edit_json,
+    greedy,
+    logits_of_every_token,
+    random_prompts,
+    reference_llm,
+    save_model,
+    save_tokenizer,
+)
 
-from gemel.models import LLM, SamplingParams, llama
-from gemel.models.batch import pack, unpack
-from gemel.models.request import Request
-from gemel.models.scheduler import Scheduler
+from gemel.models import LLM, SamplingParams
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {
@@ -60,21 +66,6 @@ def warm(checkpoint):
 
     yield load
     load.cache_clear()
-
-
-def logits_of_every_token(llm, prompts):
-    limits, runner = llm.engine.limits, llm.engine.runner
-    chunks = Scheduler(limits, [Request(p, greedy(1), max_model_len=48) for p in prompts]).next_step()
-    tokens = sum(map(len, prompts))
-    bucket = limits.bucket_for(tokens, len(prompts))
-    packed = pack(bucket, chunks, limits.block_size)
-    batch = unpack(bucket, llm.device.put(packed), llm.device.put(packed.view(np.float32)))
-
-    def run(params, caches, batch):
-        return llama.logits(runner.ops, params, llama.forward(runner.ops, params, caches, batch)[0])
-
-    logits = (jax.jit(run) if llm.backend == "jax" else run)(runner.params, runner.caches, batch)
-    return np.array(logits.tolist())[:tokens]
 
 
 @contextlib.contextmanager

@@ -3,16 +3,22 @@
 import json
 from unittest import mock
 
+import jax
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import decoders, pre_tokenizers, processors
 
 from gemel.interop import reference
-from gemel.models import LLM, SamplingParams
-from gemel.models.batch import unpack
+from gemel.models import LLM, SamplingParams, decoder
+from gemel.models.batch import pack, unpack
+from gemel.models.checkpoint import NUMPY_DTYPES
+from gemel.models.request import Request
 from gemel.models.runner import Cache, ModelOps
+from gemel.models.scheduler import Scheduler
 from gemel.models.step import step
 
 BOS, EOS, VOCABULARY = 256, 257, 261
@@ -42,7 +48,7 @@ def random_prompts(*lengths, seed=0):
     return [generator.integers(256, size=length).tolist() for length in lengths]
 
 
-def save_model(folder, model_type="llama", *, stored=torch.float32, shard_size="1GB", **options):
+def save_model(folder, model_type="llama", *, stored=torch.float32, shard_size="1GB", as_published=True, **options):
     """Fresh biases and norm weights are constants, which would hide their misuse, so all are drawn again."""
     config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **options})
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -50,7 +56,7 @@ def save_model(folder, model_type="llama", *, stored=torch.float32, shard_size="
     for name, parameter in model.named_parameters():
         mean, spread = (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else 0.08)
         parameter.data.normal_(mean, spread, generator=generator)
-    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_published)
     return folder
 
 
@@ -71,6 +77,13 @@ def save_tokenizer(folder, template=TEMPLATE):
 def edit_json(path, remove=(), **changes):
     entries = json.loads(path.read_text())
     path.write_text(json.dumps({key: value for key, value in entries.items() if key not in remove} | changes))
+
+
+def edit_tensors(folder, changes):
+    """Add or replace tensors. None removes one."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
 
 
 class Oracle:
@@ -103,6 +116,9 @@ class ReferenceDevice:
     def put(self, array):
         return array
 
+    def uniform(self, shape, dtype, bound, seed):
+        return np.random.default_rng(seed).uniform(-bound, bound, shape).astype(NUMPY_DTYPES[dtype])
+
     def runner(self, params, cache_shape, buckets):
         return ReferenceRunner(params, cache_shape, buckets)
 
@@ -112,7 +128,9 @@ class ReferenceRunner:
 
     ops = ModelOps(
         reference,
-        linear=lambda x, weight, bias: x @ weight.T if bias is None else x @ weight.T + bias,
+        on_gpu=False,
+        matmul=lambda x, weight, bias: x @ weight.T if bias is None else x @ weight.T + bias,
+        multiply=np.multiply,
         where=np.where,
         trace_once=lambda layer: layer,
     )
@@ -123,8 +141,8 @@ class ReferenceRunner:
         self.tokens = np.zeros(max(bucket.sequences for bucket in buckets), np.int32)
         self.programs, self.batches, self.events = {}, [], []
 
-    def compile(self, bucket):
-        self.programs[bucket] = None
+    def compile(self, buckets):
+        self.programs |= dict.fromkeys(buckets)
 
     def launch(self, bucket, packed):
         batch = unpack(bucket, packed, packed.view(np.float32))
@@ -143,3 +161,24 @@ class ReferenceRunner:
 def reference_llm(folder, **options):
     with mock.patch("gemel.models.llm.open_device", return_value=ReferenceDevice()):
         return LLM(folder, backend="reference", **options)
+
+
+def assert_refused(folder, message, **options):
+    with pytest.raises((ValueError, OSError, MemoryError), match=message) as caught:
+        reference_llm(folder, **options)
+    assert "\n" not in str(caught.value)
+
+
+def logits_of_every_token(llm, prompts):
+    limits, runner = llm.engine.limits, llm.engine.runner
+    chunks = Scheduler(limits, [Request(p, greedy(1), max_model_len=48) for p in prompts]).next_step()
+    tokens = sum(map(len, prompts))
+    bucket = limits.bucket_for(tokens, len(prompts))
+    packed = pack(bucket, chunks, limits.block_size)
+    batch = unpack(bucket, llm.device.put(packed), llm.device.put(packed.view(np.float32)))
+
+    def run(params, caches, batch):
+        return decoder.logits(runner.ops, params, decoder.forward(runner.ops, params, caches, batch)[0])
+
+    logits = (jax.jit(run) if llm.backend == "jax" else run)(runner.params, runner.caches, batch)
+    return np.array(logits.tolist())[:tokens]

@@ -1,0 +1,18 @@
+"""Llama: the plain decoder, with optional biases."""
+
+from ..config import ModelConfig, decoder_config
+from ..decoder import Layer
+from ..entries import Entries
+from ..layers import Mlp
+
+DEFAULTS = {"max_position_embeddings": 2048}
+
+
+def configure(entries: Entries) -> ModelConfig:
+    bias = entries.flag("attention_bias")
+    return decoder_config(entries, qkv_bias=bias, o_bias=bias, mlp_bias=entries.flag("mlp_bias"))
+
+
+def describe_layer(config: ModelConfig, index: int) -> Layer:
+    prefix = f"model.layers.{index}"
+    return Layer.describe(config, prefix, Mlp.describe(config, f"{prefix}.mlp"))

@@ -1,0 +1,33 @@
+"""Mixtral: Mistral with experts in every layer."""
+
+from ..config import ModelConfig, decoder_config, read_mixture
+from ..decoder import Layer
+from ..entries import Entries
+from ..layers import ExpertNames, Experts
+
+DEFAULTS = {
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_experts_per_tok": 2,
+}
+# Published as block_sparse_moe, which transformers renames in memory.
+SPELLINGS = [
+    names
+    for module in ("block_sparse_moe", "mlp")
+    for names in (
+        ExpertNames.single(module, "gate.weight", gate="w1", up="w3", down="w2"),
+        ExpertNames.stacked(module, "gate.weight"),
+    )
+]
+
+
+def configure(entries: Entries) -> ModelConfig:
+    mixture = read_mixture(entries, default_experts=8, size_key="intermediate_size", renormalize=True)
+    return decoder_config(entries, slides=True, mixture=mixture)
+
+
+def describe_layer(config: ModelConfig, index: int) -> Layer:
+    prefix = f"model.layers.{index}"
+    return Layer.describe(config, prefix, Experts.describe(config, prefix, SPELLINGS))

@@ -1,0 +1,15 @@
+"""Qwen3: Llama with a norm on each head of the queries and keys."""
+
+from ..config import ModelConfig, decoder_config
+from ..entries import Entries
+from . import llama, qwen2
+
+DEFAULTS = {**qwen2.DEFAULTS, "head_dim": 128}
+
+
+def configure(entries: Entries) -> ModelConfig:
+    bias = entries.flag("attention_bias")
+    return decoder_config(entries, slides=qwen2.some_layer_slides(entries), qk_norm=True, qkv_bias=bias, o_bias=bias)
+
+
+describe_layer = llama.describe_layer

@@ -1,0 +1,47 @@
+"""Qwen3-MoE: Qwen3 with experts in some or all layers. Its window, if switched on, spares no layer."""
+
+import dataclasses
+
+from ..config import ModelConfig, decoder_config, read_mixture
+from ..decoder import Layer
+from ..entries import Entries
+from ..layers import ExpertNames, Experts
+from . import llama
+
+DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8,
+}
+SPELLINGS = [
+    ExpertNames.single("mlp", "gate.weight", gate="gate_proj", up="up_proj", down="down_proj"),
+    ExpertNames.stacked("mlp", "gate.weight"),
+]
+
+
+def configure(entries: Entries) -> ModelConfig:
+    bias = entries.flag("attention_bias")
+    config = decoder_config(
+        entries, slides=entries.flag("use_sliding_window"), qk_norm=True, qkv_bias=bias, o_bias=bias
+    )
+    if entries.get("num_local_experts", entries.get("num_experts")) == 0:
+        return config
+    step, listed = entries.size("decoder_sparse_step", default=1), entries.indices("mlp_only_layers")
+    mixture = read_mixture(
+        entries,
+        default_experts=128,
+        size_key="moe_intermediate_size",
+        renormalize=entries.flag("norm_topk_prob"),
+        dense_layers=[*listed, *(index for index in range(config.layers) if (index + 1) % step)],
+    )
+    return dataclasses.replace(config, mixture=mixture)
+
+
+def describe_layer(config: ModelConfig, index: int) -> Layer:
+    if config.mixture is None or index in config.mixture.dense_layers:
+        return llama.describe_layer(config, index)
+    prefix = f"model.layers.{index}"
+    return Layer.describe(config, prefix, Experts.describe(config, prefix, SPELLINGS))

@@ -1,0 +1,87 @@
+"""The stack that architectures fill: an embedding, layers around a residual stream, and a head."""
+
+from typing import NamedTuple
+
+from ..interop.contracts.checks import Array
+from .batch import Batch
+from .checkpoint import Weight
+from .config import ModelConfig
+from .layers import Attention, Context, Experts, Mlp, describe_norm
+from .runner import Cache, ModelOps
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class Layer(NamedTuple):
+    """Attention, then an MLP or experts. Each reads the normed residual stream and adds to it."""
+
+    input_norm: Array
+    attention: Attention
+    mlp_norm: Array
+    mlp: Mlp | Experts
+
+    @staticmethod
+    def describe(config: ModelConfig, prefix: str, mlp: Mlp | Experts) -> "Layer":
+        return Layer(
+            input_norm=describe_norm(f"{prefix}.input_layernorm", config.hidden_size),
+            attention=Attention.describe(config, f"{prefix}.self_attn"),
+            mlp_norm=describe_norm(f"{prefix}.post_attention_layernorm", config.hidden_size),
+            mlp=mlp,
+        )
+
+    def __call__(
+        self, context: Context, x: Array, residual: Array, cache: Cache, next_norm: Array
+    ) -> tuple[Array, Array, Cache]:
+        """`x` comes normed and leaves normed for the next layer, so that the first and last are like all the others."""
+        ops, eps = context.ops, context.config.eps
+        x, cache = self.attention(context, x, cache)
+        x, residual = ops.add_rms_norm(x, residual, self.mlp_norm, eps=eps)
+        x, residual = ops.add_rms_norm(self.mlp(context, x), residual, next_norm, eps=eps)
+        return x, residual, cache
+
+
+class Params(NamedTuple):
+    """A whole model."""
+
+    config: ModelConfig
+    rope_table: Array
+    embedding: Array
+    head: Array | None  # None where the embedding serves as the head
+    layers: list[Layer]
+    final_norm: Array
+
+    @staticmethod
+    def describe(config: ModelConfig, layers: list[Layer], *, tied: bool) -> "Params":
+        shape = (config.vocabulary, config.hidden_size)
+        return Params(
+            config=config,
+            rope_table=None,
+            # safetensors keeps either name of a shared tensor.
+            embedding=Weight(shape, [{name: shape} for name in ((EMBEDDING, HEAD) if tied else (EMBEDDING,))]),
+            head=None if tied else Weight.joined({HEAD: shape}),
+            layers=layers,
+            final_norm=describe_norm("model.norm", config.hidden_size),
+        )
+
+
+def forward(ops: ModelOps, params: Params, caches: list[Cache], batch: Batch) -> tuple[Array, list[Cache]]:
+    """Run a ragged batch through the model. Returns the normed hidden states `[tokens, hidden_size]` and the caches."""
+    config = params.config
+    context = Context(ops, config, batch, params.rope_table, is_padding=batch.slots < 0 if config.mixture else None)
+    norms = [layer.input_norm for layer in params.layers] + [params.final_norm]
+
+    residual = ops.scaled(params.embedding[batch.token_ids], config.embedding_scale)
+    x = ops.rms_norm(residual, norms[0], eps=config.eps)
+    updated = []
+    for layer, next_norm, cache in zip(params.layers, norms[1:], caches, strict=True):
+        x, residual, cache = ops.trace_once(type(layer).__call__)(layer, context, x, residual, cache, next_norm)
+        updated.append(cache)
+    return x, updated
+
+
+def logits(ops: ModelOps, params: Params, hidden: Array) -> Array:
+    """Score every token of the vocabulary for each row of `hidden`."""
+    # Scaling the hidden states costs a small fraction of a pass over the logits.
+    hidden = ops.scaled(hidden, params.config.logit_scale)
+    return ops.linear(hidden, params.embedding if params.head is None else params.head)

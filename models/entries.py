@@ -1,0 +1,36 @@
+"""The entries of a configuration file, each checked as it is read."""
+
+from typing import Any
+
+from .checks import expect_float, expect_int
+
+
+class Entries(dict[str, Any]):
+    """A JSON object. Its errors name the key."""
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A positive integer. Without a `default` for an absent or null one, it is required."""
+        value = default if self.get(key) is None else self[key]
+        if value is None:
+            raise ValueError(f"{key} is missing")
+        return expect_int(key, value, 1)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        """True or false."""
+        value = default if self.get(key) is None else self[key]
+        if value not in (True, False):
+            raise ValueError(f"{key} must be true or false, got {value!r}")
+        return bool(value)
+
+    def factor(self, key: str) -> float:
+        """A positive number, which is 1 if absent."""
+        if not (value := expect_float(key, self.get(key, 1), 0)):
+            raise ValueError(f"{key} must be above 0")
+        return value
+
+    def indices(self, key: str) -> list[int]:
+        """A list of integers from 0 up, which is empty if absent or null."""
+        values = [] if self.get(key) is None else self[key]
+        if not isinstance(values, list):
+            raise ValueError(f"{key} must be a list of integers, got {values!r}")
+        return [expect_int(f"each of {key}", value, 0) for value in values]

@@ -1,0 +1,158 @@
+"""The layers that architectures share.
+
+Each is a named tuple of arrays, and so a tree to JAX. `describe` makes one with a `Weight` in place of each array, and
+calling a loaded one runs it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..interop.contracts.checks import Array
+from .batch import Batch
+from .checkpoint import Weight
+from .config import ModelConfig
+from .runner import Cache, ModelOps
+
+
+class Context(NamedTuple):
+    """What is the same for every layer of a step."""
+
+    ops: ModelOps
+    config: ModelConfig
+    batch: Batch
+    rope_table: Array
+    is_padding: Array | None  # bool [tokens], in a model with experts
+
+
+def describe_norm(module: str, size: int) -> Weight:
+    """The weight of an RMS norm."""
+    return Weight.joined({f"{module}.weight": (size,)})
+
+
+class Linear(NamedTuple):
+    """One projection, or several of the same input side by side."""
+
+    weight: Array  # [outputs, inputs]
+    bias: Array | None
+
+    @staticmethod
+    def describe(module: str, inputs: int, has_bias: bool, **outputs: int) -> "Linear":
+        weight = Weight.joined({f"{module}.{name}.weight": (size, inputs) for name, size in outputs.items()})
+        bias = Weight.joined({f"{module}.{name}.bias": (size,) for name, size in outputs.items()})
+        return Linear(weight, bias if has_bias else None)
+
+
+class Attention(NamedTuple):
+    """Grouped-query attention with RoPE, and optionally a norm on each head of the queries and keys."""
+
+    qkv: Linear
+    q_norm: Array | None
+    k_norm: Array | None
+    o: Linear
+
+    @staticmethod
+    def describe(config: ModelConfig, module: str) -> "Attention":
+        q_size, kv_size = config.q_heads * config.head_size, config.kv_heads * config.head_size
+        hidden = config.hidden_size
+        return Attention(
+            qkv=Linear.describe(module, hidden, config.qkv_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size),
+            q_norm=describe_norm(f"{module}.q_norm", config.head_size) if config.qk_norm else None,
+            k_norm=describe_norm(f"{module}.k_norm", config.head_size) if config.qk_norm else None,
+            o=Linear.describe(module, q_size, config.o_bias, o_proj=hidden),
+        )
+
+    def __call__(self, context: Context, x: Array, cache: Cache) -> tuple[Array, Cache]:
+        ops, config, batch = context.ops, context.config, context.batch
+        q, keys, values = ops.rope_and_cache(
+            ops.linear(x, *self.qkv).reshape(len(x), -1, config.head_size),
+            *cache,
+            batch.positions,
+            batch.slots,
+            context.rope_table,
+            q_weight=self.q_norm,
+            k_weight=self.k_norm,
+            eps=config.eps,
+        )
+        attended = ops.paged_attention(
+            q, keys, values, batch.block_table, batch.query_starts, batch.kv_lengths, scale=config.attention_scale
+        )
+        projected = ops.linear(attended.reshape(len(x), -1), *self.o)
+        return ops.scaled(projected, config.branch_scale), Cache(keys, values)
+
+
+class Mlp(NamedTuple):
+    """A gated MLP."""
+
+    gate_up: Linear
+    down: Linear
+
+    @staticmethod
+    def describe(config: ModelConfig, module: str) -> "Mlp":
+        hidden, size = config.hidden_size, config.mlp_size
+        return Mlp(
+            gate_up=Linear.describe(module, hidden, config.mlp_bias, gate_proj=size, up_proj=size),
+            down=Linear.describe(module, size, config.mlp_bias, down_proj=hidden),
+        )
+
+    def __call__(self, context: Context, x: Array) -> Array:
+        ops = context.ops
+        activated = ops.gated_activation(ops.linear(x, *self.gate_up))
+        return ops.scaled(ops.linear(activated, *self.down), context.config.branch_scale)
+
+
+class ExpertNames(NamedTuple):
+    """One way to store a layer's router and experts, under `module`. A `*` stands for each expert's number."""
+
+    module: str
+    router: str
+    gate_up: tuple[str, ...]  # One tensor, or the gate's and the up projection's.
+    down: str
+
+    @staticmethod
+    def single(module: str, router: str, gate: str, up: str, down: str) -> "ExpertNames":
+        """Three matrices for each expert."""
+        gate, up, down = (f"experts.*.{name}.weight" for name in (gate, up, down))
+        return ExpertNames(module, router, (gate, up), down)
+
+    @staticmethod
+    def stacked(module: str, router: str) -> "ExpertNames":
+        """As transformers holds them in memory, and as trainers therefore save them."""
+        return ExpertNames(module, router, ("experts.gate_up_proj",), "experts.down_proj")
+
+
+class Experts(NamedTuple):
+    """Gated MLPs, of which a softmax router picks a few for each token."""
+
+    router: Array  # [experts, hidden_size]
+    gate_up: Array  # [experts, 2 * size, hidden_size]
+    down: Array  # [experts, hidden_size, size]
+
+    @staticmethod
+    def describe(config: ModelConfig, prefix: str, spellings: Sequence[ExpertNames]) -> "Experts":
+        """The first of `spellings` is the publisher's."""
+        assert config.mixture
+        count, size, hidden = config.mixture.experts, config.mixture.size, config.hidden_size
+
+        def parts(module: str, names: Sequence[str], rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+            matrix = (rows // len(names), columns)
+            return {f"{prefix}.{module}.{name}": matrix if "*" in name else (count, *matrix) for name in names}
+
+        return Experts(
+            router=Weight((count, hidden), [{f"{prefix}.{s.module}.{s.router}": (count, hidden)} for s in spellings]),
+            gate_up=Weight(
+                (count, 2 * size, hidden), [parts(s.module, s.gate_up, 2 * size, hidden) for s in spellings]
+            ),
+            down=Weight((count, hidden, size), [parts(s.module, [s.down], hidden, size) for s in spellings]),
+        )
+
+    def __call__(self, context: Context, x: Array) -> Array:
+        ops, mixture = context.ops, context.config.mixture
+        assert mixture
+        # Padding goes to no expert, or a half-empty bucket would read weights that no token needs.
+        weights, ids = ops.route(
+            ops.linear(x, self.router),
+            top_k=mixture.top_k,
+            renormalize=mixture.renormalize,
+            is_padding=context.is_padding,
+        )
+        return ops.fused_experts(x, self.gate_up, self.down, weights, ids, scale=context.config.branch_scale)
