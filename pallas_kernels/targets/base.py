@@ -17,6 +17,9 @@ type Ref = Any
 type Scalar = Array | int
 type Buffer = Array | jax.ShapeDtypeStruct
 
+# The `tile` of a launch that works on lists, and the shape of the shortest list.
+LIST = (1, 128)
+
 
 class Block(NamedTuple):
     """An operand and the part of it that one program sees.
@@ -70,7 +73,7 @@ class Listed(NamedTuple):
     table: Ref
     first: Scalar
     count: int
-    limit: int
+    limit: Scalar
     divisor: int = 1
 
     def row(self, entry: Array) -> tuple[Array, Array]:
@@ -83,7 +86,8 @@ class Program(abc.ABC):
     """One program of a launch.
 
     A tile is a two-dimensional value. A target may pad tiles: loads fill the padding with zeros and stores drop it.
-    Where a block overhangs its array, what is loaded is unspecified.
+    Where a block overhangs its array, what is loaded is unspecified. A list is an int32 tile of one row, with a length
+    from `list_length`. Only a launch whose tile is `LIST` may count, sum or look up in lists.
     """
 
     ids: Sequence[Scalar]
@@ -119,12 +123,20 @@ class Program(abc.ABC):
     def load_listed(self, ref: Ref, rows: Listed, width: int | None = None) -> Array:
         """Read rows of a two-dimensional ref in main memory, broadcasting a single column to `width`.
 
-        Where an entry names nothing, nothing is read and the tile holds anything.
+        Where an entry names nothing, nothing is read and the tile holds zeros.
         """
 
     @abc.abstractmethod
     def store_listed(self, ref: Ref, rows: Listed, tile: Array) -> None:
         """Write the rows that `load_listed` would read."""
+
+    @abc.abstractmethod
+    def load_at(self, vector: Ref, index: Array, valid: Array) -> Array:
+        """Read a list of an int32 scalar ref's elements. Where not `valid`, nothing is read and the list holds 0."""
+
+    @abc.abstractmethod
+    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
+        """Write the elements that `load_at` would read. Those that are `valid` must differ."""
 
     @abc.abstractmethod
     def fold_pages[C](
@@ -139,6 +151,28 @@ class Program(abc.ABC):
     def reduce(self, kind: Literal["sum", "max", "min"], tile: Array) -> Array:
         """Reduce a whole tile to a scalar."""
         return getattr(jnp, kind)(tile)
+
+    def histogram(self, keys: Array, bins: int) -> Array:
+        """How often a list holds each of 0 to `bins - 1`. Other keys are not counted."""
+        return self._sum_pairs(lambda key, _, bin_: key == bin_, keys, iota((1, bins), 1))
+
+    def prefix_sum(self, values: Array) -> Array:
+        """The sum of a list up to and including each entry."""
+        return self._sum_pairs(lambda value, i, end: jnp.where(i <= end, value, 0), values, iota(values.shape, 1))
+
+    def take(self, table: Array, index: Array) -> Array:
+        """Look a list of indices up in another list. An index outside it gives anything."""
+        return self._sum_pairs(lambda value, i, wanted: jnp.where(i == wanted, value, 0), table, index)
+
+    def rank(self, keys: Array, bins: int) -> Array:
+        """How many earlier entries of a shortest list have the same key. One outside `[0, bins)` gives anything."""
+        return self._sum_pairs(lambda key, i, own: (key == own) & (i < iota(own.shape, 1)), keys, keys)
+
+    def _sum_pairs(self, term: Callable[[Array, Array, Array], Array], summed: Array, kept: Array) -> Array:
+        """For each entry of `kept`, the sum of `term(summed[i], i, entry)` over `i`."""
+        shape = (summed.shape[1], kept.shape[1])
+        column = jnp.broadcast_to(summed, shape[::-1]).T
+        return jnp.sum(term(column, iota(shape, 0), jnp.broadcast_to(kept, shape)), 0, jnp.int32, keepdims=True)
 
     def dot(self, a: Array, b: Array, *, transpose_b: bool = False) -> Array:
         """The float32 product of two tiles of one dtype, with all of that dtype's precision."""
@@ -156,12 +190,17 @@ class Launch(NamedTuple):
     scalars: Sequence[Array]
     inputs: Sequence[Block]
     outputs: Sequence[Block]
-    scalar_outputs: Sequence[jax.ShapeDtypeStruct]
+    scalar_outputs: Sequence[Buffer]
+
+    @property
+    def results(self) -> list[Any]:
+        """The buffers of the outputs, then of the scalar outputs."""
+        return [*(block.array for block in self.outputs), *self.scalar_outputs]
 
     @property
     def updated(self) -> list[int]:
-        """Which outputs are existing arrays."""
-        return [i for i, block in enumerate(self.outputs) if not isinstance(block.array, jax.ShapeDtypeStruct)]
+        """Which results are existing arrays."""
+        return [i for i, result in enumerate(self.results) if not isinstance(result, jax.ShapeDtypeStruct)]
 
     @property
     def operands(self) -> list[Any]:
@@ -170,8 +209,7 @@ class Launch(NamedTuple):
 
     def buffers(self, fresh: Callable[..., Any]) -> list[Any]:
         """Each result's existing array, or else `fresh(shape, dtype)`."""
-        results = [*(block.array for block in self.outputs), *self.scalar_outputs]
-        return [result if i in self.updated else fresh(result.shape, result.dtype) for i, result in enumerate(results)]
+        return [each if i in self.updated else fresh(each.shape, each.dtype) for i, each in enumerate(self.results)]
 
     def pallas_call(self, kernel: Callable[[list[Ref], list[Ref], list[Ref]], None], **options: Any) -> Sequence[Any]:
         """Run `kernel(operand refs, refs to the old contents of the updated outputs, result refs)`."""
@@ -201,36 +239,38 @@ class Target(abc.ABC):
         *,
         grid: tuple[int, ...],
         tile: tuple[int, int] | None,
-        scalars: Sequence[Array] = (),
+        scalars: Sequence[Array | None] = (),
         inputs: Sequence[Block | None] = (),
         outputs: Sequence[Block | None] = (),
-        scalar_outputs: Sequence[jax.ShapeDtypeStruct] = (),
+        scalar_outputs: Sequence[Buffer | None] = (),
     ) -> list[Any]:
         """Run `body(program, *scalars, *inputs, *outputs, *scalar_outputs)` over `grid` and return the outputs.
 
-        `scalars` and `scalar_outputs` are vectors that the body indexes one element at a time. `tile` is the body's
-        narrowest tile, from which a GPU decides how threads share elements; None lays tiles out for `dot`. An operand
-        that is None stays None, in the body and in the result.
+        `scalars` and `scalar_outputs` are vectors that the body indexes one element or one list at a time. `tile` is
+        the body's narrowest tile, from which a GPU decides how threads share elements; None lays tiles out for `dot`.
+        An operand that is None stays None, in the body and in the result.
         """
-        operands = [*inputs, *outputs]
 
         def dense_body(program: Program, *refs: Ref) -> None:
             program.ids = [0 if size == 1 else index for size, index in zip(grid, program.ids, strict=True)]
-            blocks = iter(refs[len(scalars) :])
-            body(program, *refs[: len(scalars)], *(block and next(blocks) for block in operands), *blocks)
+            body(program, *_with_gaps(refs, [*scalars, *inputs, *outputs, *scalar_outputs]))
 
         dense_body.__name__ = body.__name__
         launch = Launch(
             dense_body,
             grid,
             tile,
-            [vector if vector.size else jnp.zeros(1, vector.dtype) for vector in scalars],
+            _never_empty(scalars),
             [block for block in inputs if block],
             [block for block in outputs if block],
-            scalar_outputs,
+            _never_empty(scalar_outputs),
         )
-        results = iter(launch.buffers(fresh=jnp.zeros) if 0 in grid else self._run(launch))
-        return [*(block and next(results) for block in outputs), *results]
+        computed = launch.buffers(fresh=jnp.zeros) if 0 in grid else self._run(launch)
+        results = _with_gaps(computed, [*outputs, *scalar_outputs])
+        for i, vector in enumerate(scalar_outputs, len(outputs)):
+            if vector is not None and not vector.size:
+                results[i] = results[i][:0]
+        return results
 
     @abc.abstractmethod
     def _run(self, launch: Launch) -> Sequence[Any]: ...
@@ -245,6 +285,22 @@ class Target(abc.ABC):
             return max(1024 // next_power_of_2(width), 1)
         # A multiple of a TPU's 16 sublanes that leaves room in its vector memory for several buffers.
         return min(rows, 16 * max(8192 // width, 1)) or 1
+
+
+def _never_empty(vectors: Sequence[Buffer | None]) -> list[Any]:
+    """The vectors that are not None. A kernel cannot take an empty one, so one element stands in."""
+    return [vector if vector.size else jnp.zeros(1, vector.dtype) for vector in vectors if vector is not None]
+
+
+def _with_gaps(values: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """`values`, with None wherever `like` has it."""
+    remaining = iter(values)
+    return [None if each is None else next(remaining) for each in like]
+
+
+def list_length(entries: int) -> int:
+    """The length of the shortest list that holds `entries`."""
+    return max(next_power_of_2(entries), LIST[1])
 
 
 def next_power_of_2(size: int) -> int:

@@ -1,6 +1,7 @@
 """The targets that bring each program's blocks to it: the TPU, and the interpreter that runs on a CPU."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -53,6 +54,7 @@ class InterpretedProgram(Program):
 
     def load_listed(self, ref: Ref, rows: Listed, width: int | None = None) -> Array:
         def gather(buffer: Ref) -> Array:
+            buffer[...] = jnp.zeros(buffer.shape, buffer.dtype)
             _each_listed(rows, lambda far, near: self._copy(ref.at[far], buffer.at[near]))
             return self.load(buffer, (rows.count, width or ref.shape[1]))
 
@@ -64,6 +66,12 @@ class InterpretedProgram(Program):
             _each_listed(rows, lambda far, near: self._copy(buffer.at[near], ref.at[far]))
 
         pl.run_scoped(scatter, pltpu.VMEM((rows.count, ref.shape[1]), ref.dtype))
+
+    def load_at(self, vector: Ref, index: Array, valid: Array) -> Array:
+        return jnp.where(valid, jnp.take(vector[...], index, mode="clip"), 0)
+
+    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
+        vector[...] = vector[...].at[jnp.where(valid, index, vector.shape[0])].set(values, mode="drop")
 
     def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
         # A TPU has no other way. On a CPU, two partial stores would make XLA copy the whole array.
@@ -88,7 +96,34 @@ class InterpretedProgram(Program):
 
 
 class TpuProgram(InterpretedProgram):
-    """Main memory is reached only by DMA."""
+    """Main memory is reached only by DMA, and scalar refs only by the scalar unit."""
+
+    def load_at(self, vector: Ref, index: Array, valid: Array) -> Array:
+        def gather(staged: Ref, entries: Ref) -> Array:
+            staged[...] = jnp.where(valid, index, 0)
+            self._copy(staged, entries)
+
+            @pl.loop(0, index.size)
+            def _(i: Array) -> None:
+                entries[0, i] = vector[entries[0, i]]
+
+            self._copy(entries, staged)
+            return jnp.where(valid, staged[...], 0)
+
+        return pl.run_scoped(gather, pltpu.VMEM(index.shape, jnp.int32), pltpu.SMEM(index.shape, jnp.int32))
+
+    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
+        def scatter(staged: Ref, entries: Ref) -> None:
+            staged[:1], staged[1:] = jnp.where(valid, index, -1), values
+            self._copy(staged, entries)
+
+            @pl.loop(0, index.size)
+            def _(i: Array) -> None:
+                @pl.when((entry := entries[0, i]) >= 0)
+                def _() -> None:
+                    vector[entry] = entries[1, i]
+
+        pl.run_scoped(scatter, pltpu.VMEM((2, index.size), jnp.int32), pltpu.SMEM((2, index.size), jnp.int32))
 
     def fold_pages[C](
         self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
@@ -140,13 +175,17 @@ class Blocked(Target):
         program = InterpretedProgram if self.interpret is True else TpuProgram
 
         def kernel(operands: list[Ref], old: list[Ref], results: list[Ref]) -> None:
+            p = program([pl.program_id(axis) for axis in range(len(launch.grid))])
             # An output block starts out undefined, even when its array is aliased.
             for contents, i in zip(old, launch.updated, strict=True):
-                if launch.outputs[i].shape is not None:
+                if i >= len(launch.outputs):
+                    pl.when(sum(p.ids) == 0)(functools.partial(p._copy, contents, results[i]))
+                elif launch.outputs[i].shape is not None:
                     results[i][...] = contents[...]
-            launch.body(program([pl.program_id(axis) for axis in range(len(launch.grid))]), *operands, *results)
+            launch.body(p, *operands, *results)
 
         out_specs = [_spec(block) for block in launch.outputs]
+        old_specs = out_specs + [pl.BlockSpec(memory_space=pl.ANY)] * len(launch.scalar_outputs)
         # Scalar memory is written back whole, so only one core may hold it.
         order = pltpu.ARBITRARY if launch.scalar_outputs else pltpu.PARALLEL
         return launch.pallas_call(
@@ -154,7 +193,7 @@ class Blocked(Target):
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=len(launch.scalars),
                 grid=launch.grid,
-                in_specs=[*map(_spec, launch.inputs), *(out_specs[i] for i in launch.updated)],
+                in_specs=[*map(_spec, launch.inputs), *(old_specs[i] for i in launch.updated)],
                 out_specs=out_specs + [pl.BlockSpec(memory_space=pltpu.SMEM)] * len(launch.scalar_outputs),
             ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=[order] * len(launch.grid)),

@@ -139,6 +139,12 @@ class GpuProgram(Program):
     def store_listed(self, ref: View, rows: Listed, tile: Array) -> None:
         self.scatter(self.listed(ref, rows, tile.shape), [tile.astype(ref.dtype)])
 
+    def load_at(self, vector: Ref, index: Array, valid: Array) -> Array:
+        return self.gather(Access(vector, (1, index.shape[1]), (index,), valid, run=1, ways=1))[0]
+
+    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
+        self.scatter(Access(vector, (1, index.shape[1]), (index,), valid, run=1, ways=1), [values])
+
     def listed(self, view: View, rows: Listed, tile: Sequence[int], width: int = 0) -> Access:
         """Where the listed rows of a view lie."""
         place = iota(tile, 0)

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from . import mosaic_memory
+from . import mosaic_lists, mosaic_memory
 from .base import Launch, Ref, Scalar, Target, next_power_of_2
 from .gpu import Access, GpuProgram
 
@@ -23,10 +23,10 @@ _OPERAND_ALIGNMENT = 256
 class MosaicProgram(GpuProgram):
     """All of a program's tiles share one layout, so they combine without moving between threads."""
 
-    def __init__(self, ids: Sequence[Scalar], tile: tuple[int, int] | None) -> None:
+    def __init__(self, ids: Sequence[Scalar], tile: tuple[int, int] | None, vector: int = 8) -> None:
         self.ids = ids
         self._layout: Any
-        self._layout, self._unit = (plgpu.Layout.WGMMA, (64, 16)) if tile is None else _coalesced_layout(*tile)
+        self._layout, self._unit = (plgpu.Layout.WGMMA, (64, 16)) if tile is None else _coalesced_layout(*tile, vector)
 
     def padded(self, shape: Sequence[int]) -> tuple[int, int]:
         rows, columns = (pl.cdiv(size, unit) * unit for size, unit in zip(shape, self._unit, strict=True))
@@ -47,6 +47,18 @@ class MosaicProgram(GpuProgram):
             return tile.reduce("add" if kind == "sum" else kind, (0, 1), scratch)
 
         return pl.run_scoped(lambda scratch: across_warps(tile, scratch), plgpu.SMEM((_THREADS // _LANES,), tile.dtype))
+
+    def histogram(self, keys: Array, bins: int) -> Array:
+        return mosaic_lists.histogram(self._layout, keys, bins)
+
+    def prefix_sum(self, values: Array) -> Array:
+        return mosaic_lists.prefix_sum(self._layout, values)
+
+    def take(self, table: Array, index: Array) -> Array:
+        return mosaic_lists.take(self._layout, table, index)
+
+    def rank(self, keys: Array, bins: int) -> Array:
+        return mosaic_lists.rank(self._layout, keys, bins)
 
     def dot(self, a: Array, b: Array, *, transpose_b: bool = False) -> Array:
         a_terms, b_terms = _tensor_core_terms(a), _tensor_core_terms(b)
@@ -85,12 +97,15 @@ class MosaicGpu(Target):
 
     def _run(self, launch: Launch) -> Sequence[Any]:
         names = tuple(f"axis{axis}" for axis in range(len(launch.grid)))
+        itemsizes = {block.array.dtype.itemsize for block in (*launch.inputs, *launch.outputs)}
+        vector = 16 if itemsizes == {1} else 8
 
         def call(results: list[Ref]) -> None:
             def kernel(*operands: Ref) -> None:
                 plgpu.griddepcontrol_wait()
                 plgpu.griddepcontrol_launch_dependents()
-                MosaicProgram([lax.axis_index(name) for name in names], launch.tile).run(launch, [*operands, *results])
+                program = MosaicProgram([lax.axis_index(name) for name in names], launch.tile, vector)
+                program.run(launch, [*operands, *results])
 
             plgpu.kernel(
                 kernel,
@@ -114,11 +129,11 @@ def swizzled(shape: Sequence[int], dtype: Any) -> Any:
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
 
 
-def _coalesced_layout(rows: int, columns: int) -> tuple[Any, tuple[int, int]]:
-    """Give each thread up to 8 adjacent elements, and adjacent threads adjacent ones. Also returns the unit tile."""
+def _coalesced_layout(rows: int, columns: int, vector: int) -> tuple[Any, tuple[int, int]]:
+    """Give each thread up to `vector` adjacent elements, and adjacent threads the next. Also returns the unit tile."""
     # Layout inference fails on a single column.
     rows, columns = next_power_of_2(rows), next_power_of_2(max(columns, 2))
-    vector = min(8, columns, max(rows * columns // _THREADS, 1))
+    vector = min(vector, columns, max(rows * columns // _THREADS, 1))
     across = min(_THREADS, columns // vector)
     unit = (_THREADS // across, across * vector)
     warp = (max(_LANES // across, 1), min(across, _LANES) * vector)

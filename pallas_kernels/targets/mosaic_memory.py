@@ -36,9 +36,9 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
                 offset = offset if valid is None else arith.select(valid, offset, mgpu.c(0, offset.type))
                 loaded = llvm.load(run_type, _pointer(ref, offset), alignment=run * access.ref.dtype.itemsize)
                 loaded = loaded if valid is None else arith.select(valid, loaded, mgpu.c(0, run_type))
-                elements += [_lane(loaded, lane) for lane in range(run)]
+                elements += [lane_of(loaded, lane) for lane in range(run)]
             for way in range(access.ways):
-                registers[way][place] = _vector(elements[way :: access.ways])
+                registers[way][place] = vector_of(elements[way :: access.ways])
         signed = mgpu.utils.is_signed(access.ref.dtype)
         return [mgpu.FragmentedArray(_registers=way, _layout=fragments, _is_signed=signed) for way in registers]
 
@@ -53,9 +53,9 @@ def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, [layout] * access.ways))
     def store(_: Any, ref: ir.Value, where: Any, ways: list[mgpu.FragmentedArray]) -> None:
         for place in np.ndindex(ways[0].registers.shape):
-            elements = (_lane(way.registers[place], lane) for lane in range(fragments.vector_length) for way in ways)
+            elements = (lane_of(way.registers[place], lane) for lane in range(fragments.vector_length) for way in ways)
             for offset, valid, run in _runs(access, fragments, ref, where, place):
-                packed, size = _vector([next(elements) for _ in range(run)]), run * access.ref.dtype.itemsize
+                packed, size = vector_of([next(elements) for _ in range(run)]), run * access.ref.dtype.itemsize
                 if valid is None:
                     llvm.store(packed, _pointer(ref, offset), alignment=size)
                 else:
@@ -73,7 +73,7 @@ def _store_if(valid: ir.Value, pointer: ir.Value, packed: ir.Value, size: int) -
     llvm.inline_asm(
         ir.Type.parse("!llvm.void"),
         [valid, llvm.addrspacecast(llvm.PointerType.get(address_space=1), pointer)]
-        + [_lane(words, word) for word in range(count)],
+        + [lane_of(words, word) for word in range(count)],
         f"@$0 st.global{f'.v{count}' if count > 1 else ''}.b{bits} [$1], {{{registers}}};",
         "b,l" + (",r" if bits == 32 else ",h") * count + ",~{memory}",
         has_side_effects=True,
@@ -106,14 +106,16 @@ def _runs(
 def _element(value: Any, place: tuple[int, ...], lane: int) -> ir.Value:
     if isinstance(value, ir.Value):
         return value
-    return _lane(value.registers[place], lane) if value.shape else value.registers.item()
+    return lane_of(value.registers[place], lane) if value.shape else value.registers.item()
 
 
-def _lane(register: Any, lane: int) -> ir.Value:
+def lane_of(register: Any, lane: int) -> ir.Value:
+    """One element of a vector register."""
     return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([lane]))
 
 
-def _vector(elements: list[ir.Value]) -> ir.Value:
+def vector_of(elements: list[ir.Value]) -> ir.Value:
+    """Pack elements into a vector register."""
     packed = llvm.mlir_undef(ir.VectorType.get((len(elements),), elements[0].type))
     for lane, element in enumerate(elements):
         packed = llvm.insertelement(packed, element, mgpu.c(lane, ir.IntegerType.get_signless(32)))

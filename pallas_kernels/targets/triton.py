@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from .base import Launch, Ref, Scalar, Target, next_power_of_2
+from .base import LIST, Launch, Ref, Scalar, Target, iota, next_power_of_2
 from .gpu import Access, GpuProgram
+
+_PAIRS_AT_ONCE = 8192
 
 
 class TritonProgram(GpuProgram):
@@ -31,6 +33,20 @@ class TritonProgram(GpuProgram):
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
         for way, tile in enumerate(tiles):
             pltriton.store(self._way(access, way), tile, mask=access.mask)
+
+    def prefix_sum(self, values: Array) -> Array:
+        return jnp.cumsum(values, 1)
+
+    def _sum_pairs(self, term: Callable[[Array, Array, Array], Array], summed: Array, kept: Array) -> Array:
+        # All pairs would not fit in registers.
+        rows = min(max(_PAIRS_AT_ONCE // kept.size, 1), summed.size)
+        pieces, kept = summed.reshape(-1, rows), jnp.broadcast_to(kept, (rows, kept.size))
+
+        def add(piece: Array, total: Array) -> Array:
+            column = jnp.sum(jnp.where(iota(pieces.shape, 0) == piece, pieces, 0), 0)[:, None]
+            return total + term(column, piece * rows + iota(kept.shape, 0), kept).astype(jnp.int32)
+
+        return jnp.sum(lax.fori_loop(0, len(pieces), add, jnp.zeros_like(kept)), 0, keepdims=True)
 
     def _way(self, access: Access, way: int) -> Ref:
         *rows, column = access.indices
@@ -54,6 +70,8 @@ class Triton(Target):
             ids = [pl.program_id(axis) for axis in range(len(launch.grid))]
             TritonProgram(ids, self.interpret).run(launch, [*operands, *results])
 
-        warps = 4 if launch.tile is None else min(max(next_power_of_2(math.prod(launch.tile)) // 512, 1), 16)
+        warps = 4
+        if launch.tile is not None and launch.tile != LIST:
+            warps = min(max(next_power_of_2(math.prod(launch.tile)) // 512, 1), 16)
         settings = pltriton.CompilerParams(num_warps=warps, num_stages=1)
         return launch.pallas_call(kernel, grid=launch.grid, compiler_params=settings, interpret=self.interpret)

@@ -1,0 +1,251 @@
+"""Moving rows between the order of tokens and the order of experts. Bound by memory.
+
+A program takes one stretch of one token's rows, and has all of its loads in flight together.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interop.contracts import rows as contracts
+from ..interop.contracts.sorting import INT32_MAX
+from .runtime import Strided, allocate, device_of, launch, strided, torch_op
+from .sorting import local_experts
+from .tiles import at, await_inputs
+
+# A program's stretch of a row gives each thread one access of 16 bytes.
+WARPS = 4
+STRETCH_BYTES = 16 * 32 * WARPS
+GATHERED_ROWS = 4
+
+
+def scatter_rows(x: Tensor, positions: Tensor, out: Tensor, *, offsets: Tensor | None = None) -> Tensor:
+    """Copy each row of `x` `[tokens, width]` over the rows of `out` at its int `positions` `[tokens, top_k]`."""
+    contracts.scatter_rows(x, positions, out, offsets=offsets)
+    _scatter_rows(x, positions, out, offsets)
+    return out
+
+
+def gather_rows(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Copy the rows of `x` `[rows, width]` at int `indices`, or zeros where there are none. Overwrites only `out`."""
+    [result] = contracts.gather_rows(x, indices, out=out)
+    out = allocate(result, out, x)
+    _gather_rows(x, indices, out)
+    return out
+
+
+def combine_rows(
+    y: Tensor,
+    positions: Tensor | None = None,
+    weights: Tensor | None = None,
+    *,
+    offsets: Tensor | None = None,
+    ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Sum float `y`'s rows at `positions` `[tokens, top_k]`, times `weights`, in float32. Overwrites only `out`."""
+    [result] = contracts.combine_rows(y, positions, weights, offsets=offsets, ids=ids, expert_map=expert_map, out=out)
+    out = allocate(result, out, y)
+    _combine_rows(y, positions, weights, offsets, ids, expert_map, out)
+    return out
+
+
+def sum_routes(y: Tensor, ids: Tensor, expert_map: Tensor | None, out: Tensor, *, experts: int) -> Tensor:
+    """Sum `y` `[tokens, top_k, width]` into `out`, over the routes that `block_routes` keeps. For use inside an op."""
+    _combine(y, None, None, None, ids, expert_map, out, experts)
+    return out
+
+
+def _stretches(rows: Tensor) -> tuple[int, dict[str, int]]:
+    """How many programs share a row, and the kernel's arguments that say so."""
+    width = rows.shape[-1]
+    columns = triton.next_power_of_2(max(width, 1))
+    if device_of(rows).capability:
+        columns = min(columns, STRETCH_BYTES // rows.itemsize)
+    return triton.cdiv(width, columns), {"WIDTH": width, "COLUMNS": columns}
+
+
+def _as_integers(rows: Tensor) -> Tensor:
+    """Triton has no e4m3 before Ada, and a copy needs none."""
+    return rows.view(torch.uint8) if rows.itemsize == 1 else rows
+
+
+@triton.jit
+def _stretch(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's row and columns. Neighbouring programs take neighbouring memory."""
+    stretches: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    return tl.program_id(0) // stretches, tl.program_id(0) % stretches * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _rows_in_use(rows: int, offsets: Strided | None, OFFSETS: tl.constexpr) -> tl.tensor:
+    if offsets is not None:
+        rows = tl.minimum(rows, tl.load(at(offsets, (OFFSETS - 1,))))
+    return rows
+
+
+@torch_op("out")
+def _scatter_rows(x: Tensor, positions: Tensor, out: Tensor, offsets: Tensor | None) -> None:
+    stretches, sizes = _stretches(x)
+    launch(
+        _scatter_rows_kernel,
+        (len(x) * stretches,),
+        warps=WARPS,
+        x=strided(_as_integers(x)),
+        positions=strided(positions),
+        out=strided(_as_integers(out)),
+        offsets=strided(offsets),
+        rows=len(out),
+        OFFSETS=0 if offsets is None else len(offsets),
+        TOP_K=positions.shape[1],
+        **sizes,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _scatter_rows_kernel(
+    x: Strided,
+    positions: Strided,
+    out: Strided,
+    offsets: Strided | None,
+    rows: int,
+    OFFSETS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, column = _stretch(WIDTH, COLUMNS)
+    await_inputs(PDL)
+
+    row = tl.load(at(x, (token, column)), column < WIDTH)
+    end = _rows_in_use(rows, offsets, OFFSETS)
+    # All are read before the first store, which no load may pass.
+    places = ()
+    for choice in tl.static_range(TOP_K):
+        places += (tl.load(at(positions, (token, choice))),)
+    for choice in tl.static_range(TOP_K):
+        place = places[choice]
+        tl.store(at(out, (place, column)), row, (column < WIDTH) & (place >= 0) & (place < end))
+
+
+@torch_op("out")
+def _gather_rows(x: Tensor, indices: Tensor, out: Tensor) -> None:
+    stretches, sizes = _stretches(x)
+    launch(
+        _gather_rows_kernel,
+        (triton.cdiv(len(out), GATHERED_ROWS) * stretches,),
+        warps=WARPS,
+        x=strided(_as_integers(x)),
+        indices=strided(indices),
+        out=strided(_as_integers(out)),
+        rows=len(x),
+        count=len(out),
+        GATHERED=GATHERED_ROWS,
+        **sizes,
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def _gather_rows_kernel(
+    x: Strided,
+    indices: Strided,
+    out: Strided,
+    rows: int,
+    count: int,
+    GATHERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    group, columns = _stretch(WIDTH, COLUMNS)
+    row, column = group * GATHERED + tl.arange(0, GATHERED)[:, None], columns[None, :]
+    await_inputs(PDL)
+
+    source = tl.load(at(indices, (row,)), row < count, -1)
+    values = tl.load(at(x, (source, column)), (column < WIDTH) & (source >= 0) & (source < rows), 0)
+    tl.store(at(out, (row, column)), values, (column < WIDTH) & (row < count))
+
+
+@torch_op("out")
+def _combine_rows(
+    y: Tensor,
+    positions: Tensor | None,
+    weights: Tensor | None,
+    offsets: Tensor | None,
+    ids: Tensor | None,
+    expert_map: Tensor | None,
+    out: Tensor,
+) -> None:
+    _combine(y, positions, weights, offsets, ids, expert_map, out, INT32_MAX)
+
+
+def _combine(
+    y: Tensor,
+    positions: Tensor | None,
+    weights: Tensor | None,
+    offsets: Tensor | None,
+    ids: Tensor | None,
+    expert_map: Tensor | None,
+    out: Tensor,
+    experts: int,
+) -> None:
+    stretches, sizes = _stretches(y)
+    launch(
+        _combine_rows_kernel,
+        (len(out) * stretches,),
+        warps=WARPS,
+        y=strided(y),
+        positions=strided(positions),
+        weights=strided(weights),
+        offsets=strided(offsets),
+        ids=strided(ids),
+        expert_map=strided(expert_map),
+        out=strided(out),
+        rows=len(y),
+        OFFSETS=0 if offsets is None else len(offsets),
+        MAPPED=0 if expert_map is None else len(expert_map),
+        EXPERTS=experts,
+        TOP_K=(y if positions is None else positions).shape[1],
+        **sizes,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _combine_rows_kernel(
+    y: Strided,
+    positions: Strided | None,
+    weights: Strided | None,
+    offsets: Strided | None,
+    ids: Strided | None,
+    expert_map: Strided | None,
+    out: Strided,
+    rows: int,
+    OFFSETS: tl.constexpr,
+    MAPPED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, column = _stretch(WIDTH, COLUMNS)
+    await_inputs(PDL)
+
+    end = _rows_in_use(rows, offsets, OFFSETS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        route = (token, choice)
+        row, kept = route, True
+        if positions is not None:
+            place = tl.load(at(positions, route))
+            row, kept = (place,), (place >= 0) & (place < end)
+        if ids is not None:
+            kept &= local_experts(tl.load(at(ids, route)), expert_map, MAPPED, EXPERTS) >= 0
+        term = tl.load(at(y, row + (column,)), (column < WIDTH) & kept, 0).to(tl.float32)
+        if weights is not None:
+            term *= tl.where(kept, tl.load(at(weights, route)).to(tl.float32), 0)
+        total += term
+    tl.store(at(out, (token, column)), total, column < WIDTH)
