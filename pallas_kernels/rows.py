@@ -169,7 +169,7 @@ def _combine_rows(
             term = p.load_rows(stretches.narrow(p, y), first, first + jnp.int32(kept), 1).astype(jnp.float32)
             if weights is not None:
                 term *= p.load(weights.at[:, pl.ds(choice, 1)], shape).astype(jnp.float32)
-            terms.append(jnp.where(kept, term, 0))
+            terms.append(jnp.where(jnp.broadcast_to(kept, term.shape), term, 0))
         p.store(out, sum(terms, jnp.zeros_like(terms[0])))
 
     weight_block = None

@@ -217,7 +217,7 @@ class _Sorter:
         def add(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             total, before = sums
             for chunk in (i * together + j for j in range(together)):
-                exists = key < jnp.where(chunk < sort.chunks, sort.keys, 0)
+                exists = key < sort.keys * (chunk < sort.chunks).astype(jnp.int32)
                 counts = p.load_at(self.table, (adapter * sort.chunks + chunk) * sort.keys + key, exists)
                 total, before = total + counts, before + counts * (chunk < own).astype(jnp.int32)
             return total, before
