@@ -1,6 +1,7 @@
 """Polynomials that both backends evaluate, highest power first.
 
-A GPU's own tanh has 11 bits, and `1 + erf(x)` cancels below zero. Minimax fits keep their relative accuracy.
+A GPU's own tanh has 11 bits, its logarithm has few near 1, and `1 + erf(x)` cancels below zero. Minimax fits keep their
+relative accuracy.
 """
 
 import math
@@ -25,6 +26,9 @@ LOG2_NORMAL_TAIL = (
 TANH_NUMERATOR = (1.3419819e-08, 2.0661262e-05, 0.0034989961, 0.1338398, 1.0)
 TANH_DENOMINATOR = (7.804729e-07, 0.00032910384, 0.025890207, 0.467173, 1.0)
 TANH_REACH = 9.0
+
+# log(1 + x) / x for x from 0 to 1, to 1e-7 of itself.
+LOG1P_RATIO = (0.005364724, -0.030065417, 0.07920397, -0.13753758, 0.19153637, -0.24857159, 0.3332132, -0.49999648, 1.0)
 
 LOG2_E = math.log2(math.e)
 # GELU's tanh form is x / (1 + 2 ** (x * this(x²))), exactly.
