@@ -146,19 +146,10 @@ def _combine_rows(
         return jnp.zeros((tokens, width), y.dtype)
     rows, stretches = y.size // width, _Stretches.of(target, y)
 
-    def combine_rows_kernel(
-        p: Program,
-        positions: Ref | None,
-        offsets: Ref | None,
-        ids: Ref | None,
-        expert_map: Ref | None,
-        y: Ref,
-        weights: Ref | None,
-        out: Ref,
-    ) -> None:
+    def combine_rows_kernel(p: Program, *refs: Ref) -> None:
+        positions, weights, offsets, ids, expert_map, y, out = refs
         token, _ = stretches.place(p.ids[0])
-        end, shape = _rows_in_use(rows, offsets), (1, stretches.columns)
-        terms = []
+        end, terms = _rows_in_use(rows, offsets), []
         for choice in range(top_k):
             route = jnp.int32(token * top_k + choice)
             row = route if positions is None else positions[route]
@@ -167,20 +158,16 @@ def _combine_rows(
                 kept &= _is_local(ids[route], expert_map, experts)
             first = jnp.where(kept, row, 0)
             term = p.load_rows(stretches.narrow(p, y), first, first + jnp.int32(kept), 1).astype(jnp.float32)
-            if weights is not None:
-                term *= p.load(weights.at[:, pl.ds(choice, 1)], shape).astype(jnp.float32)
-            terms.append(jnp.where(jnp.broadcast_to(kept, term.shape), term, 0))
-        p.store(out, sum(terms, jnp.zeros_like(terms[0])))
+            terms.append(term if weights is None else term * jnp.where(kept, weights[route], 0))
+        p.store(out, sum(terms[1:], terms[0]))
 
-    weight_block = None
-    if weights is not None:
-        weight_block = Block(weights[:, None], (None, 1, top_k), lambda i, *_: (stretches.place(i)[0], 0, 0))
+    tables = (positions, weights, offsets, ids, expert_map)
     [combined] = target.launch(
         combine_rows_kernel,
         grid=(tokens * stretches.per_row,),
         tile=(1, stretches.columns),
-        scalars=[None if table is None else table.reshape(-1) for table in (positions, offsets, ids, expert_map)],
-        inputs=[Block(y.reshape(rows, 1, width)), weight_block],
+        scalars=[None if table is None else table.reshape(-1) for table in tables],
+        inputs=[Block(y.reshape(rows, 1, width))],
         outputs=[stretches.block(output_buffer(out, (tokens, 1, width), y.dtype))],
     )
     return combined.reshape(tokens, width)

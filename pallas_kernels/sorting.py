@@ -112,7 +112,7 @@ def block_routes(
 
 
 def block_groups(target: Target, offsets: Array, *, rows: int, block_size: int) -> tuple[Array, Array, Array]:
-    """As `block_routes`, for `rows` rows that are sorted already, with `offsets` `[experts + 1]` between the experts."""
+    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes."""
     blocks = _Blocks.of(contracts.most_blocks(rows, len(offsets) - 1, block_size), block_size)
     return _list_groups(target, offsets, blocks, rows, batched=False)
 
@@ -257,7 +257,7 @@ class _Runs(NamedTuple):
     def store_offsets(self, p: Program, offsets: Ref) -> None:
         """Write 0, then as many ends as fit."""
         key = iota(self.ends.shape, 1)
-        p.store_at(offsets, key, self.starts, key == 0)
+        p.store_at(offsets, key, 0, key == 0)
         p.store_at(offsets, key + 1, self.ends, key < offsets.shape[0] - 1)
 
 
@@ -316,7 +316,7 @@ class _Blocks:
             expert = p.prefix_sum(p.histogram(jnp.maximum(runs.ends - first, 0), size))
             padding = (expert == bins) | (slot >= p.take(runs.starts + runs.counts, expert))
             if firsts is None:
-                p.store_at(rows, adapter * length + slot, jnp.full_like(slot, sentinel), padding & (slot < length))
+                p.store_at(rows, adapter * length + slot, sentinel, padding & (slot < length))
             else:
                 row = jnp.where(padding, sentinel, slot + p.take(firsts - runs.starts, expert))
                 p.store_at(rows, slot, row, slot < length)
@@ -356,10 +356,10 @@ def _sort_routes(
             p.store_at(positions, route, jnp.where(keys >= 0, position, sort.routes), route < sort.routes)
             p.store_at(order, position, divide(route, sort.top_k) if as_tokens else route, kept)
             if fill is not None:
-                p.store_at(order, route, jnp.full_like(route, fill), unused)
+                p.store_at(order, route, fill, unused)
             if sorted_experts is not None:
                 p.store_at(sorted_experts, position, keys, kept)
-                p.store_at(sorted_experts, route, jnp.full_like(route, -1), unused)
+                p.store_at(sorted_experts, route, -1, unused)
 
         sorter.deal(route, keys, runs.starts + before, write)
 
@@ -469,8 +469,8 @@ def _describe_groups(
         else:
             p.store_at(starts, group, group * capacity, inside)
         for sizes, width, depth in ((up, intermediate * (1 + gated), hidden), (down, hidden, intermediate)):
-            sides = [counts, jnp.full_like(group, width)]
-            for axis, size in enumerate([*(sides[::-1] if transposed else sides), jnp.full_like(group, depth)]):
+            triple: list[Scalar] = [width, counts, depth] if transposed else [counts, width, depth]
+            for axis, size in enumerate(triple):
                 p.store_at(sizes, 3 * group + axis, size, inside)
 
     buffers = [_or_new(out, experts, 3), _or_new(down, experts, 3), _or_new(starts, len(groups))]

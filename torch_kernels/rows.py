@@ -246,6 +246,6 @@ def _combine_rows_kernel(
             kept &= local_experts(tl.load(at(ids, route)), expert_map, MAPPED, EXPERTS) >= 0
         term = tl.load(at(y, row + (column,)), (column < WIDTH) & kept, 0).to(tl.float32)
         if weights is not None:
-            term *= tl.where(kept, tl.load(at(weights, route)).to(tl.float32), 0)
+            term *= tl.where(kept, tl.load(at(weights, route)), 0)
         total += term
     tl.store(at(out, (token, column)), total, column < WIDTH)

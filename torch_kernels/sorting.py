@@ -160,7 +160,7 @@ def block_routes(
 
 
 def block_groups(offsets: Tensor, *, rows: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As `block_routes`, for `rows` rows that are sorted already, with `offsets` `[experts + 1]` between the experts."""
+    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes."""
     buffers = _new_blocks(offsets, rows, len(offsets) - 1, block_size)
     _list_groups(offsets, *buffers, rows, block_size, batched=False)
     return buffers

@@ -58,11 +58,11 @@ def combine_rows(
 
     Args:
         y: float `[rows, width]`, or without `positions`, `[tokens, top_k, width]`.
-        positions: int `[tokens, top_k]`, the row of each route, as `sort_routes` gives them. One outside `y` is skipped.
-        weights: float `[tokens, top_k]`. Without them, every weight is 1.
+        positions: int `[tokens, top_k]`, each route's row, as `sort_routes` gives them. One outside `y` is skipped.
+        weights: float32 `[tokens, top_k]`. Without them, every weight is 1.
         offsets: int `[experts + 1]`. A position from its last entry on is skipped. It needs `positions`.
         ids: int `[tokens, top_k]`, the expert of each route. A negative one is skipped.
-        expert_map: int `[all_experts]`. An id that is outside it, or that it makes negative, is skipped. It needs `ids`.
+        expert_map: int `[all_experts]`. An id outside it, or that it makes negative, is skipped. It needs `ids`.
         out: a buffer for the result. It must not overlap `y`.
 
     Returns:
@@ -74,7 +74,7 @@ def combine_rows(
         _, width = expect("y", y, ("rows", "width"), FLOATS)
         tokens, top_k = expect("positions", positions, ("tokens", "top_k"), INDICES)
     if weights is not None:
-        expect("weights", weights, (tokens, top_k), FLOATS)
+        expect("weights", weights, (tokens, top_k), ("float32",))
     if ids is not None:
         expect("ids", ids, (tokens, top_k), INDICES)
     if offsets is not None and positions is None:

@@ -46,9 +46,9 @@ def sort_routes(
         sorted_experts: int32 `[tokens * top_k]`, overwritten with the expert at each position, then -1.
 
     Returns:
-        `(order, positions, offsets)`, all int32, then `sorted_experts` if given. `order` `[tokens * top_k]` is the route
-        at each position, and `positions` `[tokens, top_k]` the position of each route. `offsets` `[experts + 1]` is
-        where each expert starts, then the number of routes kept.
+        `(order, positions, offsets)`, all int32, then `sorted_experts` if given. `order` `[tokens * top_k]` is the
+        route at each position, and `positions` `[tokens, top_k]` the position of each route. `offsets` `[experts + 1]`
+        is where each expert starts, then the number of routes kept.
     """
     tokens, top_k = _expect_routes(ids, experts, expert_map)
     routes = _expect_indexable("ids", tokens * top_k)

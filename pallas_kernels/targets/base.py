@@ -112,7 +112,7 @@ class Program(abc.ABC):
     def load_rows(self, ref: Ref, first: Scalar, end: Scalar, rows: int) -> Array:
         """Read `rows` rows from `first`, of a ref in main memory whose two leading axes count as one.
 
-        Rows from `end` on are not read, and hold anything.
+        Rows from `end` on are not read, and hold zeros.
         """
 
     @abc.abstractmethod
@@ -135,8 +135,8 @@ class Program(abc.ABC):
         """Read a list of an int32 scalar ref's elements. Where not `valid`, nothing is read and the list holds 0."""
 
     @abc.abstractmethod
-    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
-        """Write the elements that `load_at` would read. Those that are `valid` must differ."""
+    def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
+        """Write the elements that `load_at` would read. Those that are `valid` must differ. Pass a constant bare."""
 
     @abc.abstractmethod
     def fold_pages[C](

@@ -37,6 +37,7 @@ class InterpretedProgram(Program):
         _, group, width = ref.shape
 
         def gather(buffer: Ref) -> Array:
+            buffer[...] = jnp.zeros(buffer.shape, buffer.dtype)
             _each_group(first, end, rows, group, lambda far, near: self._copy(ref.at[far], buffer.at[near]))
             # A TPU merges axes of any size only for 32-bit elements.
             return buffer[...].astype(jnp.float32).reshape(rows, width).astype(ref.dtype)
@@ -70,7 +71,7 @@ class InterpretedProgram(Program):
     def load_at(self, vector: Ref, index: Array, valid: Array) -> Array:
         return jnp.where(valid, jnp.take(vector[...], index, mode="clip"), 0)
 
-    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
+    def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
         vector[...] = vector[...].at[jnp.where(valid, index, vector.shape[0])].set(values, mode="drop")
 
     def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
@@ -112,9 +113,9 @@ class TpuProgram(InterpretedProgram):
 
         return pl.run_scoped(gather, pltpu.VMEM(index.shape, jnp.int32), pltpu.SMEM(index.shape, jnp.int32))
 
-    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
+    def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
         def scatter(staged: Ref, entries: Ref) -> None:
-            staged[:1], staged[1:] = jnp.where(valid, index, -1), values
+            staged[:1], staged[1:] = jnp.where(valid, index, -1), jnp.full_like(index, values)
             self._copy(staged, entries)
 
             @pl.loop(0, index.size)

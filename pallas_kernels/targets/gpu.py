@@ -142,8 +142,8 @@ class GpuProgram(Program):
     def load_at(self, vector: Ref, index: Array, valid: Array) -> Array:
         return self.gather(Access(vector, (1, index.shape[1]), (index,), valid, run=1, ways=1))[0]
 
-    def store_at(self, vector: Ref, index: Array, values: Array, valid: Array) -> None:
-        self.scatter(Access(vector, (1, index.shape[1]), (index,), valid, run=1, ways=1), [values])
+    def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
+        self.scatter(Access(vector, (1, index.shape[1]), (index,), valid, run=1, ways=1), [jnp.int32(values)])
 
     def listed(self, view: View, rows: Listed, tile: Sequence[int], width: int = 0) -> Access:
         """Where the listed rows of a view lie."""

@@ -46,14 +46,14 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
 
 
 def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
-    """Store `tiles`, which are in `layout`."""
+    """Store `tiles`, which are in `layout`. A constant must come as a scalar: Mosaic GPU fails on a tile of it."""
     where, where_types = _operands(access, layout)
     fragments = layout.to_mgpu()
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, [layout] * access.ways))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, _types(tiles, layout)))
     def store(_: Any, ref: ir.Value, where: Any, ways: list[mgpu.FragmentedArray]) -> None:
-        for place in np.ndindex(ways[0].registers.shape):
-            elements = (lane_of(way.registers[place], lane) for lane in range(fragments.vector_length) for way in ways)
+        for place in np.ndindex(fragments.registers_shape(access.shape)):
+            elements = (_element(way, place, lane) for lane in range(fragments.vector_length) for way in ways)
             for offset, valid, run in _runs(access, fragments, ref, where, place):
                 packed, size = vector_of([next(elements) for _ in range(run)]), run * access.ref.dtype.itemsize
                 if valid is None:
@@ -82,8 +82,11 @@ def _store_if(valid: ir.Value, pointer: ir.Value, packed: ir.Value, size: int) -
 
 def _operands(access: Access, layout: Any) -> tuple[Any, Any]:
     index = [jnp.int32(entry) for entry in access.indices]
-    index_types = [layout if entry.ndim else plgpu.Layout.WG_SPLAT(()) for entry in index]
-    return (index, access.mask), (index_types, None if access.mask is None else layout)
+    return (index, access.mask), (_types(index, layout), None if access.mask is None else layout)
+
+
+def _types(values: Sequence[Array], layout: Any) -> list[Any]:
+    return [layout if value.ndim else plgpu.Layout.WG_SPLAT(()) for value in values]
 
 
 def _runs(

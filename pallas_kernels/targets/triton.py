@@ -32,7 +32,7 @@ class TritonProgram(GpuProgram):
 
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
         for way, tile in enumerate(tiles):
-            pltriton.store(self._way(access, way), tile, mask=access.mask)
+            pltriton.store(self._way(access, way), jnp.broadcast_to(tile, access.shape), mask=access.mask)
 
     def prefix_sum(self, values: Array) -> Array:
         return jnp.cumsum(values, 1)

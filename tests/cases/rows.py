@@ -42,7 +42,7 @@ def gather(rows, count, width, dtype):
     return Case("gather_rows", label((rows, count, width), dtype), build, (same_bits,))
 
 
-def unpermute(tokens, top_k, width, dtype, *, offsets=False, weights=F32):
+def unpermute(tokens, top_k, width, dtype, *, offsets=False):
     """Every row and weight that must be skipped is NaN."""
 
     def build(seed):
@@ -51,9 +51,9 @@ def unpermute(tokens, top_k, width, dtype, *, offsets=False, weights=F32):
         positions, y = places["positions"], poison((rows, width), dtype)
         kept = (positions >= 0) & (positions < (places["offsets"][-1] if offsets else rows))
         y[positions[kept]] = normal(rng, (kept.sum(), width), dtype)
-        return {"y": y, "weights": np.where(kept, rng.random(kept.shape), np.nan).astype(weights), **places}
+        return {"y": y, "weights": np.where(kept, rng.random(kept.shape), np.nan).astype(F32), **places}
 
-    return Case("combine_rows", label((tokens, top_k, width), dtype, weights, offsets=offsets), build, (rounded_once,))
+    return Case("combine_rows", label((tokens, top_k, width), dtype, offsets=offsets), build, (rounded_once,))
 
 
 def summed(tokens, top_k, width, dtype, *, ids=False, mapped=False):
@@ -102,7 +102,7 @@ CASES = [
     thorough(unpermute(5, 3, 1096, BF16, offsets=True)),
     thorough(with_out(summed(6, 2, 72, F16, mapped=True))),
     unpermute(1, 1, 1, F32),
-    with_out(unpermute(7, 8, 77, F16, weights=F16)),
+    with_out(unpermute(7, 8, 77, F16)),
     edited("int64", unpermute(4, 6, 520, F32, offsets=True), widened("positions", "offsets")),
     edited("nothing_in_use", unpermute(3, 2, 64, BF16, offsets=True), nothing_in_use),
     summed(3, 10, 136, BF16),

@@ -1,5 +1,7 @@
 """Cases of the sorts of routes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gemel.interop.contracts.sorting import most_blocks
@@ -163,11 +165,28 @@ CASES = [
 ]
 
 
-def last_entries(got, want):
-    same_bits(got, want)
+def moved_by(case, *shifts):
+    """The case behind filler that adds a shift to each result. -1 stays, and so does an offset's leading 0."""
+
+    def shifted(shift, first=0):
+        return lambda got, want: same_bits(got[first:], np.where(want < 0, want, want + np.int32(shift))[first:])
+
+    return replace(case, compare=tuple(shifted(*np.atleast_1d(shift)) for shift in shifts))
 
 
-HUGE = []
+# Filler goes to expert 0, in whole blocks. So many routes are past what float32 can count.
+MANY = 2**24 + 4
+HUGE = [
+    Huge("many_routes", moved_by(sort((5, 2), 3), MANY, MANY, (MANY, 1)), filler={"ids": MANY // 2}),
+    Huge("many_routes", moved_by(align((5, 2), 3, 4), MANY, 0, MANY), filler={"ids": MANY // 2}),
+    Huge(
+        "many_rows",
+        moved_by(batches(3, 2**15, 16), 1021 * 2**15, 1021, 1021 * 2**15),
+        filler={"counts": 1021},
+        fill={"counts": 2**15},
+    ),
+    Huge("most_experts", moved_by(describe(3, capacity=2**20), 0, 0, 1021 * 2**20), filler={"groups": 1021}),
+]
 
 SWEEPS = [
     Sweep(lambda tokens: sort((tokens, 8), 32), kernels=5),
