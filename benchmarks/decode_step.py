@@ -1,103 +1,153 @@
-"""A whole decode step at Qwen3-8B's shape: `LLM.generate` by the wall clock, against a bare graph of vLLM's kernels."""
+"""A whole decode step at real models' shapes: `LLM.generate` by the wall clock, against a graph of vLLM's kernels."""
 
 import contextlib
-import gc
+import dataclasses
 import json
-import math
+import multiprocessing
+import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import tokenizers
 import torch
 import triton
-from torch import Tensor
 
 from gemel.models import LLM, SamplingParams
-from gemel.models.llama import Params
+from gemel.models.config import Mixture
+from gemel.models.decoder import Params
+from gemel.models.layers import Experts
 from gemel.models.runner import Cache
 
 from . import peer
-from .rows import PAGE_SIZE
+from .peer_model import PeerStep
+from .row import PAGE_SIZE
 
-CONFIG: dict[str, Any] = {
-    "model_type": "qwen3",
-    "architectures": ["Qwen3ForCausalLM"],
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1000000,
-    "tie_word_embeddings": False,
-}
-NAME = "decode step, Qwen3-8B"
 BATCHES = (1, 64)
 BACKENDS = {"pallas": "jax", "triton": "torch"}
 # Over the timed steps, the context averages CONTEXT.
 CONTEXT, PROMPT, REPLY = 1024, 960, 128
-# Two bfloat16 runs of 36 layers drift this far apart. An unrelated token's logprob is some 5 lower.
-_MAX_LOGPROB_ERROR = 0.15
+# The share by which the experts that are hit may differ from what even routing gives.
+_MAX_HIT_ERROR = 0.05
 
 
-def race_steps(with_peer: bool) -> list[dict[str, Any]]:
-    """A row for each batch size. Raises if the cache moves, anything compiles, or the peer disagrees."""
-    rows: list[dict[str, Any]] = [
-        {"name": f"{NAME}, {batch} x {CONTEXT}", "family": "model", "group": "decode step", "flops": 0}
-        | {"us": {}, "memory_ratio": {}}
-        for batch in BATCHES
-    ]
-    for contender in BACKENDS:
-        torch.cuda.reset_peak_memory_stats()
-        _measure(contender, rows, with_peer)
-        gc.collect()
-        torch.cuda.empty_cache()
-    return rows
+class Model(NamedTuple):
+    """A model's shape, the group of its rows, and the mean distance from the peer's logprobs that is allowed."""
+
+    name: str
+    group: str
+    config: dict[str, Any]
+    tolerance: float
+
+    def row_name(self, batch: int) -> str:
+        return f"decode step, {self.name}, {batch} x {CONTEXT}"
 
 
-def _measure(contender: str, rows: list[dict[str, Any]], with_peer: bool) -> None:
-    llm = load(BACKENDS[contender])
+class Run(NamedTuple):
+    """One call of `generate`: microseconds a step, each prompt with its reply, and the last reply's logprobs."""
+
+    us: float
+    texts: list[list[int]]
+    logprobs: list[float]
+
+
+class Measurement(NamedTuple):
+    """One backend's figures for one row."""
+
+    us: float
+    peer_us: float | None
+    memory_ratio: float
+    bytes: int
+
+
+_QWEN3 = {
+    "vocab_size": 151936,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+}
+_QWEN3_8B = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "num_key_value_heads": 8,
+    "intermediate_size": 12288,
+}
+_QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+MODELS = [
+    Model("Qwen3-8B", "decode step", _QWEN3 | _QWEN3_8B, tolerance=0.05),
+    # In bfloat16, near-ties send a token to different experts in two correct runs.
+    Model("Qwen3-30B-A3B", "MoE decode step", _QWEN3 | _QWEN3_30B_A3B, tolerance=0.12),
+]
+NAMES = [model.row_name(batch) for model in MODELS for batch in BATCHES]
+
+
+def race_steps(chosen: Callable[[str], object], with_peer: bool) -> Iterator[dict[str, Any]]:
+    """A row for each chosen model and batch size. Raises if the cache moves, anything compiles, or the peer differs."""
+    folder = _peer_folder() if with_peer else None
+    for model in MODELS:
+        batches = [batch for batch in BATCHES if chosen(f"model: {model.row_name(batch)}")]
+        if not batches:
+            continue
+        measured = [_in_new_process(measure, model, backend, batches, folder) for backend in BACKENDS.values()]
+        for batch, *each in zip(batches, *measured, strict=True):
+            us = {name: round(found.us, 1) for name, found in zip(BACKENDS, each, strict=True)}
+            if with_peer:  # The peer runs once on each backend's weights, and keeps its better time.
+                us["vllm"] = round(min(found.peer_us for found in each), 1)
+            memory = {name: round(found.memory_ratio, 3) for name, found in zip(BACKENDS, each, strict=True)}
+            row = {"name": model.row_name(batch), "family": "model", "group": model.group, "flops": 0}
+            yield row | {"us": us, "memory_ratio": memory, "bytes": each[0].bytes}
+
+
+def measure(model: Model, backend: str, batches: Sequence[int], peer_folder: Path | None) -> list[Measurement]:
+    """Load a model on one backend and time it at each batch size, then check it against the peer and time that."""
+    if peer_folder:
+        peer.load(peer_folder)
+    llm = load(model, backend, batches)
     llm.warmup()
+    print(f"{model.name} on {backend} warmed up in {llm.engine.compile_seconds:.0f} s", flush=True)
     runner = llm.engine.runner
     addresses = runner.cache_addresses()
-    with _forbid_compiling():
-        runs = [generate(llm, batch) for batch in BATCHES]
+    with forbid_compiling():
+        runs = [generate(llm, batch) for batch in batches]
     if runner.cache_addresses() != addresses:
-        raise AssertionError(f"{contender} copied the cache")
-    peak = _peak_bytes(llm.backend)
+        raise AssertionError(f"{backend} copied the cache")
+    memory_ratio = _peak_bytes(backend) / _bytes((runner.params, runner.caches))
 
     params, caches = in_torch(runner.params), in_torch(runner.caches)
-    weights, cache = (sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) for tree in (params, caches))
-    for row, batch, (us, token_ids, logprobs) in zip(rows, BATCHES, runs, strict=True):
-        row["bytes"] = weights - params.embedding.nbytes + cache * batch * CONTEXT // (len(caches[0].keys) * PAGE_SIZE)
-        row["us"][contender] = round(us, 1)
-        row["memory_ratio"][contender] = round(peak / (weights + cache), 3)
-        if with_peer:
-            check_against_peer(params, caches, token_ids, logprobs)
-            # The peer runs once on each backend's weights, and keeps its better time.
-            row["us"]["vllm"] = min(round(time_peer(params, caches, batch), 1), row["us"].get("vllm", math.inf))
+    measurements = []
+    for batch, run in zip(batches, runs, strict=True):
+        print(f"  batch {batch}: {run.us:.0f} µs a step", flush=True)
+        peer_us = None
+        if peer_folder:
+            check_against_peer(params, caches, run, model.tolerance)
+            peer_us = _time_replays(comparable_step(params, caches, run))
+        measurements.append(Measurement(run.us, peer_us, memory_ratio, step_bytes(params, caches, batch)))
+    return measurements
 
 
-def in_torch(tree: Any) -> Any:
-    """The same memory as torch tensors, which the peer is free to overwrite."""
-    return jax.tree.map(lambda leaf: torch.from_dlpack(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
-
-
-def load(backend: str) -> LLM:
+def load(model: Model, backend: str, batches: Sequence[int]) -> LLM:
     """The model with random weights, and a tokenizer, so that turning tokens into text is timed too."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        words = tokenizers.models.WordLevel({f"w{token}": token for token in range(CONFIG["vocab_size"])}, "w0")
+        Path(folder, "config.json").write_text(json.dumps(model.config))
+        words = tokenizers.models.WordLevel({f"w{token}": token for token in range(model.config["vocab_size"])}, "w0")
         tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
-        return LLM(
+        llm = LLM(
             folder,
             backend=backend,
             dtype="bfloat16",
@@ -106,90 +156,81 @@ def load(backend: str) -> LLM:
             max_num_seqs=max(BATCHES),
             num_gpu_blocks_override=max(BATCHES) * (PROMPT + REPLY) // PAGE_SIZE,
         )
+    # The timed steps keep their usual buckets. All the others fit in the largest.
+    limits = llm.engine.limits
+    shapes = (*((batch, batch) for batch in batches), (limits.max_num_batched_tokens, limits.max_num_seqs))
+    llm.engine.limits = dataclasses.replace(limits, shapes=shapes)
+    return llm
 
 
-def generate(llm: LLM, batch: int) -> tuple[float, list[int], list[float]]:
-    """Microseconds a step while every request is decoding, and the last request's tokens and logprobs."""
-    prompts = np.random.default_rng(batch).integers(CONFIG["vocab_size"], size=(batch, PROMPT)).tolist()
+def generate(llm: LLM, batch: int) -> Run:
+    """Time the steps in which every request is decoding."""
+    prompts = np.random.default_rng(batch).integers(llm.config.vocabulary, size=(batch, PROMPT)).tolist()
     arrivals: list[list[float]] = [[] for _ in prompts]
     sampling = SamplingParams(temperature=0, max_tokens=REPLY, ignore_eos=True)
-    *_, done = llm.generate(prompts, sampling, on_text=lambda index, _: arrivals[index].append(time.perf_counter()))
+    replies = llm.generate(prompts, sampling, on_text=lambda index, _: arrivals[index].append(time.perf_counter()))
     steady = [moment for moment in arrivals[-1][1:] if moment <= arrivals[0][-1]]
-    return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e6, prompts[-1] + done.token_ids, done.logprobs
+    texts = [prompt + reply.token_ids for prompt, reply in zip(prompts, replies, strict=True)]
+    return Run((steady[-1] - steady[0]) / (len(steady) - 1) * 1e6, texts, replies[-1].logprobs)
 
 
-def check_against_peer(params: Params, caches: list[Cache], token_ids: list[int], logprobs: list[float]) -> None:
-    """Read the whole text with vLLM's kernels, which must give the reply the same logprobs."""
-    text = torch.tensor(token_ids, device="cuda")
-    logits = _peer_step(params, caches, text[None, :-1], len(text) - 1)()[PROMPT - 1 :]
-    expected = logits.float().log_softmax(1).gather(1, text[PROMPT:, None])[:, 0].cpu()
-    error = float((torch.tensor(logprobs) - expected).abs().mean())
-    if not error <= _MAX_LOGPROB_ERROR:
-        raise AssertionError(f"the logprobs differ from the peer's by {error:.2g} on average")
+def in_torch(tree: Any) -> Any:
+    """The same memory as torch tensors, which the peer is free to overwrite."""
+    return jax.tree.map(lambda leaf: torch.from_dlpack(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
-def time_peer(params: Params, caches: list[Cache], batch: int) -> float:
-    """Microseconds a replay, back to back. The peer has no scheduler, no transfers and no logprobs to pay for."""
-    step = _peer_step(params, caches, torch.randint(CONFIG["vocab_size"], (batch, 1), device="cuda"), CONTEXT)
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step().argmax(1)
-    graph.replay()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(REPLY):
-        graph.replay()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / REPLY * 1e6
+def check_against_peer(params: Params, caches: list[Cache], run: Run, tolerance: float) -> None:
+    """The peer, reading a whole text, must give its reply the same logprobs. With mismatched MLPs, it must not."""
+    text = torch.tensor(run.texts[-1], device=params.embedding.device)
 
+    def error_of(params: Params) -> float:
+        logits = PeerStep(params, caches, text[None, :-1], len(text) - 1)()[PROMPT - 1 :]
+        expected = logits.float().log_softmax(1).gather(1, text[PROMPT:, None])[:, 0].cpu()
+        return float((torch.tensor(run.logprobs) - expected).abs().mean())
 
-def _peer_step(params: Params, caches: list[Cache], token_ids: Tensor, length: int) -> peer.Call:
-    """The logits of `token_ids` `[sequences, queries]`, the last of `length` tokens, from vLLM's kernels and cuBLAS."""
-    (sequences, queries), config = token_ids.shape, params.config
-    with torch.device("cuda"):
-        pages = torch.randperm(len(caches[0].keys))[: sequences * -(-length // PAGE_SIZE)].int().view(sequences, -1)
-        positions = torch.arange(length - queries, length)
-        slots = (pages[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE).flatten()
-        ragged = pages, queries * torch.arange(sequences + 1).int(), torch.full((sequences,), length).int()
-    rotation = positions.repeat(sequences), slots, params.rope_table.bfloat16()
-    first = params.layers[0]
-    x, residual, qkv, gate_up = (
-        params.embedding.new_empty(token_ids.numel(), len(linear.weight))
-        for linear in (first.o, first.o, first.qkv, first.gate_up)
-    )
-    heads = qkv.view(len(x), -1, config.head_size)
-    activate = peer.gated_activation(gate_up)
-    norms = [layer.attention_norm for layer in params.layers[1:]] + [params.final_norm]
-    layers = [
-        (
-            layer,
-            peer.rope_and_cache(heads, *cache, *rotation, layer.q_norm, layer.k_norm),
-            peer.paged_attention(heads[:, : config.q_heads], *cache, *ragged),
-            peer.add_rms_norm(x, residual, layer.mlp_norm),
-            peer.add_rms_norm(x, residual, next_norm),
-        )
-        for layer, cache, next_norm in zip(params.layers, caches, norms, strict=True)
+    mismatched = [
+        layer._replace(mlp=layer.mlp._replace(down=params.layers[index - 1].mlp.down))
+        for index, layer in enumerate(params.layers)
     ]
-    first_norm = peer.rms_norm(residual, first.attention_norm)
+    error, wrong = error_of(params), error_of(params._replace(layers=mismatched))
+    print(f"    logprobs differ from the peer's by {error:.3f}, and by {wrong:.3f} with mismatched MLPs", flush=True)
+    if not error <= tolerance:
+        raise AssertionError(f"the logprobs differ from the peer's by {error:.2g} on average")
+    if not wrong > tolerance:
+        raise AssertionError("the check of logprobs would pass a model with mismatched MLPs")
 
-    def step() -> Tensor:
-        torch.index_select(params.embedding, 0, token_ids.flatten(), out=residual)
-        normed = first_norm()
-        for layer, rotate, attend, mlp_norm, next_norm in layers:
-            torch.mm(normed, layer.qkv.weight.T, out=qkv)
-            rotate()
-            torch.mm(attend().flatten(1), layer.o.weight.T, out=x)
-            torch.mm(mlp_norm()[0], layer.gate_up.weight.T, out=gate_up)
-            torch.mm(activate(), layer.down.weight.T, out=x)
-            normed, _ = next_norm()
-        return normed @ params.head.T
 
+def comparable_step(params: Params, caches: list[Cache], run: Run) -> PeerStep:
+    """The peer's step on the tokens that Gemel decoded mid-run. They must hit the experts that `step_bytes` counts."""
+    token_ids = torch.tensor([[text[CONTEXT - 1]] for text in run.texts], device=params.embedding.device)
+    step = PeerStep(params, caches, token_ids, CONTEXT)
+    step()
+    if mixture := params.config.mixture:
+        hit, even = step.experts_hit(), even_hits(mixture, len(token_ids))
+        print(f"    {hit:.1f} experts a layer are hit, and {even:.1f} under even routing", flush=True)
+        if abs(hit / even - 1) > _MAX_HIT_ERROR:
+            raise AssertionError(f"the tokens hit {hit:.1f} experts a layer, where even routing hits {even:.1f}")
     return step
 
 
+def even_hits(mixture: Mixture, tokens: int) -> float:
+    """How many distinct experts are hit, on average, by tokens that choose at random."""
+    return mixture.experts * (1 - (1 - mixture.top_k / mixture.experts) ** tokens)
+
+
+def step_bytes(params: Params, caches: list[Cache], batch: int) -> int:
+    """What a step must read: its sequences' pages, and all weights but the embedding and the idle experts."""
+    idle = 0.0
+    if mixture := params.config.mixture:
+        experts = [(layer.mlp.gate_up, layer.mlp.down) for layer in params.layers if isinstance(layer.mlp, Experts)]
+        idle = _bytes(experts) * (1 - even_hits(mixture, batch) / mixture.experts)
+    pages = _bytes(caches) * batch * CONTEXT / (len(caches[0].keys) * PAGE_SIZE)
+    return round(_bytes(params) - _bytes((params.embedding, params.rope_table)) - idle + pages)
+
+
 @contextlib.contextmanager
-def _forbid_compiling() -> Iterator[None]:
+def forbid_compiling() -> Iterator[None]:
+    """Raise afterwards if XLA or Triton reported compiling anything."""
     compiled = []
 
     def on_jax_event(event: str, *_: Any, **__: Any) -> None:
@@ -203,6 +244,36 @@ def _forbid_compiling() -> Iterator[None]:
     jax.monitoring.unregister_event_duration_listener(on_jax_event)
     if compiled:
         raise AssertionError(f"{compiled[0]} came after the warm-up")
+
+
+def _time_replays(step: PeerStep) -> float:
+    """Microseconds a replay, back to back. The peer has no scheduler, no transfers and no logprobs to pay for."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step().argmax(1)
+    graph.replay()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(REPLY):
+        graph.replay()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / REPLY * 1e6
+
+
+def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
+    """JAX neither gives back its pool nor forgets its peak, so each model has the card to itself this way."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _peer_folder() -> Path:
+    """Where this process found the peer."""
+    libraries = [path for path in torch.ops.loaded_libraries if Path(path).name in peer._LIBRARIES]
+    return Path(os.path.commonpath([*libraries, os.path.realpath(peer.triton_experts.__file__)]))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | torch.Tensor))
 
 
 def _peak_bytes(backend: str) -> int:

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
+from ..interop.contracts.routing import MAX_TOP_K
+from ..interop.contracts.sorting import MAX_EXPERTS
 from ..interop.rope_table import rope_context, rope_kind, rope_table
 from .checks import expect_float, expect_int
 from .entries import Entries
 from .folder import Folder
 from .sampling import SamplingParams
 
-MAX_EXPERTS = 1024
 # Far past any real model. A damaged config is refused before its tensors are listed.
 MAX_LAYERS = 1024
 
@@ -137,8 +138,8 @@ def read_mixture(
     key, experts = next(iter(counts.items()), ("num_local_experts", default_experts))
     if experts > MAX_EXPERTS:
         raise ValueError(f"{key} must be at most {MAX_EXPERTS}, got {experts}")
-    if (top_k := entries.size("num_experts_per_tok")) > experts:
-        raise ValueError(f"num_experts_per_tok must be at most {key} ({experts}), got {top_k}")
+    if (top_k := entries.size("num_experts_per_tok")) > min(experts, MAX_TOP_K):
+        raise ValueError(f"num_experts_per_tok must be at most {key} ({experts}) and {MAX_TOP_K}, got {top_k}")
     return Mixture(experts, top_k, entries.size(size_key), renormalize, frozenset(dense_layers))
 
 

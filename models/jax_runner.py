@@ -126,7 +126,7 @@ class JaxRunner:
         return self.caches
 
 
-@partial(jax.jit, static_argnames="bucket", donate_argnames="caches")
+@partial(jax.jit, static_argnames=("ops", "bucket"), donate_argnames="caches")
 def _packed_step(
     ops: ModelOps, bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, previous_tokens: jax.Array
 ) -> tuple[jax.Array, jax.Array, list[Cache]]:

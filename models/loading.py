@@ -41,10 +41,10 @@ def dummy_params(config: ModelConfig, device: Device, dtype: str) -> Params:
     """Make random matrices on the device, and vectors of ones: enough to time a model that is not on disk.
 
     Each matrix keeps the size of its input. Random attention averages a sequence's tokens, so with a small embedding
-    they would soon be alike, and all take the same experts. This one outweighs what the layers add.
+    they would soon be alike, and all take the same experts. This one is about as large as all that the layers add.
     """
     described = describe_params(config, tied=config.tied_embeddings)
-    embedding = math.sqrt(config.layers)
+    embedding = math.sqrt(config.layers / 3)
     deviations = {
         described.embedding: embedding,
         described.head: embedding,

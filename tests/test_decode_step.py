@@ -1,0 +1,110 @@
+"""The decode-step benchmark at a tiny shape, with the reference in place of vLLM's kernels. No time is judged."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+from ops.harness import numpy_array, torch_tensor
+
+from benchmarks import decode_step, peer
+from benchmarks.families import activation, attention, moe, norm, rope
+from gemel.interop import reference
+
+pytestmark = pytest.mark.no_gpu
+
+TINY = {
+    "vocab_size": 4096,
+    "num_hidden_layers": 3,
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "intermediate_size": 128,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+}
+DENSE, MOE = (model._replace(config=model.config | TINY) for model in decode_step.MODELS)
+
+
+def run(op, *tensors, into=(), **options):
+    """A reference op on tensors. Its results overwrite `into`, as they do in vLLM."""
+    options = {name: numpy_array(value) if torch.is_tensor(value) else value for name, value in options.items()}
+    results = jax.tree.map(torch_tensor, getattr(reference, op)(*map(numpy_array, tensors), **options))
+    return [tensor.copy_(result) for tensor, result in zip(into, results, strict=True)] if into else results
+
+
+def rope_and_cache(qkv, keys, values, positions, slots, table, q_weight, k_weight):
+    arguments = (qkv, keys, values, positions.int(), slots.int(), table)
+    q = qkv[:, : -2 * keys.shape[2]]
+    return run("rope_and_cache", *arguments, into=(q, keys, values), q_weight=q_weight, k_weight=k_weight)
+
+
+def topk_softmax(weights, ids, sources, logits, renormalize, bias, is_padding):
+    run("route", logits, into=(weights, ids), top_k=ids.shape[1], renormalize=renormalize)
+
+
+@pytest.fixture(autouse=True)
+def rehearsal(monkeypatch):
+    calls = {
+        (norm, "vllm_rms_norm"): functools.partial(run, "rms_norm"),
+        (norm, "vllm_add_rms_norm"): lambda *tensors: run("add_rms_norm", *tensors, into=tensors[:2]),
+        (rope, "vllm_rope_and_cache"): rope_and_cache,
+        (attention, "vllm_paged_attention"): functools.partial(run, "paged_attention"),
+        (activation, "vllm_gated_activation"): functools.partial(run, "gated_activation"),
+        (moe, "vllm_layer"): functools.partial(run, "fused_experts"),
+    }
+    for (family, name), call in calls.items():
+        monkeypatch.setattr(family, name, functools.partial(functools.partial, call))
+    monkeypatch.setattr(torch.ops._moe_C, "topk_softmax", topk_softmax, raising=False)
+    monkeypatch.setattr(peer, "load", lambda folder: None)
+    stand_ins = {
+        "BATCHES": (1, 16),
+        "CONTEXT": 24,
+        "PROMPT": 16,
+        "REPLY": 16,
+        "MODELS": [DENSE, MOE],
+        "BACKENDS": {"pallas": "jax"},
+        "_peer_folder": lambda: "peer",
+        "_peak_bytes": lambda backend: 1,
+        "_time_replays": lambda step: 1.0,
+        "_in_new_process": lambda function, *arguments: function(*arguments),
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(decode_step, name, value)
+
+
+@pytest.mark.parametrize("model", [DENSE, MOE], ids=lambda model: model.name)
+def test_a_chosen_row_is_raced_alone(model):
+    name = model.row_name(16)
+    [row] = decode_step.race_steps(lambda text: text == f"model: {name}", with_peer=True)
+    assert (row["name"], row["group"], list(row["us"])) == (name, model.group, ["pallas", "vllm"])
+
+
+def test_each_check_can_fail():
+    llm = decode_step.load(MOE, "jax", [1])
+    with pytest.raises(AssertionError, match="came after the warm-up"), decode_step.forbid_compiling():
+        done = decode_step.generate(llm, 1)
+    assert [bucket.tokens for bucket in llm.engine.runner.programs] == [16 * 32, 1]
+    params, caches = decode_step.in_torch((llm.engine.runner.params, llm.engine.runner.caches))
+
+    def check(params, tolerance=MOE.tolerance):
+        decode_step.check_against_peer(params, caches, done, tolerance)
+
+    check(params)
+    misrouted = [layer._replace(mlp=layer.mlp._replace(router=layer.mlp.router.roll(1, 0))) for layer in params.layers]
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        check(params._replace(layers=misrouted))
+    with pytest.raises(AssertionError, match="would pass"):
+        check(params, tolerance=np.inf)
+
+    tied = [layer._replace(mlp=layer.mlp._replace(router=0 * layer.mlp.router)) for layer in params.layers]
+    with pytest.raises(AssertionError, match=r"hit 2\.0 experts a layer"):
+        decode_step.comparable_step(params._replace(layers=tied), caches, done._replace(texts=16 * done.texts))
+
+    # One token reads 2 experts in each of 3 layers, and many read all 4. Each reads 24 keys and values.
+    expert, pages = 3 * 64 * 128 * 2, 3 * 24 * 2 * 64 * 2
+    one, many = (decode_step.step_bytes(params, caches, batch) for batch in (1, 101))
+    assert many - one == 3 * 2 * expert + 100 * pages
