@@ -20,6 +20,7 @@ class Framework(NamedTuple):
     take: Callable[[Array, Array], Array]
     arange: Callable[[int, Array], Array]  # int32, on the device of the array
     top_k: Callable[[Array, int], tuple[Array, Array]]
+    linear: Callable[[Array, Array], Array]  # with all of float32's precision
     grouped_matmul: Callable[[Array, Array, Array], Array]  # sorted rows, `[groups, outputs, inputs]`, the groups' ends
     attend: Callable[[Array, Array, Array], Array]
 
@@ -59,6 +60,7 @@ TORCH = Framework(
     take=lambda array, columns: array.gather(1, columns),
     arange=lambda size, like: torch.arange(size, dtype=torch.int32, device=like.device),
     top_k=torch.topk,
+    linear=torch.nn.functional.linear,
     grouped_matmul=lambda x, weights, ends: torch._grouped_mm(x, weights.mT, ends),
     attend=_torch_attend,
 )
@@ -69,6 +71,7 @@ JAX = Framework(
     take=lambda array, columns: jnp.take_along_axis(array, columns, 1),
     arange=lambda size, _: jnp.arange(size),
     top_k=jax.lax.top_k,
+    linear=lambda x, weight: jnp.matmul(x, weight.T, precision="highest" if x.dtype == jnp.float32 else None),
     grouped_matmul=_jax_grouped_matmul,
     attend=_jax_attend,
 )

@@ -41,3 +41,19 @@ def rounded_once_in(changed):
         same_bits(got[kept], want[kept])
 
     return compare
+
+
+# One unit in the last place, at most, as a share of the value.
+_ULP = {F32: 2.0**-23, BF16: 2.0**-7, F16: 2.0**-10}
+
+
+def summed(got, want, roundings=1):
+    """Float32 sums in any order. Terms cancel, so what is lost on the way counts against a typical value."""
+    ulp, values = _ULP[want.dtype.name], want.astype(np.float32)
+    typical = np.sqrt(np.mean(np.square(values[np.isfinite(values)]))) if np.isfinite(values).any() else 0
+    within(atol=typical * (1e-5 + 2 * ulp * (roundings - 1)), rtol=ulp)(got, want)
+
+
+def summed_twice(got, want):
+    """Sums whose terms were themselves rounded to the result's dtype."""
+    summed(got, want, roundings=2)

@@ -1,0 +1,35 @@
+"""The matrix products, in NumPy."""
+
+import itertools
+
+import numpy as np
+
+from ..contracts import matmul as contract
+from .precision import Array, rounded, widened
+
+
+def skinny_matmul(
+    x: Array, weight: Array, bias: Array | None = None, *, out_dtype: str | None = None, out: Array | None = None
+) -> Array:
+    """See `contracts.matmul.skinny_matmul`."""
+    contract.skinny_matmul(x, weight, bias, out_dtype=out_dtype, out=out)
+    return rounded(linear(x, weight, bias), out_dtype or weight.dtype)
+
+
+def grouped_matmul(
+    x: Array, weights: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+) -> Array:
+    """See `contracts.matmul.grouped_matmul`."""
+    contract.grouped_matmul(x, weights, offsets, bias, out=out)
+    result = np.zeros((len(x), weights.shape[1]), x.dtype) if out is None else out.copy()
+    for group, (start, end) in enumerate(itertools.pairwise(offsets.clip(0, len(x)))):
+        result[start:end] = rounded(
+            linear(x[start:end], weights[group], None if bias is None else bias[group]), x.dtype
+        )
+    return result
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`x @ weight.T + bias`, in float64."""
+    with np.errstate(invalid="ignore"):
+        return widened(x) @ widened(weight).T + (0 if bias is None else widened(bias))

@@ -1,0 +1,79 @@
+"""Matrix products: for a few rows, and for groups of rows that each have their own weight."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from ...interop.contracts import matmul as contracts
+from ...interop.matmul_plan import dense_by_vectors
+from .. import sorting
+from ..targets import dispatch
+from ..targets.base import Target, output_buffer
+from ..targets.mosaic import MosaicGpu
+from . import hopper, portable, vectors
+from .projection import Blocks, Projection
+
+
+def skinny_matmul(
+    x: Array, weight: Array, bias: Array | None = None, *, out_dtype: str | None = None, out: Array | None = None
+) -> Array:
+    """Map a few float rows `[rows, inputs]` to `x @ weight.T + bias`, `[rows, outputs]`. Overwrites only `out`."""
+    results = contracts.skinny_matmul(x, weight, bias, out_dtype=out_dtype, out=out)
+    return dispatch(_skinny_matmul, results, x, weight, bias, out, out_dtype=out_dtype)
+
+
+def grouped_matmul(
+    x: Array, weights: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+) -> Array:
+    """Multiply float `[rows, inputs]`, cut at `offsets`, by `[groups, outputs, inputs]`. Overwrites only `out`."""
+    results = contracts.grouped_matmul(x, weights, offsets, bias, out=out)
+    return dispatch(_grouped_matmul, results, x, weights, offsets, bias, out)
+
+
+def block_size(target: Target, routes: int, *jobs: Projection) -> int:
+    """The size of block that suits all of `jobs`, which have the same experts."""
+    routes_per_expert = routes / len(jobs[0].weights)
+    if all(_on_hopper(target, job) for job in jobs):
+        return hopper.block_size(routes_per_expert)
+    return portable.block_size(target, routes_per_expert)
+
+
+def project_blocks(target: Target, job: Projection, blocks: Blocks) -> Array:
+    """Run `job` on sorted routes. The rows of other routes are not written."""
+    if isinstance(target, MosaicGpu) and _on_hopper(target, job):
+        return hopper.project(target, job, blocks)
+    return portable.project(target, job, blocks)
+
+
+def project_dense(target: Target, job: Projection) -> Array:
+    """Run a `job` that has one expert on every row."""
+    rows = len(job.x)
+    if target.is_gpu and dense_by_vectors(rows, job.weights.shape[1], job.weights.dtype == jnp.float32):
+        return vectors.project(target, job, None)
+    size = block_size(target, rows, job)
+    count = -(-rows // size)
+    blocks = Blocks(jnp.arange(count * size), jnp.zeros(count, jnp.int32), jnp.full(1, count * size))
+    return project_blocks(target, job, blocks)
+
+
+def _on_hopper(target: Target, job: Projection) -> bool:
+    return isinstance(target, MosaicGpu) and hopper.supports(job.x, job.weights, job.width)
+
+
+def _skinny_matmul(
+    target: Target, x: Array, weight: Array, bias: Array | None, out: Array | None, *, out_dtype: str | None
+) -> Array:
+    job = Projection(x, weight[None], output_buffer(out, (len(x), len(weight)), out_dtype or weight.dtype))
+    if bias is not None:
+        job = job._replace(addend=bias) if bias.ndim == 2 else job._replace(bias=bias[None])
+    return project_dense(target, job)
+
+
+def _grouped_matmul(
+    target: Target, x: Array, weights: Array, offsets: Array, bias: Array | None, out: Array | None
+) -> Array:
+    out = jnp.zeros((len(x), weights.shape[1]), x.dtype) if out is None else out
+    if len(x) == 0:
+        return out
+    job = Projection(x, weights, out, bias)
+    blocks = sorting.block_groups(target, offsets, rows=len(x), block_size=block_size(target, len(x), job))
+    return project_blocks(target, job, Blocks(*blocks))

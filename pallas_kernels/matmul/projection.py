@@ -1,0 +1,108 @@
+"""What the product kernels share: their operands, and what follows the sum."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from ...interop.contracts.activation import Formula
+from ..activation import activated
+from ..targets.base import Buffer, Program, Ref, Scalar, divide
+
+
+class Projection(NamedTuple):
+    """`out[r] = formula((x[r // divisor] @ weights[e].T + bias[e]) * factors[r] * scale) + addend[r]`.
+
+    `r` is a route and `e` its expert. With a gate, `weights` and `bias` have two outputs for each column of `out`.
+    """
+
+    x: Buffer
+    weights: Array  # [experts, outputs, inputs]
+    out: Buffer
+    bias: Array | None = None
+    factors: Array | None = None
+    addend: Array | None = None
+    formula: Formula | None = None
+    divisor: int = 1
+    scale: float = 1.0
+
+    @property
+    def parts(self) -> int:
+        """2 with a gate, else 1."""
+        return 2 if self.formula and self.formula.gate else 1
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether the gate's outputs alternate with the others."""
+        return self.formula is not None and self.formula.gate == "interleaved"
+
+    @property
+    def inputs(self) -> int:
+        """The length of each sum."""
+        return self.x.shape[1]
+
+    @property
+    def width(self) -> int:
+        """The columns of `out`."""
+        return self.out.shape[1]
+
+    def in_parts(self, array: Array) -> Array:
+        """View `[experts, outputs, depth]` so that the rows of both parts go by the columns of `out`."""
+        if self.interleaved:
+            return array.reshape(len(array), 1, self.width, -1)
+        return array.reshape(len(array), self.parts, self.width, -1)
+
+    def part(self, expert: Ref, part: int) -> Ref:
+        """One part, `[columns, depth]`, of one expert of what `in_parts` gave."""
+        depth = expert.shape[2] // 2
+        return expert.at[0, :, pl.ds(part * depth, depth)] if self.interleaved else expert.at[part]
+
+    def bias_rows(self) -> Array | None:
+        """The bias as `load_bias` takes it, once an expert is chosen."""
+        if self.bias is None:
+            return None
+        return self.bias.reshape(len(self.bias), 1 if self.interleaved else self.parts, 1, -1)
+
+    def load_bias(self, p: Program, bias: Ref, column_tile: Scalar, shape: tuple[int, int]) -> Sequence[Array]:
+        """A tile of each part's bias."""
+        rows, columns = shape
+        if self.interleaved:
+            return p.load_pairs(bias.at[0, :, pl.ds(column_tile * 2 * columns, 2 * columns)], rows)
+        return [p.load(bias.at[part, :, pl.ds(column_tile * columns, columns)], shape) for part in range(self.parts)]
+
+    def finish(self, sums: Sequence[Array], bias: Sequence[Array] | None, factor: Array | None) -> Array:
+        """From each part's sums to the result, less the addend."""
+        if bias is not None:
+            sums = [total + offset.astype(jnp.float32) for total, offset in zip(sums, bias, strict=True)]
+        if factor is not None or self.scale != 1:
+            sums = [total * (self.scale if factor is None else factor * self.scale) for total in sums]
+        if self.formula is None:
+            return sums[0]
+        gate, up, *_ = (*(sums[::-1] if self.formula.gate == "second" else sums), None)
+        assert gate is not None
+        return activated(self.formula, gate, up)
+
+
+class Blocks(NamedTuple):
+    """Routes in blocks that each have one expert, as `align_routes` gives them."""
+
+    routes: Array
+    experts: Array
+    used: Array
+
+    @property
+    def size(self) -> int:
+        """The routes in a block, padding included."""
+        return len(self.routes) // max(len(self.experts), 1)
+
+
+def locate(item: Scalar, blocks: Scalar, across: int, together: int) -> tuple[Array, Array]:
+    """An item's block, and its place among that block's `across` items.
+
+    Neighbouring items go down `together` blocks before they move across, so that both operands are found in L2.
+    """
+    first = divide(item, together * across) * together
+    height, rest = jnp.minimum(blocks - first, together), item - first * across
+    return first + lax.rem(rest, height), divide(rest, height)

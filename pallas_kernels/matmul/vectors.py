@@ -1,0 +1,133 @@
+"""The product for a few rows on a GPU, with no tensor cores and no sorting. A warp streams whole rows of weights."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from ...interop.matmul_plan import VECTOR_ROWS
+from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, spread
+from .projection import Projection
+
+# A warp's 32 threads load 8 elements each.
+_WARPS, _DEPTH = 4, 256
+
+
+class Tiling(NamedTuple):
+    """Launch settings: a program's columns of the result, and the loads of weights that a thread has in flight."""
+
+    columns: int = _WARPS
+    loads: int = 8
+
+
+class Routing(NamedTuple):
+    """Unsorted routes. Each row of the result is the sum of `terms` of them in turn."""
+
+    ids: Array
+    expert_map: Array | None
+    terms: int
+
+
+def choose_tiling(job: Projection, routing: Routing | None) -> Tiling:
+    """One row of each part for a warp."""
+    return Tiling()
+
+
+def project(target: Target, job: Projection, routing: Routing | None) -> Array:
+    """Run `job`. Without `routing`, every row has the one expert, and a program's few rows share its loads."""
+    columns, loads = choose_tiling(job, routing)
+    (rows, width), experts, shape = job.out.shape, len(job.weights), (columns, _DEPTH)
+    column_tiles, terms = pl.cdiv(width, columns), routing.terms if routing else 1
+    together = 1 if routing else max(min(rows, VECTOR_ROWS), 1)
+    unroll = max(loads // (terms * job.parts * columns // _WARPS), 1)
+
+    def vectors_kernel(p: Program, *refs: Ref) -> None:
+        ids, expert_map, factors, x, weights, bias, addend, out = refs
+        first_row = divide(p.ids[0], column_tiles) * together
+        column_tile = lax.rem(jnp.int32(p.ids[0]), column_tiles)
+        in_tile = pl.ds(column_tile * columns, columns)
+        # A row past the end repeats the last, and is not stored.
+        routes = [jnp.minimum(first_row + row, rows - 1) * terms + t for row in range(together) for t in range(terms)]
+        chosen = [_expert(ids, expert_map, route, experts) if routing else (0, True) for route in routes]
+
+        def own_rows(array: Ref, expert: Scalar, present: Array | bool) -> list[Ref]:
+            # Routes to no expert all read the same few rows, which stay cached. That is cheaper than a mask.
+            first = column_tile if present is True else jnp.where(present, column_tile, 0)
+            return [job.part(array.at[expert], part).at[pl.ds(first * columns, columns)] for part in range(job.parts)]
+
+        def accumulate(step: Scalar, sums: list[list[Array]]) -> list[list[Array]]:
+            def load(ref: Ref) -> Array:
+                return p.load(ref.at[:, pl.ds(step * _DEPTH, _DEPTH)], shape).astype(jnp.float32)
+
+            matrices = [[load(part) for part in own_rows(weights, *expert)] for expert in chosen[:terms]] * together
+            vectors = [load(x.at[pl.ds(divide(route, job.divisor), 1)]) for route in routes]
+            return [
+                [total + matrix * vector for total, matrix in zip(totals, parts, strict=True)]
+                for totals, parts, vector in zip(sums, matrices, vectors, strict=True)
+            ]
+
+        zeros = [[jnp.zeros(shape, jnp.float32)] * job.parts] * len(routes)
+        sums = _fold(pl.cdiv(job.inputs, _DEPTH), unroll, accumulate, zeros)
+        results = []
+        for route, (expert, present), totals in zip(routes, chosen, sums, strict=True):
+            result = job.finish(
+                [spread(jnp.sum(total, axis=1), total) for total in totals],
+                None if bias is None else [p.load(part, shape) for part in own_rows(bias, expert, present)],
+                None if factors is None else factors.ref[route],
+            )
+            results.append(result if present is True else jnp.where(jnp.full(shape, present), result, 0))
+        for row in range(together):
+            result = functools.reduce(operator.add, results[row * terms :][:terms])
+            if addend is not None:
+                result += p.load(addend.at[jnp.minimum(first_row + row, rows - 1), in_tile], shape).astype(jnp.float32)
+            pl.when(first_row + row < rows)(functools.partial(p.store, out.at[first_row + row, in_tile], result))
+
+    inputs = (
+        routing and routing.ids.reshape(-1),
+        routing and routing.expert_map,
+        None if job.factors is None else job.factors.reshape(-1),
+        job.x,
+        job.in_parts(job.weights),
+        None if job.bias is None else job.in_parts(job.bias[:, :, None]),
+        None if job.addend is None else job.addend[:, :, None],
+    )
+    [out] = target.launch(
+        vectors_kernel,
+        grid=(pl.cdiv(rows, together) * column_tiles,),
+        tile=shape,
+        inputs=[None if array is None else Block(array) for array in inputs],
+        outputs=[Block(_as_columns(job.out))],
+    )
+    return out.reshape(rows, width)
+
+
+def _expert(ids: Ref, expert_map: Ref | None, route: Scalar, experts: int) -> tuple[Array, Array]:
+    """A route's expert, always in range, and whether it has one."""
+    expert, present = ids.ref[route], jnp.bool_(True)
+    if expert_map is not None:
+        present = (expert >= 0) & (expert < expert_map.shape[0])
+        expert = expert_map.ref[jnp.where(present, expert, 0)]
+    present &= (expert >= 0) & (expert < experts)
+    return jnp.where(present, expert, 0), present
+
+
+def _fold[C](steps: int, unroll: int, step: Callable[[Scalar, C], C], carry: C) -> C:
+    """Run `steps` steps, `unroll` to a turn of the loop, so that their loads are in flight together."""
+
+    def run(first: Scalar, count: int, carry: C) -> C:
+        return functools.reduce(lambda carry, offset: step(first + offset, carry), range(count), carry)
+
+    turns = steps // unroll if steps >= 2 * unroll else 0
+    if turns:
+        carry = lax.fori_loop(0, turns, lambda turn, carry: run(turn * unroll, unroll, carry), carry)
+    return run(turns * unroll, steps - turns * unroll, carry)
+
+
+def _as_columns(out: Buffer) -> Buffer:
+    shape = (*out.shape, 1)
+    return out.update(shape=shape) if isinstance(out, jax.ShapeDtypeStruct) else out.reshape(shape)

@@ -1,0 +1,143 @@
+"""Listed rows on their way to and from Hopper's tensor cores. The copy engine cannot follow a list, so threads do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax._src.pallas.mosaic_gpu import core as mosaic_core
+from jax._src.pallas.mosaic_gpu import lowering
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, nvvm
+
+from . import mosaic_memory
+from .base import Listed, Ref, iota
+from .gpu import View
+from .mosaic import MosaicProgram, swizzled
+
+# In 16-bit elements: what a thread moves at once, and a row of the 128-byte swizzle.
+_RUN, _SWIZZLE = 8, 64
+_QUAD = 4
+
+
+def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, Ref, Array], None]:
+    """Look up 16-bit rows once, and return `copy(first column, ring, barriers, slot)`.
+
+    That starts copying `depth` columns of each into a slot of a `swizzled` ring. The warpgroup arrives at the slot's
+    barrier when they have landed. A row that the list does not name keeps its old contents.
+    """
+    shape = (rows.count, depth)
+    copier = MosaicProgram((), (rows.count, _SWIZZLE))
+    access, layout = copier.listed(source.at[:, :depth], rows, shape), copier._layout
+    row, column = iota(shape, 0), iota(shape, 1)
+    tile = (row >> 3) * (depth // _SWIZZLE) + (column >> 6)
+    swizzled_offset = (tile * 8 + (row & 7)) * _SWIZZLE + ((column & (_SWIZZLE - 1)) ^ ((row & 7) * _RUN))
+    where, where_types = mosaic_memory._operands(access, layout)
+    scalar = plgpu.Layout.WG_SPLAT(())
+
+    def copy(first_column: Array, ring: Ref, barriers: Ref, slot: Array) -> None:
+        ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, scalar, ring_type, layout, scalar))
+        def start(_: Any, far: ir.Value, where: Any, far_shift: Any, near: ir.Value, nears: Any, shift: Any) -> None:
+            far_shift = arith.extui(ir.IntegerType.get_signless(64), far_shift.registers.item())
+            for place in np.ndindex(nears.registers.shape):
+                [(offset, valid, _)] = mosaic_memory._runs(access, nears.layout, far, where, place)
+                origin = mosaic_memory._pointer(far, arith.addi(offset, far_shift))
+                near_offset = arith.addi(mosaic_memory._element(nears, place, 0), shift.registers.item())
+                llvm.inline_asm(
+                    ir.Type.parse("!llvm.void"),
+                    [valid, mosaic_memory._pointer(near, near_offset), _as_global(origin)],
+                    "@$0 cp.async.cg.shared.global [$1], [$2], 16;",
+                    "b,r,l",
+                    has_side_effects=True,
+                )
+
+        start(access.ref, where, first_column, ring, swizzled_offset, slot * (rows.count * depth))
+        _arrive_after_copies_p.bind(barriers, slot)
+
+    return copy
+
+
+def order_after_copies() -> None:
+    """Make rows that threads copied visible to the tensor cores, which read shared memory by another path."""
+    _emit("fence.proxy.async.shared::cta;")
+
+
+def finish_copies() -> None:
+    """Wait for this thread's copies, which must not outlive it."""
+    _emit("cp.async.wait_all;")
+
+
+def row_storer(out: View, rows: Listed, columns: int) -> Callable[[Array, Array], None]:
+    """Look up rows once, and return `store(first column, tile)` for tiles as the tensor cores leave them."""
+    widened = out.dtype.itemsize == 2 and columns % (_QUAD * _RUN) == 0
+    storer = MosaicProgram((), None)
+    if widened:
+        storer._layout = plgpu.Layout.WGMMA_UPCAST_4X
+    access = storer.listed(out.at[:, :columns], rows, (rows.count, columns))
+
+    def store(first_column: Array, tile: Array) -> None:
+        row, column = access.indices
+        column += first_column
+        mask = access.mask & (column < out.shape[1]) if out.shape[1] % columns else access.mask
+        tile = tile.astype(out.dtype)
+        storer.scatter(access._replace(indices=(row, column), mask=mask), [_widen_runs(tile) if widened else tile])
+
+    return store
+
+
+def _widen_runs(sums: Array) -> Array:
+    """Give each thread 8 adjacent 16-bit columns, enough for a 16-byte store. The tensor cores leave it 2."""
+    wide = plgpu.Layout.WGMMA_UPCAST_4X
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.Layout.WGMMA,), return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, layout=wide)
+    )
+    def widen(_: Any, tile: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        # Both layouts index their registers by row tile, column tile, and then the same half of the warp's rows.
+        halves = tile.registers.reshape(-1, _QUAD, 2).transpose(0, 2, 1)
+        registers = np.empty(halves.shape[:2], object)
+        for place in np.ndindex(registers.shape):
+            registers[place] = mgpu.utils.vector_concat(_transpose_in_quad(list(halves[place])))
+        layout = wide.to_mgpu()
+        shaped = registers.reshape(layout.registers_shape(sums.shape))
+        return mgpu.FragmentedArray(_registers=shaped, _layout=layout, _is_signed=None)
+
+    return widen(sums)
+
+
+def _transpose_in_quad(words: list[ir.Value]) -> list[ir.Value]:
+    """Among four adjacent threads, thread `t`'s word `w` becomes thread `w`'s word `t`."""
+    i32, pair = ir.IntegerType.get_signless(32), words[0].type
+    words = [mgpu.utils.bitcast(word, i32) for word in words]
+    for bit in (1, 2):
+        upper = arith.cmpi(arith.CmpIPredicate.ne, arith.andi(mgpu.thread_idx(), mgpu.c(bit, i32)), mgpu.c(0, i32))
+        for low in (word for word in range(_QUAD) if not word & bit):
+            first, second = words[low], words[low | bit]
+            received = mgpu.utils.shfl_bfly(arith.select(upper, first, second), bit)
+            words[low], words[low | bit] = arith.select(upper, received, first), arith.select(upper, second, received)
+    return [mgpu.utils.bitcast(word, pair) for word in words]
+
+
+def _emit(instruction: str) -> None:
+    plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(instruction))()
+
+
+def _as_global(pointer: ir.Value) -> ir.Value:
+    return llvm.addrspacecast(llvm.PointerType.get(address_space=1), pointer)
+
+
+# A primitive of its own, since `inline_mgpu` cannot be given a barrier.
+_arrive_after_copies_p = Primitive("arrive_after_copies")
+_arrive_after_copies_p.multiple_results = True
+_arrive_after_copies_p.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
+
+
+@lowering.register_lowering_rule(_arrive_after_copies_p, mgpu.LoweringSemantics.Warpgroup)
+def _arrive_after_copies(_: Any, barriers: Any, slot: ir.Value) -> tuple[()]:
+    nvvm.cp_async_mbarrier_arrive(barriers[slot].get_ptr(), noinc=True)
+    return ()

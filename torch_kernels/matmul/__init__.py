@@ -1,0 +1,56 @@
+"""Matrix products: for a few rows, and for groups of rows that each have their own weight."""
+
+import torch
+from torch import Tensor
+
+from ...interop.contracts import matmul as contracts
+from ...interop.matmul_plan import dense_by_vectors
+from ..runtime import allocate, torch_op
+from ..sorting import block_groups
+from . import blocks, vectors
+from .projection import Projection
+
+
+def skinny_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: str | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Map a few float rows `[rows, inputs]` to `x @ weight.T + bias`, `[rows, outputs]`. Overwrites only `out`."""
+    [product] = contracts.skinny_matmul(x, weight, bias, out_dtype=out_dtype, out=out)
+    out = allocate(product, out, x)
+    _skinny_matmul(x, weight, bias, out)
+    return out
+
+
+def grouped_matmul(
+    x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """Multiply float `[rows, inputs]`, cut at `offsets`, by `[groups, outputs, inputs]`. Overwrites only `out`."""
+    [product] = contracts.grouped_matmul(x, weights, offsets, bias, out=out)
+    out = allocate(product, out, x).zero_() if out is None else out
+    _grouped_matmul(x, weights, offsets, bias, out)
+    return out
+
+
+def project_dense(job: Projection) -> None:
+    """Run a `job` that has one expert on every row."""
+    rows = len(job.x)
+    if dense_by_vectors(rows, job.weights.shape[1], job.weights.dtype == torch.float32):
+        vectors.project(job, None)
+    else:
+        blocks.project(job, blocks.block_size(job, rows * 2 // 3), None)
+
+
+@torch_op("out")
+def _skinny_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    job = Projection(x, weight[None], out)
+    if bias is not None:
+        job = job._replace(addend=bias) if bias.ndim == 2 else job._replace(bias=bias[None])
+    project_dense(job)
+
+
+@torch_op("out")
+def _grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    job = Projection(x, weights, out, bias)
+    if len(x):
+        size = blocks.block_size(job, len(x))
+        blocks.project(job, size, blocks.Blocks(*block_groups(offsets, rows=len(x), block_size=size)))

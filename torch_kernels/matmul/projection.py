@@ -1,0 +1,108 @@
+"""What the product kernels share: their operands, and what follows the sum."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...interop.contracts.activation import Formula
+from ..activation import activated, as_constant
+from ..runtime import Strided, fixed_strides, strided
+from ..tiles import at
+
+
+class Projection(NamedTuple):
+    """`out[r] = formula((x[r // divisor] @ weights[e].T + bias[e]) * factors[r] * scale) + addend[r]`.
+
+    `r` is a route and `e` its expert. With a gate, `weights` and `bias` have two outputs for each column of `out`.
+    """
+
+    x: Tensor
+    weights: Tensor  # [experts, outputs, inputs]
+    out: Tensor
+    bias: Tensor | None = None
+    factors: Tensor | None = None  # [tokens, top_k]
+    addend: Tensor | None = None
+    formula: Formula | None = None
+    divisor: int = 1
+    scale: float = 1.0
+
+    @property
+    def parts(self) -> int:
+        """2 with a gate, else 1."""
+        return 2 if self.formula and self.formula.gate else 1
+
+    @property
+    def inputs(self) -> int:
+        """The length of each sum."""
+        return self.x.shape[1]
+
+    @property
+    def width(self) -> int:
+        """The columns of `out`."""
+        return self.out.shape[1]
+
+    def in_parts(self, array: Tensor) -> Tensor:
+        """View `[experts, outputs, ...]` as `[experts, parts, width, ...]`."""
+        if self.formula and self.formula.gate == "interleaved":
+            return array.unflatten(1, (self.width, 2)).transpose(1, 2)
+        return array.unflatten(1, (self.parts, self.width))
+
+    def arguments(self) -> dict[str, Any]:
+        """What both kernels take."""
+        return {
+            "x": strided(self.x),
+            "weights": fixed_strides(self.in_parts(self.weights)),
+            "bias": None if self.bias is None else strided(self.in_parts(self.bias)),
+            "factors": strided(self.factors),
+            "addend": strided(self.addend),
+            "out": strided(self.out),
+            "rows": len(self.out),
+            "FORMULA": self.formula and as_constant(self.formula),
+            "SCALE": self.scale,
+            "DIVISOR": self.divisor,
+            "PARTS": self.parts,
+            "INPUTS": self.inputs,
+            "WIDTH": self.width,
+        }
+
+
+@triton.jit
+def weight_rows(column_tile: tl.tensor, PARTS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The part and the column of each row of weights in a tile, which has one part's columns and then the other's."""
+    row = tl.arange(0, PARTS * COLUMNS)
+    return row // COLUMNS, column_tile * COLUMNS + row % COLUMNS
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    bias: tl.tensor | None,
+    factor: tl.tensor | None,
+    FORMULA: tl.constexpr,
+    SCALE: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """From sums `[routes, weight rows]` to the result `[routes, columns]`, less the addend."""
+    if bias is not None:
+        sums += bias.to(tl.float32)
+    if factor is not None:
+        sums *= factor * SCALE
+    elif SCALE != 1:
+        sums *= SCALE
+    if PARTS == 2:
+        first, second = tl.split(tl.permute(tl.reshape(sums, sums.shape[0], 2, sums.shape[1] // 2), 0, 2, 1))
+        sums = activated(second, first, FORMULA) if FORMULA.gate == "second" else activated(first, second, FORMULA)
+    elif FORMULA is not None:
+        sums = activated(sums, None, FORMULA)
+    return sums
+
+
+@triton.jit
+def load_routed(array: Strided | None, route: tl.tensor, present: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor | None:
+    """Each route's entry of `[tokens, top_k]`, if there is such an array."""
+    entries = None
+    if array is not None:
+        entries = tl.load(at(array, (route // TOP_K, route % TOP_K)), present, -1)
+    return entries

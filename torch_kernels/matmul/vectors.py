@@ -1,0 +1,145 @@
+"""The product for a few rows, with no tensor cores and no sorting. A program streams whole rows of weights."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...interop.matmul_plan import VECTOR_ROWS
+from ..runtime import Strided, device_of, launch, strided
+from ..tiles import at, await_inputs, padded_range
+from .projection import Projection, finish, load_routed, weight_rows
+
+
+class Tiling(NamedTuple):
+    """Launch settings: a program's columns of the result, and the inputs that it takes at a time."""
+
+    columns: int
+    depth: int
+    warps: int
+    unroll: int = 1
+
+
+class Routing(NamedTuple):
+    """Unsorted routes. Each row of the result is the sum of `terms` of them in turn."""
+
+    ids: Tensor
+    expert_map: Tensor | None
+    terms: int
+
+
+def choose_tiling(job: Projection, routing: Routing | None) -> Tiling:
+    """Warps take different terms if there are several, and else different stretches of one row."""
+    terms, inputs = triton.next_power_of_2(routing.terms if routing else 1), triton.next_power_of_2(job.inputs)
+    if device_of(job.x).capability == 0:
+        # The interpreter's cost is by the operation, whatever its size.
+        depth = min(inputs, 1024)
+        return Tiling(min(triton.next_power_of_2(job.width), 2**17 // (depth * terms)), depth, warps=4)
+    per_warp, results = 32 * 16 // job.weights.itemsize, triton.cdiv(len(job.out), _together(job, routing)) * job.width
+    if terms > 1:
+        columns, warps = 8 if results >= 4096 else 2, 8
+    elif results >= 4096 and _together(job, routing) == 1:
+        columns, warps = 1, 1
+    else:
+        columns, warps = min(triton.next_power_of_2(triton.cdiv(results, 512)), 4), 4
+    depth = min(inputs, per_warp * max(warps // terms, 1))
+    return Tiling(columns, depth, max(min(warps, terms * depth // per_warp), 1), max(8 // columns, 2))
+
+
+def _together(job: Projection, routing: Routing | None) -> int:
+    return 1 if routing else min(triton.next_power_of_2(len(job.out)), VECTOR_ROWS)
+
+
+def project(job: Projection, routing: Routing | None) -> None:
+    """Run `job`. Without `routing`, every row has the one expert, and a program's few rows share its loads."""
+    if len(job.out) == 0:
+        return
+    tiling, rows, together = choose_tiling(job, routing), len(job.out), _together(job, routing)
+    launch(
+        _vectors_kernel,
+        (triton.cdiv(rows, together) * triton.cdiv(job.width, tiling.columns),),
+        warps=tiling.warps,
+        **job.arguments(),
+        ids=routing and strided(routing.ids),
+        expert_map=routing and strided(routing.expert_map),
+        MAPPED=len(routing.expert_map) if routing and routing.expert_map is not None else 0,
+        EXPERTS=len(job.weights),
+        TOP_K=routing.ids.shape[1] if routing else 1,
+        ROUTES=routing.terms if routing else together,
+        COLUMNS=tiling.columns,
+        DEPTH=tiling.depth,
+        UNROLL=tiling.unroll,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _vectors_kernel(
+    x: Strided,
+    weights: Strided,
+    bias: Strided | None,
+    factors: Strided | None,
+    addend: Strided | None,
+    out: Strided,
+    ids: Strided | None,
+    expert_map: Strided | None,
+    rows: int,
+    FORMULA: tl.constexpr,
+    SCALE: tl.constexpr,
+    DIVISOR: tl.constexpr,
+    MAPPED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROUTES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program's `ROUTES` are the terms of one row if there are `ids`, and else rows of their own."""
+    column_tiles = tl.cdiv(WIDTH, COLUMNS)
+    row, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    place = padded_range(ROUTES)[:, None]
+    route = row * ROUTES + place
+    part, weight_row = weight_rows(column_tile, PARTS, COLUMNS)
+    # Columns past the end repeat the last, which spares the loop a mask.
+    weight_row = tl.minimum(weight_row, WIDTH - 1)
+    await_inputs(PDL)
+
+    if ids is None:
+        expert, present, has_expert = 0, route < rows, True
+    else:
+        expert = load_routed(ids, route, place < ROUTES, TOP_K)
+        if expert_map is not None:
+            expert = tl.load(at(expert_map, (expert,)), (expert >= 0) & (expert < MAPPED), -1)
+        present = (expert >= 0) & (expert < EXPERTS)
+        has_expert = present
+    factor = load_routed(factors, route, present, TOP_K)
+
+    # Tiles are [weight rows, routes, inputs]. A thread sums its own 8 inputs, and the warps meet only at the end.
+    RUN: tl.constexpr = min(8, DEPTH)
+    sums = tl.zeros([PARTS * COLUMNS, place.shape[0], DEPTH // RUN], tl.float32)
+    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+        depth = start + tl.arange(0, DEPTH)[None, None, :]
+        inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
+        vector = tl.load(at(x, (route // DIVISOR, depth)), present & inside, 0.0)
+        matrix = tl.load(
+            at(weights, (expert, part[:, None, None], weight_row[:, None, None], depth)), has_expert & inside, 0.0
+        )
+        products = matrix.to(tl.float32) * vector.to(tl.float32)
+        sums += tl.sum(tl.reshape(products, sums.shape[0], sums.shape[1], DEPTH // RUN, RUN), 3)
+
+    offset = None if bias is None else tl.load(at(bias, (expert, part[None, :], weight_row[None, :])), has_expert, 0.0)
+    result = finish(tl.trans(tl.sum(sums, 2)), offset, factor, FORMULA, SCALE, PARTS)
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    stored = column < WIDTH
+    if ids is None:
+        row, stored = route, stored & present
+    else:
+        result = tl.sum(tl.where(present, result, 0.0), 0, keep_dims=True)
+    if addend is not None:
+        result += tl.load(at(addend, (row, column)), stored).to(tl.float32)
+    tl.store(at(out, (row, column)), result, stored)
