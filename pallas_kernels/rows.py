@@ -93,14 +93,16 @@ def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offset
     def scatter_rows_kernel(p: Program, positions: Ref, offsets: Ref | None, x: Ref, out: Ref) -> None:
         token, _ = stretches.place(p.ids[0])
         places = Listed(positions, token * top_k, top_k, _rows_in_use(rows, offsets))
-        p.store_listed(stretches.narrow(p, out), places, p.load(x, (top_k, stretches.columns)))
+        copies = p.fetch(stretches.narrow(p, x.at[token]), (top_k, stretches.columns))
+        p.store_listed(stretches.narrow(p, out), places, copies)
 
     [scattered] = target.launch(
         scatter_rows_kernel,
         grid=(tokens * stretches.per_row if rows and top_k else 0,),
         tile=(1, stretches.columns),
         scalars=[positions.reshape(-1), offsets],
-        inputs=[stretches.block(_as_integers(x).reshape(tokens, 1, width))],
+        # Left in main memory: given a block of it, XLA on a CPU copies the whole array for each token.
+        inputs=[Block(_as_integers(x).reshape(tokens, 1, width))],
         outputs=[Block(_as_integers(out))],
     )
     return scattered.view(x.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
-from .sorting import local_experts
+from .sorting.counting import local_experts
 from .tiles import at, await_inputs
 
 # A program's stretch of a row gives each thread one access of 16 bytes.
@@ -235,17 +235,24 @@ def _combine_rows_kernel(
     await_inputs(PDL)
 
     end = _rows_in_use(rows, offsets, OFFSETS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    routes = ()
     for choice in tl.static_range(TOP_K):
         route = (token, choice)
-        row, kept = route, True
+        row, kept, weight = route, True, 1.0
         if positions is not None:
             place = tl.load(at(positions, route))
             row, kept = (place,), (place >= 0) & (place < end)
         if ids is not None:
             kept &= local_experts(tl.load(at(ids, route)), expert_map, MAPPED, EXPERTS) >= 0
-        term = tl.load(at(y, row + (column,)), (column < WIDTH) & kept, 0).to(tl.float32)
         if weights is not None:
-            term *= tl.where(kept, tl.load(at(weights, route)), 0)
-        total += term
-    tl.store(at(out, (token, column)), total, column < WIDTH)
+            weight = tl.where(kept, tl.load(at(weights, route)), 0)
+        routes += ((at(y, row + (column,)), kept, weight),)
+    terms = ()
+    for choice in tl.static_range(TOP_K):
+        terms += (tl.load(routes[choice][0], (column < WIDTH) & routes[choice][1], 0),)
+    # Always true. In one basic block, the assembler would wait for the first rows before it asked for the last.
+    if rows >= 0:
+        total = tl.zeros((COLUMNS,), tl.float32)
+        for choice in tl.static_range(TOP_K):
+            total += terms[choice].to(tl.float32) * routes[choice][2]
+        tl.store(at(out, (token, column)), total, column < WIDTH)

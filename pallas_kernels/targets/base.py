@@ -144,6 +144,10 @@ class Program(abc.ABC):
     ) -> C:
         """Run `step(block, key_tile, value_tile, carry)` over blocks of `keys` keys. Values past the end are 0."""
 
+    def fetch(self, ref: Ref, shape: tuple[int, int]) -> Array:
+        """`load` a ref that is in main memory."""
+        return self.load(ref, shape)
+
     def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
         """Have `write` store every element of a ref that is in main memory."""
         write(ref)

@@ -74,6 +74,13 @@ class InterpretedProgram(Program):
     def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
         vector[...] = vector[...].at[jnp.where(valid, index, vector.shape[0])].set(values, mode="drop")
 
+    def fetch(self, ref: Ref, shape: tuple[int, int]) -> Array:
+        def staged(buffer: Ref) -> Array:
+            self._copy(ref, buffer)
+            return self.load(buffer, shape)
+
+        return pl.run_scoped(staged, pltpu.VMEM(ref.shape, ref.dtype))
+
     def fill(self, ref: Ref, write: Callable[[Ref], None]) -> None:
         # A TPU has no other way. On a CPU, two partial stores would make XLA copy the whole array.
         def staged(buffer: Ref) -> None:

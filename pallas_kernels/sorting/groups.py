@@ -1,0 +1,113 @@
+"""The tables for rows that are grouped by expert already."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from ...interop.contracts import sorting as contracts
+from ..targets import dispatch
+from ..targets.base import Program, Ref, Scalar, Target
+from .blocks import Blocks, Runs
+from .lists import indices, launch_on_lists, or_new
+
+
+def align_batches(
+    counts: Array,
+    *,
+    capacity: int,
+    block_size: int,
+    out: Array | None = None,
+    block_experts: Array | None = None,
+    used: Array | None = None,
+) -> tuple[Array, ...]:
+    """List batches of int `counts` `[experts]` in blocks: int32 `(rows, block_experts, used)`, or the buffers given."""
+    buffers = {"out": out, "block_experts": block_experts, "used": used}
+    results = contracts.align_batches(counts, capacity=capacity, block_size=block_size, **buffers)
+    return dispatch(_align_batches, results, counts, *buffers.values(), capacity=capacity, block_size=block_size)
+
+
+def describe_groups(
+    groups: Array,
+    *,
+    hidden: int,
+    intermediate: int,
+    gated: bool = True,
+    transposed: bool = False,
+    capacity: int | None = None,
+    out: Array | None = None,
+    down: Array | None = None,
+    starts: Array | None = None,
+) -> tuple[Array, ...]:
+    """Turn int offsets `[experts + 1]`, or counts, into CUTLASS's int32 `(up, down, starts)`, or the buffers given."""
+    options: dict[str, Any] = {"hidden": hidden, "intermediate": intermediate, "gated": gated, "capacity": capacity}
+    results = contracts.describe_groups(groups, out=out, down=down, starts=starts, **options)
+    return dispatch(_describe_groups, results, groups, out, down, starts, transposed=transposed, **options)
+
+
+def block_groups(target: Target, offsets: Array, *, rows: int, block_size: int) -> tuple[Array, Array, Array]:
+    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes."""
+    blocks = Blocks.of(contracts.most_blocks(rows, len(offsets) - 1, block_size), block_size)
+    return _list_groups(target, offsets, blocks, rows, batched=False)
+
+
+def _align_batches(
+    target: Target, counts: Array, *buffers: Array | None, capacity: int, block_size: int
+) -> tuple[Array, Array, Array]:
+    blocks = Blocks.of(len(counts) * pl.cdiv(capacity, block_size), block_size, *buffers)
+    return _list_groups(target, counts, blocks, capacity, batched=True)
+
+
+def _list_groups(
+    target: Target, groups: Array, blocks: Blocks, limit: int, *, batched: bool
+) -> tuple[Array, Array, Array]:
+    """`groups` holds counts if `batched`, else offsets. Either are clamped to `limit`."""
+    experts, padders = len(groups) - (not batched), blocks.padders(target)
+
+    def list_groups_kernel(p: Program, groups: Ref, *outputs: Ref) -> None:
+        group = indices(experts)
+        entries = jnp.clip(p.load_at(groups, group, group < experts), 0, limit)
+        if batched:
+            firsts, counts, sentinel = group * limit, entries, experts * limit
+        else:
+            following = jnp.minimum(p.load_at(groups, group + 1, group < experts), limit)
+            firsts, counts, sentinel = entries, jnp.maximum(following, entries) - entries, limit
+        runs = Runs.of(p, counts, blocks.block_size)
+        blocks.write(p, outputs, runs, padder=p.ids[0], padders=padders, sentinel=sentinel, firsts=firsts)
+
+    rows, block_experts, used = launch_on_lists(target, list_groups_kernel, (padders, 1), [groups], blocks.buffers)
+    return rows, block_experts, used
+
+
+def _describe_groups(
+    target: Target,
+    groups: Array,
+    out: Array | None,
+    down: Array | None,
+    starts: Array | None,
+    *,
+    hidden: int,
+    intermediate: int,
+    gated: bool,
+    transposed: bool,
+    capacity: int | None,
+) -> list[Array]:
+    experts = len(groups) - (capacity is None)
+
+    def describe_groups_kernel(p: Program, groups: Ref, up: Ref, down: Ref, starts: Ref) -> None:
+        group = indices(experts)
+        inside = group < experts
+        counts = p.load_at(groups, group, inside)
+        if capacity is None:
+            counts = p.load_at(groups, group + 1, inside) - counts
+            Runs.of(p, counts, contracts.SCALE_ROWS).store_offsets(p, starts)
+        else:
+            p.store_at(starts, group, group * capacity, inside)
+        for sizes, width, depth in ((up, intermediate * (1 + gated), hidden), (down, hidden, intermediate)):
+            triple: list[Scalar] = [width, counts, depth] if transposed else [counts, width, depth]
+            for axis, size in enumerate(triple):
+                p.store_at(sizes, 3 * group + axis, size, inside)
+
+    buffers = [or_new(out, experts, 3), or_new(down, experts, 3), or_new(starts, len(groups))]
+    return launch_on_lists(target, describe_groups_kernel, (1,), [groups], buffers)
