@@ -2,7 +2,8 @@
 
 A token has up to a warp's worth of lanes. Each group of experts has an aligned run of them, and each lane a run of
 adjacent experts, in registers. A lane sorts its own once. Every choice then takes two reductions over the lanes' heads,
-for the best key and for the lowest id that has it, and the lane that won moves its list up.
+for the best key and for the lowest id that has it, and the lane that won moves its list up. Where the sort would
+cost more than it saves, a loop scans each lane's experts again for every choice.
 
 Keys are floats' bits, arranged to order as int32 do, since a warp reduces integers in one instruction.
 """
@@ -23,6 +24,8 @@ _FEW_TOKENS = 8
 _SHARED_DEPTH = 8
 # With more lanes than this, shuffles cost more than sharing a warp saves.
 _MAX_SHARED_LANES = 8
+# The sort's code grows with the square of the depth, and the choices that follow it are unrolled.
+_MAX_SORTED_DEPTH, _MAX_SORTED_CHOICES = 12, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +58,8 @@ class Rule:
 class RoutingPlan:
     """A program's tiles are `[rows, lanes]`, and `depth` of them hold its tokens' experts.
 
-    Attributes:
-        group_lanes: the lanes of one group. Without groups, all the experts count as one.
-        choice_lanes: the first lanes, which hold the results.
+    Each group has `group_lanes` of the lanes. Without groups, all the experts count as one. The results are
+    in the first `choice_lanes`.
     """
 
     experts: int
@@ -66,6 +68,7 @@ class RoutingPlan:
     lanes: int
     group_lanes: int
     choice_lanes: int
+    sorts: bool
 
     @property
     def depth(self) -> int:
@@ -93,9 +96,16 @@ def plan_routing(tokens: int, experts: int, rule: Rule, processors: int) -> Rout
     if tokens <= _FEW_TOKENS * processors or lanes > _MAX_SHARED_LANES:
         lanes = _WARP
     lanes = max(lanes, groups, choices)
-    rows = max(_THREADS // lanes, 1)
-    group_size = experts // (rule.groups or 1)
-    return RoutingPlan(experts, group_size, rows, lanes, lanes // groups, choices if choices <= _WARP else lanes)
+    group_size, group_lanes = experts // (rule.groups or 1), lanes // groups
+    return RoutingPlan(
+        experts,
+        group_size,
+        rows=max(_THREADS // lanes, 1),
+        lanes=lanes,
+        group_lanes=group_lanes,
+        choice_lanes=choices if choices <= _WARP else lanes,
+        sorts=group_size <= _MAX_SORTED_DEPTH * group_lanes and rule.top_k <= _MAX_SORTED_CHOICES,
+    )
 
 
 def _next_power_of_2(size: int) -> int:

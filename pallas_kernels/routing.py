@@ -1,6 +1,7 @@
 """The router. Bound by its instructions: `interop/routing_plan.py` has the schedule."""
 
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +13,7 @@ from ..interop.contracts.routing import Scoring
 from ..interop.routing_plan import MINUS_INFINITY, NO_EXPERT, UNUSABLE, RoutingPlan, Rule, plan_routing
 from .activation import horner
 from .targets import dispatch
-from .targets.base import Block, Listed, Program, Ref, Target, iota, output_buffer
+from .targets.base import Block, Listed, Program, Ref, Scalar, Target, iota, output_buffer
 from .targets.lanes import load_columns, reduce_lanes, take_columns, take_rows
 
 # More groups than this are ranked in a loop.
@@ -90,7 +91,9 @@ def _route(
         plan = plan_routing(tokens, experts, rule, target.processors)
     else:
         group_size, rows = experts // (rule.groups or 1), target.rows_per_program(tokens, max(experts, 128))
-        plan = RoutingPlan(experts, group_size, rows, lanes=experts, group_lanes=group_size, choice_lanes=experts)
+        plan = RoutingPlan(
+            experts, group_size, rows, lanes=experts, group_lanes=group_size, choice_lanes=experts, sorts=False
+        )
         if input_ids is not None and table is not None:
             listed_ids = jnp.pad(input_ids, (0, -tokens % rows))
 
@@ -156,11 +159,17 @@ class _Router:
         x = [self.scaled(tile) for tile in self.load(logits)]
         biases = None if bias is None else self.load(bias)
         input_id = None if input_ids is None else p.load(input_ids, self.shape)
-        padding = None if is_padding is None else p.load(is_padding, self.shape)
+        padding = None
+        if is_padding is not None:
+            # Pallas-Triton's interpreter loads bools as integers.
+            padding = p.load(is_padding, self.shape).astype(jnp.int32) != 0
+            # An early use. The compiler would otherwise put the load last, and wait for memory twice.
+            x[0] = jnp.where(padding, 0, x[0])
         is_image = None
         if input_id is not None and image_bias is not None:
+            assert rule.first_image_id is not None and rule.last_image_id is not None
             is_image = (input_id >= rule.first_image_id) & (input_id <= rule.last_image_id)
-            others = biases or [0] * plan.depth
+            others: Sequence[Array | int] = biases or [0] * plan.depth
             biases = [jnp.where(is_image, *pair) for pair in zip(self.load(image_bias), others, strict=True)]
 
         top = self.maximum(x) if rule.scoring == "softmax" else None
@@ -175,7 +184,7 @@ class _Router:
         if table is None or is_image is not None:
             keys, merits = self.keys(x, scores, share, biases)
             kept, falls_back = self.best_groups(merits, summed=bool(biases)) if rule.groups else (None, None)
-            best, ids = self.choose(keys, kept)
+            best, ids = (self.choose_sorted if plan.sorts else self.choose_scanning)(keys, kept)
         if table is not None:
             assert input_id is not None
             listed = take_rows(p, table, input_id, Listed(listed_ids, p.ids[0] * plan.rows, plan.rows, table.shape[0]))
@@ -246,8 +255,9 @@ class _Router:
 
     def best_groups(self, merits: list[Array], *, summed: bool) -> tuple[Array, Array]:
         """Whether each lane's group is kept, and whether its token keeps one that scores -inf."""
-        p, span, groups, group = self.p, self.plan.group_lanes, self.rule.groups or 1, self.group
-        first, second = merits[0], NO_EXPERT
+        p, span, group = self.p, self.plan.group_lanes, self.group
+        groups, kept_groups = self.rule.groups or 1, self.rule.kept_groups or 1
+        first, second = merits[0], jnp.full(self.shape, NO_EXPERT)
         for merit in merits[1:]:
             first, second = jnp.maximum(first, merit), jnp.maximum(second, jnp.minimum(first, merit))
         score = reduce_lanes(p, "max", first, span)
@@ -256,19 +266,22 @@ class _Router:
             second = jnp.where(repeated, score, reduce_lanes(p, "max", jnp.where(first == score, second, first), span))
             score = _key_of(_nan_lowest(_float_of(score) + _float_of(second)))
 
-        def count_if_ahead(other: Array, ahead: Array) -> Array:
+        def count_if_ahead(other: Scalar, ahead: Array) -> Array:
             theirs = reduce_lanes(p, "max", jnp.where(group == other, score, NO_EXPERT))
-            return ahead + (theirs + (other < group).astype(jnp.int32) > score).astype(jnp.int32)
+            return ahead + (theirs + (group > other).astype(jnp.int32) > score).astype(jnp.int32)
 
         # Unlike a choice for each kept group, these reductions do not wait for each other.
         is_kept = group < groups
-        if self.rule.kept_groups != groups:
-            ahead = lax.fori_loop(0, groups, count_if_ahead, group * 0, unroll=groups <= _UNROLLED_GROUPS)
-            is_kept &= ahead < self.rule.kept_groups
+        if kept_groups < groups:
+            if groups <= _UNROLLED_GROUPS:
+                ahead = functools.reduce(lambda ahead, other: count_if_ahead(other, ahead), range(groups), group * 0)
+            else:
+                ahead = lax.fori_loop(0, groups, count_if_ahead, group * 0)
+            is_kept &= ahead < kept_groups
         lost = (is_kept & (score == MINUS_INFINITY)).astype(jnp.int32)
         return is_kept, (lost if groups == 1 else reduce_lanes(p, "max", lost)) > 0
 
-    def choose(self, keys: list[Array], kept: Array | None) -> tuple[Array, Array]:
+    def choose_sorted(self, keys: list[Array], kept: Array | None) -> tuple[Array, Array]:
         """The best keys and their ids, one in each of the first lanes. The other lanes hold 0."""
         top_k = self.rule.top_k
         # An insertion sort, which keeps equal keys in the order of their ids.
@@ -290,12 +303,29 @@ class _Router:
             best = reduce_lanes(self.p, "max", head)
             winner = reduce_lanes(self.p, "min", jnp.where(head == best, head_id, self.plan.experts))
             bests, ids = jnp.where(self.lane == choice, best, bests), jnp.where(self.lane == choice, winner, ids)
-            won, behind = head_id == winner, [*queue[1:], (NO_EXPERT, queue[-1][1])]
+            won, behind = head_id == winner, [*queue[1:], (jnp.full(self.shape, NO_EXPERT), queue[-1][1])]
             queue = [
                 (jnp.where(won, next_key, key), jnp.where(won, next_id, id_))
                 for (key, id_), (next_key, next_id) in zip(queue[: top_k - choice - 1], behind, strict=False)
             ]
         return bests, ids
+
+    def choose_scanning(self, keys: list[Array], kept: Array | None) -> tuple[Array, Array]:
+        """As `choose_sorted`, in a loop."""
+
+        def choose(choice: Array, state: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
+            keys, bests, ids = state
+            best = reduce_lanes(self.p, "max", functools.reduce(jnp.maximum, keys))
+            place = jnp.full(self.shape, self.plan.experts)
+            for i in reversed(range(len(keys))):
+                place = jnp.where(keys[i] == best, i, place)
+            winner = reduce_lanes(self.p, "min", self.first_id + place)
+            place, own = winner - self.first_id, self.lane == choice
+            keys = [jnp.where(place == i, NO_EXPERT, key) for i, key in enumerate(keys)]
+            return keys, jnp.where(own, best, bests), jnp.where(own, winner, ids)
+
+        keys = keys if kept is None else [jnp.where(kept, key, NO_EXPERT) for key in keys]
+        return lax.fori_loop(0, self.rule.top_k, choose, (keys, self.lane * 0, self.lane * 0))[1:]
 
 
 def _score(rule: Rule, x: Array, top: Array | None) -> Array:

@@ -1,7 +1,11 @@
 """The router. Bound by its instructions: `interop/routing_plan.py` has the schedule.
 
+A tile is flat, with an element for each thread: given two axes, Triton would spread a token's lanes over several warps.
 A tuple of tiles holds something of every expert: each lane's own, in the order of their ids.
 """
+
+# Triton grows tuples from empty ones, and takes an annotation to mean a constant.
+# mypy: disable-error-code="assignment"
 
 import math
 
@@ -14,7 +18,7 @@ from ..interop.contracts import routing as contracts
 from ..interop.contracts.routing import Scoring
 from ..interop.routing_plan import Rule, plan_routing
 from .activation import LOG2_E, horner
-from .runtime import Strided, allocate, device_of, launch, strided, torch_op
+from .runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
 from .tiles import at, await_inputs
 
 _NO_EXPERT = tl.constexpr(routing_plan.NO_EXPERT)
@@ -106,7 +110,8 @@ def _route(
         _route_kernel,
         (triton.cdiv(tokens, plan.rows),),
         warps=plan.warps,
-        logits=strided(logits),
+        # Loads are wide only if Triton can see that the rows are aligned.
+        logits=fixed_strides(logits) if logits.stride(1) == 1 else strided(logits),
         bias=strided(bias),
         image_bias=strided(image_bias),
         is_padding=strided(is_padding),
@@ -140,31 +145,33 @@ def _route_kernel(
     PDL: tl.constexpr,
 ) -> None:
     BIASED: tl.constexpr = bias is not None or image_bias is not None
-    row, lane = tl.broadcast(tl.arange(0, PLAN.rows)[:, None], tl.arange(0, PLAN.lanes)[None, :])
-    row += tl.program_id(0) * PLAN.rows
+    thread = tl.arange(0, PLAN.rows * PLAN.lanes)
+    row, lane = tl.program_id(0) * PLAN.rows + thread // PLAN.lanes, thread % PLAN.lanes
     # Reads are clamped, where a mask would cost an instruction for each element.
     token = tl.minimum(row, tokens - 1)
     await_inputs(PDL)
 
     x = _load(logits, token, lane, PLAN, RULE.logit_scale)
-    biases = (0.0,) * PLAN.depth if bias is None else _load(bias, None, lane, PLAN, 1.0)
+    biases = (0.0,) * len(x) if bias is None else _load(bias, None, lane, PLAN, 1.0)
     if is_padding is not None:
         padding = tl.load(at(is_padding, (token,)))
+        # An early use. The compiler would otherwise put the load last, and wait for memory twice.
+        x = (tl.where(padding, 0.0, x[0]),) + x[1:]
     if input_ids is not None:
         input_id = tl.load(at(input_ids, (token,)))
     if image_bias is not None:
         is_image = (input_id >= RULE.first_image_id) & (input_id <= RULE.last_image_id)
         image_biases, mixed = _load(image_bias, None, lane, PLAN, 1.0), ()
-        for i in tl.static_range(PLAN.depth):
+        for i in tl.static_range(len(x)):
             mixed += (tl.where(is_image, image_biases[i], biases[i]),)
         biases = mixed
 
-    top = _maximum(_existing(x, -_INF, lane, PLAN)) if RULE.scoring == "softmax" else 0.0
+    top = _maximum(_existing(x, -_INF, lane, PLAN), PLAN.lanes) if RULE.scoring == "softmax" else 0.0
     scores = [_score(logit, top, RULE) for logit in x]
     # Softmax's division keeps the order, so only a bias needs it before the choice.
     share = 1.0
     if RULE.scoring == "softmax" and (BIASED or not RULE.cancels_total):
-        total = _total(_existing(scores, 0.0, lane, PLAN))
+        total = _total(_existing(scores, 0.0, lane, PLAN), PLAN.lanes)
         share = 1 / tl.where(total > 0, total, 1.0)
 
     if expert_table is None or image_bias is not None:
@@ -172,7 +179,11 @@ def _route_kernel(
         is_kept = True
         if RULE.groups is not None:
             is_kept, falls_back = _best_groups(_existing(merits, _NO_EXPERT, lane, PLAN), lane, BIASED, PLAN, RULE)
-        best, ids = _choose(_existing(keys, _NO_EXPERT, lane, PLAN), is_kept, lane, PLAN, RULE.top_k)
+        keys = _existing(keys, _NO_EXPERT, lane, PLAN)
+        if PLAN.sorts:
+            best, ids = _choose_sorted(keys, is_kept, lane, PLAN, RULE.top_k)
+        else:
+            best, ids = _choose_scanning(keys, is_kept, lane, PLAN, RULE.top_k)
     if expert_table is not None:
         known = (input_id >= 0) & (input_id < VOCABULARY) & (lane < RULE.top_k)
         listed = tl.load(at(expert_table, (input_id, lane)), known, other=-1)
@@ -217,16 +228,18 @@ def _load(
     array: Strided, token: tl.tensor | None, lane: tl.tensor, PLAN: tl.constexpr, SCALE: tl.constexpr
 ) -> tl.tuple:
     """Each lane's elements of its token's row, or of a vector, in float32."""
-    way, tiles = tl.arange(0, PLAN.run)[None, None, :], ()
-    for start in tl.static_range(0, PLAN.depth, PLAN.run):
+    DEPTH: tl.constexpr = PLAN.depth
+    RUN: tl.constexpr = PLAN.run
+    way, tiles = tl.arange(0, RUN)[None, :], ()
+    for start in tl.static_range(0, DEPTH, RUN):
         first = _first_id(lane, PLAN) + start
         if not PLAN.is_full:
-            first = tl.minimum(first, PLAN.experts - PLAN.run)
-        column = first[:, :, None] + way
-        run = tl.load(at(array, (column,) if token is None else (token[:, :, None], column))).to(tl.float32) * SCALE
-        for i in tl.static_range(PLAN.run):
+            first = tl.minimum(first, PLAN.experts - RUN)
+        column = first[:, None] + way
+        run = tl.load(at(array, (column,) if token is None else (token[:, None], column))).to(tl.float32) * SCALE
+        for i in tl.static_range(RUN):
             # A run is in one thread's registers, so this compiles to nothing.
-            tiles += (tl.sum(tl.where(way == i, run.to(tl.int32, bitcast=True), 0), 2).to(tl.float32, bitcast=True),)
+            tiles += (tl.sum(tl.where(way == i, run.to(tl.int32, bitcast=True), 0), 1).to(tl.float32, bitcast=True),)
     return tiles
 
 
@@ -236,43 +249,40 @@ def _existing(tiles: tl.tuple, OTHERWISE: tl.constexpr, lane: tl.tensor, PLAN: t
     if not PLAN.is_full:
         in_group = lane // PLAN.group_lanes < PLAN.experts // PLAN.group_size
         owned, masked = tl.where(in_group, PLAN.group_size - lane % PLAN.group_lanes * PLAN.depth, 0), ()
-        for i in tl.static_range(PLAN.depth):
+        for i in tl.static_range(len(tiles)):
             masked += (tl.where(i < owned, tiles[i], OTHERWISE),)
         tiles = masked
     return tiles
 
 
 @triton.jit
-def _reduce_lanes(KIND: tl.constexpr, tile: tl.tensor, SPAN: tl.constexpr = None) -> tl.tensor:
-    """Give each lane the reduction of its aligned run of `SPAN` lanes, or of them all."""
-    ROWS: tl.constexpr = tile.shape[0]
-    LANES: tl.constexpr = tile.shape[1]
-    runs = tile if SPAN is None or SPAN == LANES else tile.reshape(ROWS, LANES // SPAN, SPAN)
+def _reduce_lanes(KIND: tl.constexpr, tile: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """Give each lane the reduction of its aligned run of `SPAN` lanes."""
+    runs = tile.reshape(tile.shape[0] // SPAN, SPAN)
     if KIND == "sum":
-        reduced = tl.sum(runs, -1, keep_dims=True)
+        reduced = tl.sum(runs, 1, keep_dims=True)
     elif KIND == "max":
-        reduced = tl.max(runs, -1, keep_dims=True)
+        reduced = tl.max(runs, 1, keep_dims=True)
     else:
-        reduced = tl.min(runs, -1, keep_dims=True)
-    reduced = reduced.broadcast_to(runs.shape)
-    return reduced if SPAN is None or SPAN == LANES else reduced.reshape(ROWS, LANES)
+        reduced = tl.min(runs, 1, keep_dims=True)
+    return reduced.broadcast_to(runs.shape).reshape(tile.shape)
 
 
 @triton.jit
-def _total(tiles: tl.tuple) -> tl.tensor:
+def _total(tiles: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
     total = tiles[0]
     for i in tl.static_range(1, len(tiles)):
         total += tiles[i]
-    return _reduce_lanes("sum", total)
+    return _reduce_lanes("sum", total, LANES)
 
 
 @triton.jit
-def _maximum(x: tl.tuple) -> tl.tensor:
+def _maximum(x: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
     """Each token's largest logit, or NaN if its softmax is not defined."""
     top = x[0]
     for i in tl.static_range(1, len(x)):
         top = tl.maximum(top, x[i], tl.PropagateNan.ALL)
-    top = _float_of(_reduce_lanes("max", _key_of(tl.where(top < _INF, top, _INF))))
+    top = _float_of(_reduce_lanes("max", _key_of(tl.where(top < _INF, top, _INF)), LANES))
     return tl.where(top < _INF, top, float("nan"))
 
 
@@ -334,11 +344,11 @@ def _best_groups(
         # Unlike a choice for each kept group, these reductions do not wait for each other.
         ahead = tl.zeros_like(lane)
         for other in tl.range(RULE.groups, loop_unroll_factor=RULE.groups if RULE.groups <= _UNROLLED_GROUPS else 1):
-            theirs = _reduce_lanes("max", tl.where(group == other, score, _NO_EXPERT))
+            theirs = _reduce_lanes("max", tl.where(group == other, score, _NO_EXPERT), PLAN.lanes)
             ahead += (theirs + (other < group).to(tl.int32) > score).to(tl.int32)
         is_kept &= ahead < RULE.kept_groups
     lost = (is_kept & (score == _MINUS_INFINITY)).to(tl.int32)
-    return is_kept, (lost if RULE.groups == 1 else _reduce_lanes("max", lost)) > 0
+    return is_kept, (lost if RULE.groups == 1 else _reduce_lanes("max", lost, PLAN.lanes)) > 0
 
 
 @triton.jit
@@ -358,7 +368,7 @@ def _sorted(keys: tl.tuple, first_id: tl.tensor, TOP_K: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def _choose(
+def _choose_sorted(
     keys: tl.tuple, is_kept: tl.tensor, lane: tl.tensor, PLAN: tl.constexpr, TOP_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The best keys and their ids, one in each of the first lanes. The other lanes hold 0."""
@@ -366,14 +376,35 @@ def _choose(
     queue = (tl.where(is_kept, queue[0], _NO_EXPERT),) + queue[1:]
     bests, winners = tl.zeros_like(lane), tl.zeros_like(lane)
     for choice in tl.static_range(TOP_K):
-        best = _reduce_lanes("max", queue[0])
-        winner = _reduce_lanes("min", tl.where(queue[0] == best, ids[0], PLAN.experts))
+        best = _reduce_lanes("max", queue[0], PLAN.lanes)
+        winner = _reduce_lanes("min", tl.where(queue[0] == best, ids[0], PLAN.experts), PLAN.lanes)
         bests, winners = tl.where(lane == choice, best, bests), tl.where(lane == choice, winner, winners)
         won, moved, moved_ids = ids[0] == winner, (), ()
         for i in tl.static_range(min(len(queue), TOP_K - choice - 1)):
             moved += (tl.where(won, queue[i + 1] if i + 1 < len(queue) else _NO_EXPERT, queue[i]),)
             moved_ids += (tl.where(won, ids[i + 1], ids[i]) if i + 1 < len(queue) else ids[i],)
         queue, ids = moved, moved_ids
+    return bests, winners
+
+
+@triton.jit
+def _choose_scanning(
+    keys: tl.tuple, is_kept: tl.tensor, lane: tl.tensor, PLAN: tl.constexpr, TOP_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `_choose_sorted`, in a loop."""
+    first_id, keys = _first_id(lane, PLAN), [tl.where(is_kept, key, _NO_EXPERT) for key in keys]
+    bests, winners = tl.zeros_like(lane), tl.zeros_like(lane)
+    for choice in range(TOP_K):
+        best, place, left = keys[0], PLAN.experts, ()
+        for i in tl.static_range(1, len(keys)):
+            best = tl.maximum(best, keys[i])
+        best = _reduce_lanes("max", best, PLAN.lanes)
+        for i in tl.static_range(len(keys) - 1, -1, -1):
+            place = tl.where(keys[i] == best, i, place)
+        winner = _reduce_lanes("min", first_id + place, PLAN.lanes)
+        for i in tl.static_range(len(keys)):
+            left += (tl.where(winner - first_id == i, _NO_EXPERT, keys[i]),)
+        keys, bests, winners = left, tl.where(lane == choice, best, bests), tl.where(lane == choice, winner, winners)
     return bests, winners
 
 

@@ -79,7 +79,6 @@ def _reduce_in_warp(layout: Any, kind: Reduction, tile: Array, span: int) -> Arr
     combine: Any = {"sum": operator.add, "max": mgpu.FragmentedArray.max, "min": mgpu.FragmentedArray.min}[kind]
     whole_warp = span == _WARP and tile.dtype == jnp.int32
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout))
     def in_warp(_: Any, tile: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def each(function: Any, *arguments: Any) -> mgpu.FragmentedArray:
             registers = np.frompyfunc(lambda register: function(register, *arguments), 1, 1)(tile.registers)
@@ -87,9 +86,12 @@ def _reduce_in_warp(layout: Any, kind: Reduction, tile: Array, span: int) -> Arr
 
         if whole_warp:
             everyone = mgpu.c(0xFFFFFFFF, tile.mlir_dtype)
-            return each(mgpu.utils.redux, everyone, mgpu.utils.ReductionKind["ADD" if kind == "sum" else kind.upper()])
+            return each(
+                mgpu.utils.redux, everyone, getattr(mgpu.utils.ReductionKind, "ADD" if kind == "sum" else kind.upper())
+            )
         for step in range(span.bit_length() - 1):
             tile = combine(tile, each(mgpu.utils.shfl_bfly, 1 << step))
         return tile
 
-    return in_warp(tile)
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(in_warp)(tile)

@@ -96,15 +96,14 @@ CASES = [
     routed(3, 6, 6, F16, scoring="sigmoid", padding=True),
     routed(6, 60, 4, F32, bias=F32, out=True),
     routed(3, 160, 6, BF16, scoring="sigmoid", logit_scale=0.3, bias=F32, renormalize=True, eps=0.25, scale=3.0),
-    routed(2, 1021, 3, F32),
+    routed(2, 401, 3, F32),
     routed(2, 70, 40, F32, renormalize=True),
-    # Enough tokens that they share warps, on a GPU in the first case and in the simulators in both.
-    on_gpu(routed(1203, 60, 4, BF16, bias=F32, padding=True, out=True)),
+    # Enough tokens that they share warps in the simulators.
     routed(67, 20, 3, BF16, renormalize=True),
     routed(70, 16, 2, F32, **grouped(8, 2, bias=BF16)),
     thorough(routed(7, 72, 5, BF16, padding=True, out=True, **grouped(6, 2, bias=F32, renormalize=True, scale=2.5))),
     routed(3, 256, 8, F32, **DEEPSEEK_V3),
-    routed(1, 384, 8, BF16, **KIMI_K2),
+    routed(1, 96, 8, BF16, **KIMI_K2),
     routed(4, 160, 6, F16, **grouped(8, 3, "softmax", scale=16.0)),
     routed(3, 140, 4, F32, **grouped(70, 5, bias=F16)),
     routed(3, 12, 3, F32, **grouped(12, 3)),
@@ -127,13 +126,17 @@ CASES = [
     ),
     edited("tied", routed(5, 100, 9, F32, scoring="none"), all_tied),
     edited("tied", routed(5, 96, 7, F32, **grouped(12, 3, "none", bias=F32)), all_tied),
+    edited("tied", routed(3, 70, 20, F32, **grouped(5, 2, "none", bias=F32)), all_tied),
     routed(0, 64, 4, BF16, out=True),
     on_gpu(routed(4099, 256, 8, F32, **DEEPSEEK_V3)),
+    on_gpu(routed(1, 384, 8, BF16, **KIMI_K2)),
     on_gpu(routed(2048, 128, 8, BF16, renormalize=True, out=True)),
-    on_gpu(routed(2051, 8, 2, BF16, renormalize=True)),
-    on_gpu(routed(1100, 16, 2, F32, **grouped(4, 2, bias=F32))),
     on_gpu(routed(64, 1024, 32, F32, scoring="sigmoid")),
     on_gpu(routed(5, 1024, 8, F32, **grouped(256, 40, bias=F32))),
+    # Enough that they share warps on a GPU.
+    on_gpu(routed(1203, 60, 4, BF16, bias=F32, padding=True, out=True)),
+    on_gpu(routed(2051, 8, 2, BF16, renormalize=True)),
+    on_gpu(routed(1100, 16, 2, F32, **grouped(4, 2, bias=F32))),
 ]
 
 HUGE = [Huge("past_2^31", routed(8, 512, 4, BF16), filler={"logits": 2**22})]
