@@ -116,7 +116,8 @@ def _gather_rows(target: Target, x: Array, indices: Array, out: Array | None) ->
 
     def gather_rows_kernel(p: Program, indices: Ref, x: Ref, out: Ref) -> None:
         first = stretches.place(p.ids[0])[0] * together
-        p.store(out, p.load_listed(stretches.narrow(p, x), Listed(indices, first, together, rows)))
+        sources = Listed(indices, first, together, rows, overhangs=count % together > 0)
+        p.store(out, p.load_listed(stretches.narrow(p, x), sources))
 
     source = _as_integers(x)
     buffer = output_buffer(None if out is None else _as_integers(out), (count, width), source.dtype)

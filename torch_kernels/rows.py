@@ -123,7 +123,7 @@ def _scatter_rows_kernel(
     row = tl.load(at(x, (token, column)), column < WIDTH)
     end = _rows_in_use(rows, offsets, OFFSETS)
     # All are read before the first store, which no load may pass.
-    places = ()
+    places: tl.tuple = ()
     for choice in tl.static_range(TOP_K):
         places += (tl.load(at(positions, (token, choice))),)
     for choice in tl.static_range(TOP_K):
@@ -235,9 +235,9 @@ def _combine_rows_kernel(
     await_inputs(PDL)
 
     end = _rows_in_use(rows, offsets, OFFSETS)
-    routes = ()
+    routes: tl.tuple = ()
     for choice in tl.static_range(TOP_K):
-        route = (token, choice)
+        route: tl.tuple = (token, choice)
         row, kept, weight = route, True, 1.0
         if positions is not None:
             place = tl.load(at(positions, route))
@@ -247,7 +247,7 @@ def _combine_rows_kernel(
         if weights is not None:
             weight = tl.where(kept, tl.load(at(weights, route)), 0)
         routes += ((at(y, row + (column,)), kept, weight),)
-    terms = ()
+    terms: tl.tuple = ()
     for choice in tl.static_range(TOP_K):
         terms += (tl.load(routes[choice][0], (column < WIDTH) & routes[choice][1], 0),)
     # Always true. In one basic block, the assembler would wait for the first rows before it asked for the last.

@@ -1,11 +1,12 @@
 """vLLM's sorts of routes, its movers of rows, and the tables that it makes for CUTLASS."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import contracts
+from ..contracts import rows, sorting
 from ..contracts.checks import INDICES, expect, expect_count
 from .family import Family
 
@@ -126,7 +127,7 @@ class SortingOps(Family):
         expect("topk_ids", ids, ("tokens", topk), INDICES)
         positions = _leading("inv_permuted_idx", inv_permuted_idx, *ids.shape)
         order = _leading("permuted_idx", permuted_idx, ids.numel())
-        contracts.scatter_rows(input, positions, permuted_input)
+        rows.scatter_rows(input, positions, permuted_input)
         if len(permuted_input) < ids.numel():
             raise ValueError(f"permuted_input must have room for {ids.numel()} rows, got {len(permuted_input)}")
         offsets = self._sort(ids, expert_map, n_local_expert, expert_first_token_offset, positions, order)
@@ -234,7 +235,7 @@ class SortingOps(Family):
         """
         ids = _as_ids(topk_ids)
         routes, offsets = ids.numel(), _leading("expert_offsets", expert_offsets, num_experts + 1)
-        products = {
+        products: dict[str, Any] = {
             "hidden": k,
             "intermediate": n,
             "gated": is_gated,
@@ -244,7 +245,7 @@ class SortingOps(Family):
         }
         if blockscale_offsets is not None:
             products["starts"] = _leading("blockscale_offsets", blockscale_offsets, num_experts + 1)
-        contracts.describe_groups(offsets, **products)
+        sorting.describe_groups(offsets, **products)
         self.backend.sort_routes(
             ids,
             experts=num_experts,

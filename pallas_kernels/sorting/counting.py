@@ -97,7 +97,7 @@ class Sorter:
         """What each route is sorted by. Those that take no position, and those from `end` on, have -1."""
         p, sort, exists = self.p, self.sort, route < end
         keys = ids = p.load_at(self.ids, route, exists)
-        known, stray = exists, sort.keys - 1
+        known, stray = exists, jnp.int32(sort.keys - 1)
         if self.expert_map is not None:
             known &= (ids >= 0) & (ids < self.expert_map.shape[0])
             keys, stray = p.load_at(self.expert_map, ids, known), jnp.where(known, sort.experts + ids, stray)

@@ -4,6 +4,7 @@ Some programs place routes while others write the padding. Each entry has one wr
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -31,7 +32,7 @@ def sort_routes(
     sorted_experts: Array | None = None,
 ) -> tuple[Array, ...]:
     """Sort the routes of int `ids` `[tokens, top_k]` into int32 `(order, positions, offsets)`, or the buffers given."""
-    buffers = {"out": out, "positions": positions, "offsets": offsets, "sorted_experts": sorted_experts}
+    buffers: dict[str, Any] = {"out": out, "positions": positions, "offsets": offsets, "sorted_experts": sorted_experts}
     results = contracts.sort_routes(ids, experts=experts, expert_map=expert_map, fill=fill, **buffers)
     options = {"experts": experts, "dropped_last": dropped_last, "as_tokens": as_tokens, "fill": fill}
     return dispatch(_sort_routes, results, ids, expert_map, *buffers.values(), **options)

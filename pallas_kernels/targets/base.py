@@ -67,14 +67,20 @@ class Pages(NamedTuple):
 class Listed(NamedTuple):
     """`count` rows, named by a scalar ref's entries from `first` on. Entry `e` names row `e // divisor`.
 
-    An entry outside `[0, limit)` names nothing.
+    An entry outside `[0, limit)` names nothing. Nor does one past the ref's end, which needs `overhangs`.
     """
 
     table: Ref
     first: Scalar
-    count: int
+    count: int  # type: ignore[assignment]
     limit: Scalar
     divisor: int = 1
+    overhangs: bool = False
+
+    @property
+    def length(self) -> Scalar:
+        """How many of the entries exist."""
+        return jnp.minimum(self.count, self.table.shape[0] - self.first) if self.overhangs else self.count
 
     def row(self, entry: Array) -> tuple[Array, Array]:
         """The row that an entry names, and whether it names one."""

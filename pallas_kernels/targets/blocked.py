@@ -111,7 +111,7 @@ class TpuProgram(InterpretedProgram):
             staged[...] = jnp.where(valid, index, 0)
             self._copy(staged, entries)
 
-            @pl.loop(0, index.size)
+            @pl.loop(0, _through_last(valid))
             def _(i: Array) -> None:
                 entries[0, i] = vector[entries[0, i]]
 
@@ -125,7 +125,7 @@ class TpuProgram(InterpretedProgram):
             staged[:1], staged[1:] = jnp.where(valid, index, -1), jnp.full_like(index, values)
             self._copy(staged, entries)
 
-            @pl.loop(0, index.size)
+            @pl.loop(0, _through_last(valid))
             def _(i: Array) -> None:
                 @pl.when((entry := entries[0, i]) >= 0)
                 def _() -> None:
@@ -224,10 +224,15 @@ def _each_group(first: Scalar, end: Scalar, rows: int, group: int, copy: Callabl
 def _each_listed(rows: Listed, copy: Callable[[Any, Any], None]) -> None:
     """Call `copy(row of the array, row of the tile)` for each entry that names a row."""
 
-    @pl.loop(0, rows.count)
+    @pl.loop(0, rows.length)
     def _(near: Array) -> None:
         far, named = rows.row(rows.table[rows.first + near])
         pl.when(named)(lambda: copy(pl.ds(far, 1), pl.ds(near, 1)))
+
+
+def _through_last(valid: Array) -> Array:
+    """How many of a list's entries it takes to reach the last valid one."""
+    return jnp.max(jnp.where(valid, iota(valid.shape, 1) + 1, 0))
 
 
 def _runs(pages: Pages, block: Array, keys: int) -> list[tuple[Any, ...]]:

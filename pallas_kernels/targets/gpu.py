@@ -148,7 +148,7 @@ class GpuProgram(Program):
     def listed(self, view: View, rows: Listed, tile: Sequence[int], width: int = 0) -> Access:
         """Where the listed rows of a view lie."""
         place = iota(tile, 0)
-        in_list = place < rows.count if rows.count < tile[0] else None
+        in_list = place < rows.length if rows.overhangs or rows.count < tile[0] else None
         [entry] = self.gather(Access(rows.table, (tile[0], tile[1]), (rows.first + place,), in_list, run=1, ways=1))
         row, named = rows.row(entry)
         return _access(view, tile, (row,), [named if in_list is None else named & in_list], width)

@@ -94,6 +94,7 @@ CASES = [
     on_gpu(scatter(64, 4, 2880, FP8, offsets=True)),
     thorough(with_out(gather(6, 11, 1096, BF16))),
     gather(1, 1, 1, F32),
+    gather(4, 19, 8200, F32),
     gather(9, 37, 2064, "float8_e5m2"),
     gather(30, 3, 77, I32),
     edited("int64", gather(5, 8, 64, F16), widened("indices")),

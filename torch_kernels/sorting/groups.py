@@ -25,9 +25,9 @@ def align_batches(
     results = contracts.align_batches(
         counts, capacity=capacity, block_size=block_size, out=out, block_experts=block_experts, used=used
     )
-    buffers = allocate_each(results, (out, block_experts, used), counts)
-    _align_batches(counts, *buffers, capacity, block_size)
-    return buffers
+    out, block_experts, used = allocate_each(results, (out, block_experts, used), counts)
+    _align_batches(counts, out, block_experts, used, capacity, block_size)
+    return out, block_experts, used
 
 
 def describe_groups(
@@ -53,9 +53,9 @@ def describe_groups(
         down=down,
         starts=starts,
     )
-    buffers = allocate_each(results, (out, down, starts), groups)
-    _describe_groups(groups, *buffers, hidden, intermediate, gated, transposed, capacity)
-    return buffers
+    up, down, starts = allocate_each(results, (out, down, starts), groups)
+    _describe_groups(groups, up, down, starts, hidden, intermediate, gated, transposed, capacity)
+    return up, down, starts
 
 
 def block_groups(offsets: Tensor, *, rows: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:

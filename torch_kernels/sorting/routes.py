@@ -39,7 +39,8 @@ def sort_routes(
         sorted_experts=sorted_experts,
     )
     buffers = allocate_each(results, (out, positions, offsets, sorted_experts), ids)
-    _sort_routes(ids, expert_map, *buffers[:3], sorted_experts, dropped_last, as_tokens, fill)
+    out, positions, offsets, *_ = buffers
+    _sort_routes(ids, expert_map, out, positions, offsets, sorted_experts, dropped_last, as_tokens, fill)
     return buffers
 
 
@@ -72,7 +73,10 @@ def align_routes(
         kept=kept,
     )
     buffers = allocate_each(results, (out, block_experts, used, kept), ids)
-    _align_routes(ids, expert_map, token_adapters, adapters, enabled, *buffers[:3], kept, experts, block_size)
+    out, block_experts, used, *_ = buffers
+    _align_routes(
+        ids, expert_map, token_adapters, adapters, enabled, out, block_experts, used, kept, experts, block_size
+    )
     return buffers
 
 
@@ -236,7 +240,7 @@ def _align_routes_kernel(
     route = program * steps * STEP + tl.arange(0, STEP)
     await_inputs(PDL)
 
-    row = ()
+    row: tl.tuple = ()
     if adapters is not None:
         row, entry = (adapter,), padded_range(LISTED)
         listed = tl.max((tl.load(at(adapters, (entry,)), entry < LISTED, -1) == adapter).to(tl.int32))
