@@ -8,7 +8,7 @@ from gemel.models.decoder import Params
 from gemel.models.layers import Experts, Mlp
 from gemel.models.runner import Cache
 
-from .families import activation, attention, moe, norm, rope
+from .families import attention, moe, norm, rope
 from .peer import Call
 from .row import PAGE_SIZE
 
@@ -65,12 +65,12 @@ class PeerStep:
 
     def _mlp(self, mlp: Mlp) -> Call:
         x = self._x
-        gate_up = x.new_empty(len(x), len(mlp.gate_up.weight))
-        activate = activation.vllm_gated_activation(gate_up)
+        gate_up, activated = (x.new_empty(len(x), len(mlp.gate_up.weight) // parts) for parts in (1, 2))
 
         def call() -> Tensor:
             torch.mm(x, mlp.gate_up.weight.T, out=gate_up)
-            return torch.mm(activate(), mlp.down.weight.T, out=x)
+            torch.ops._C.silu_and_mul(activated, gate_up)
+            return torch.mm(activated, mlp.down.weight.T, out=x)
 
         return call
 

@@ -9,7 +9,7 @@ import torch
 from ops.harness import numpy_array, torch_tensor
 
 from benchmarks import decode_step, peer
-from benchmarks.families import activation, attention, moe, norm, rope
+from benchmarks.families import attention, moe, norm, rope
 from gemel.interop import reference
 
 pytestmark = pytest.mark.no_gpu
@@ -42,6 +42,10 @@ def rope_and_cache(qkv, keys, values, positions, slots, table, q_weight, k_weigh
     return run("rope_and_cache", *arguments, into=(q, keys, values), q_weight=q_weight, k_weight=k_weight)
 
 
+def silu_and_mul(out, x):
+    out.copy_(run("gated_activation", x))
+
+
 def topk_softmax(weights, ids, sources, logits, renormalize, bias, is_padding):
     run("route", logits, into=(weights, ids), top_k=ids.shape[1], renormalize=renormalize)
 
@@ -53,12 +57,12 @@ def rehearsal(monkeypatch):
         (norm, "vllm_add_rms_norm"): lambda *tensors: run("add_rms_norm", *tensors, into=tensors[:2]),
         (rope, "vllm_rope_and_cache"): rope_and_cache,
         (attention, "vllm_paged_attention"): functools.partial(run, "paged_attention"),
-        (activation, "vllm_gated_activation"): functools.partial(run, "gated_activation"),
         (moe, "vllm_layer"): functools.partial(run, "fused_experts"),
     }
     for (family, name), call in calls.items():
         monkeypatch.setattr(family, name, functools.partial(functools.partial, call))
     monkeypatch.setattr(torch.ops._moe_C, "topk_softmax", topk_softmax, raising=False)
+    monkeypatch.setattr(torch.ops._C, "silu_and_mul", silu_and_mul, raising=False)
     monkeypatch.setattr(peer, "load", lambda folder: None)
     stand_ins = {
         "BATCHES": (1, 16),
