@@ -10,9 +10,10 @@ import typer
 
 from gemel.interop.preallocation import share_gpu_memory
 
-from . import decode_step, peer, report
+from . import decode_step, limits, peer, report
 from .families import ROWS
 from .race import CONTENDERS, race
+from .targets import SHARES_OF_LIMIT
 
 
 def main(
@@ -44,13 +45,15 @@ def main(
         print(row["name"], *(f"{name} {us:g} µs" for name, us in row["us"].items()), sep="  ", flush=True)
         results.add(row)
 
-    # The steps go first: JAX cannot forget its peak memory.
-    for step in decode_step.race_steps(chosen, with_peer=vllm is not None):
+    # The steps go first, while this process holds none of the card's memory.
+    for step in decode_step.race_steps(chosen, vllm):
         record(step)
     absent = (["vllm"] if vllm is None else []) + ([] if baselines else ["xla", "torch.compile"])
     for row in rows:
         times = race(row, [name for name in CONTENDERS if name not in absent])
-        record({key: getattr(row, key) for key in ("name", "family", "group", "bytes", "flops")} | {"us": times})
+        described = {key: getattr(row, key) for key in ("name", "family", "group", "bytes", "flops")}
+        limit = {"limit_us": round(limits.least_us(row), 2)} if row.group in SHARES_OF_LIMIT else {}
+        record(described | {"us": times} | limit)
     print(f"\n{report.summary(results)}\nWritten to {results.path}. `python -m benchmarks.report` updates the docs.")
 
 

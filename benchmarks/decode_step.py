@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import multiprocessing
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -97,17 +96,16 @@ MODELS = [
 NAMES = [model.row_name(batch) for model in MODELS for batch in BATCHES]
 
 
-def race_steps(chosen: Callable[[str], object], with_peer: bool) -> Iterator[dict[str, Any]]:
+def race_steps(chosen: Callable[[str], object], peer_folder: Path | None) -> Iterator[dict[str, Any]]:
     """A row for each chosen model and batch size. Raises if the cache moves, anything compiles, or the peer differs."""
-    folder = _peer_folder() if with_peer else None
     for model in MODELS:
         batches = [batch for batch in BATCHES if chosen(f"model: {model.row_name(batch)}")]
         if not batches:
             continue
-        measured = [_in_new_process(measure, model, backend, batches, folder) for backend in BACKENDS.values()]
+        measured = [_in_new_process(measure, model, backend, batches, peer_folder) for backend in BACKENDS.values()]
         for batch, *each in zip(batches, *measured, strict=True):
             us = {name: round(found.us, 1) for name, found in zip(BACKENDS, each, strict=True)}
-            if with_peer:  # The peer runs once on each backend's weights, and keeps its better time.
+            if peer_folder:  # The peer runs once on each backend's weights, and keeps its better time.
                 us["vllm"] = round(min(found.peer_us for found in each), 1)
             memory = {name: round(found.memory_ratio, 3) for name, found in zip(BACKENDS, each, strict=True)}
             row = {"name": model.row_name(batch), "family": "model", "group": model.group, "flops": 0}
@@ -264,12 +262,6 @@ def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     """JAX neither gives back its pool nor forgets its peak, so each model has the card to itself this way."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def _peer_folder() -> Path:
-    """Where this process found the peer."""
-    libraries = [path for path in torch.ops.loaded_libraries if Path(path).name in peer._LIBRARIES]
-    return Path(os.path.commonpath([*libraries, os.path.realpath(peer.triton_experts.__file__)]))
 
 
 def _bytes(tree: Any) -> int:

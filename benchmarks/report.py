@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
-from .targets import MAX_MEMORY_RATIO, TARGETS
+from .targets import MAX_MEMORY_RATIO, SHARES_OF_LIMIT, TARGETS
 
 type Record = dict[str, Any]
 
@@ -68,14 +69,12 @@ def summary(results: Results) -> str:
     def mean(group: str, backend: str, peer: str) -> str:
         if not (ratios := results.ratios(group, backend, peer)):
             return ""
-        ratio = statistics.geometric_mean(ratios)
-        return f"{ratio:.2f}" + (" (missed)" if peer == "vllm" and ratio < TARGETS.get(group, 0) else "")
+        return _marked(statistics.geometric_mean(ratios), TARGETS.get(group, 0) if peer == "vllm" else 0)
 
     pairs = [("pallas", "vllm"), ("triton", "vllm"), ("pallas", "xla"), ("triton", "torch.compile")]
-    groups = dict.fromkeys([*TARGETS, *(row["group"] for row in results.rows)])
     return _table(
         ["Rows", "Target", *(f"{_COLUMNS[ours]} against {_COLUMNS[peer]}" for ours, peer in pairs)],
-        ([group, f"{TARGETS.get(group, '')}", *(mean(group, *pair) for pair in pairs)] for group in groups),
+        ([group, f"{TARGETS.get(group, '')}", *(mean(group, *pair) for pair in pairs)] for group in _groups(results)),
     )
 
 
@@ -91,11 +90,29 @@ def details(results: Results) -> str:
     return _table(["Row", *_COLUMNS.values(), "Gemel's best"], map(cells, results.rows))
 
 
+def against_limits(results: Results) -> str:
+    """The expert layer as a share of what the card can do, and against the fastest of the other contenders."""
+
+    def figures(row: Record) -> list[float]:
+        best = min((us for name, us in row["us"].items() if name not in BACKENDS), default=math.nan)
+        return [mark / row["us"][backend] for mark in (row["limit_us"], best) for backend in BACKENDS]
+
+    lines = []
+    for group, share in SHARES_OF_LIMIT.items():
+        if rows := {row["name"]: figures(row) for row in results.rows if row["group"] == group}:
+            lines += [[name, *(f"{figure:.2f}" for figure in each)] for name, each in rows.items()]
+            means = map(statistics.geometric_mean, zip(*rows.values(), strict=True))
+            targets = [target for target in (share, TARGETS[group]) for _ in BACKENDS]
+            lines.append([f"**Mean**, against targets of {share} and {TARGETS[group]}", *map(_marked, means, targets)])
+    header = (f"{name}{what}" for what in ("'s share", " against the best other") for name in BACKENDS.values())
+    return _table(["Row", *header], lines)
+
+
 def memory(results: Results) -> str:
     """Peak memory during the decode steps."""
-    peaks = {name: ratio for row in results.rows for name, ratio in row.get("memory_ratio", {}).items()}
-    figures = " and ".join(f"{ratio:.3f} on {BACKENDS[name]}" for name, ratio in peaks.items())
-    return f"Peak device memory over weights plus cache is {figures}; the target is at most {MAX_MEMORY_RATIO}."
+    ratios = [row["memory_ratio"] for row in results.rows if "memory_ratio" in row]
+    figures = " and ".join(f"{max(each[name] for each in ratios):.3f} on {label}" for name, label in BACKENDS.items())
+    return f"Peak device memory over weights plus cache is at most {figures}; the target is {MAX_MEMORY_RATIO}."
 
 
 def page(results: Results) -> str:
@@ -109,6 +126,9 @@ def page(results: Results) -> str:
         "## Geometric means",
         summary(results),
         memory(results),
+        "## The expert layer",
+        "A share is of the bandwidth measured in the same run for decode, and of cuBLAS's dense rate for prefill.",
+        against_limits(results),
         "## Every row, in microseconds",
         details(results),
     ]
@@ -117,7 +137,7 @@ def page(results: Results) -> str:
 
 def chart(results: Results) -> Figure:
     """A bar for each group's mean ratio to vLLM, and a dot for each of its rows."""
-    groups = [group for group in TARGETS if all(results.ratios(group, backend) for backend in BACKENDS)]
+    groups = [group for group in _groups(results) if all(results.ratios(group, backend) for backend in BACKENDS)]
     figure = Figure(figsize=(8, 1.2 + 0.45 * len(groups)), dpi=120, layout="constrained")
     axes = figure.subplots()
     for shift, color, (backend, label) in zip((-0.19, 0.19), ("#3b6fb6", "#e08a2e"), BACKENDS.items(), strict=True):
@@ -129,7 +149,7 @@ def chart(results: Results) -> Figure:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.use_sticky_edges = False
-    axes.xaxis.set(major_locator=FixedLocator([0.5, 0.7, 1, 1.5, 2, 3, 4]), minor_locator=NullLocator())
+    axes.xaxis.set(major_locator=FixedLocator([0.5, 0.7, 1, 1.5, 2, 3, 5, 8]), minor_locator=NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set_yticks(range(len(groups)), groups)
     axes.invert_yaxis()
@@ -138,6 +158,15 @@ def chart(results: Results) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     return figure
+
+
+def _groups(results: Results) -> list[str]:
+    """Those with a target first."""
+    return list(dict.fromkeys([*TARGETS, *(row["group"] for row in results.rows)]))
+
+
+def _marked(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}" + (" (missed)" if ratio < target else "")
 
 
 def _microseconds(us: float | None) -> str:

@@ -8,10 +8,22 @@ TARGETS = {
     "qk_norm_rope": 1.0,
     "rope_and_cache": 1.0,
     "gated_activation": 1.0,
+    "activate": 1.0,
     "write_cache": 1.0,
     "paged decode": 0.9,
     "paged prefill": 0.6,
+    "route": 1.3,
+    "route, in groups": 1.3,
+    "align_routes": 1.3,
+    "permute": 1.3,
+    "unpermute": 1.3,
+    "experts, decode": 1.0,
+    "experts, prefill": 1.0,
     "decode step": 0.95,
+    "MoE decode step": 0.95,
 }
+# The least share of the card's measured bandwidth (decode) or of cuBLAS's dense rate (prefill). These groups' targets
+# above also hold against the best of vLLM and the frameworks' grouped products, row by row.
+SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65}
 # Peak device memory during generation, over weights plus cache.
 MAX_MEMORY_RATIO = 1.1

@@ -1,9 +1,11 @@
-"""Which of the two product kernels a call gets on a GPU, the same in both backends. `docs/kernels.md` has the reasons.
+"""How both backends schedule a product on a GPU. `docs/kernels.md` has the reasons.
 
 The vector kernel needs no tensor cores and no sorting, but reads a weight again for each route, or each few rows.
 """
 
 VECTOR_ROWS = 4
+# Neighbouring programs go down this many blocks before they move across, so that both operands are found in L2.
+BLOCKS_TOGETHER = 8
 
 
 def experts_by_vectors(tokens: int, top_k: int, experts: int) -> bool:
@@ -13,4 +15,10 @@ def experts_by_vectors(tokens: int, top_k: int, experts: int) -> bool:
 
 def dense_by_vectors(rows: int, outputs: int, float32: bool) -> bool:
     """Whether rereading the weight from L2 is cheaper than leaving most processors, or the tensor cores, idle."""
-    return rows <= VECTOR_ROWS or (rows <= 64 if float32 else rows * outputs <= 4096)
+    return rows <= VECTOR_ROWS or (rows <= 64 if float32 else rows * outputs <= 8192)
+
+
+def tiles_per_item(column_tiles: int, most: int, blocks: int, processors: int) -> int:
+    """How many of a block's tiles share one look-up of its routes: up to `most`, while processors get several items."""
+    most = min(most, blocks * column_tiles // (8 * processors))
+    return max((tiles for tiles in range(2, most + 1) if column_tiles % tiles == 0), default=1)

@@ -5,24 +5,41 @@ the update is in place. The target follows the device: Mosaic GPU, Pallas-Triton
 """
 
 from ..interop.preallocation import share_if_mixed
-from .activation import gated_activation
+from .activation import activate, gated_activation
 from .attention import paged_attention
 from .cache import write_cache
+from .matmul import grouped_matmul, skinny_matmul
+from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
+from .routing import route
+from .rows import combine_rows, gather_rows, scatter_rows
 from .sampling import sample
+from .sorting import align_batches, align_routes, describe_groups, sort_routes
 from .targets import current_target
 
 __all__ = [
+    "activate",
     "add_rms_norm",
+    "align_batches",
+    "align_routes",
     "apply_rope",
+    "combine_rows",
     "current_target",
+    "describe_groups",
+    "fused_experts",
     "gated_activation",
+    "gather_rows",
+    "grouped_matmul",
     "paged_attention",
     "qk_norm_rope",
     "rms_norm",
     "rope_and_cache",
+    "route",
     "sample",
+    "scatter_rows",
+    "skinny_matmul",
+    "sort_routes",
     "write_cache",
 ]
 

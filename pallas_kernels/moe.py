@@ -81,7 +81,7 @@ def _fused_experts(
         routed = vectors.project(target, down, vectors.Routing(ids, expert_map, terms=top_k))
     else:
         size = block_size(target, routes, up, down)
-        blocks = Blocks(*sorting.block_routes(target, ids, expert_map, experts=experts, block_size=size))
+        blocks = Blocks(size, *sorting.block_routes(target, ids, expert_map, experts=experts, block_size=size))
         results = project_blocks(target, down._replace(x=project_blocks(target, up, blocks)), blocks)
         routed = rows.sum_routes(
             target, results.reshape(tokens, top_k, hidden), ids, expert_map, routed_out, experts=experts

@@ -7,7 +7,7 @@ import pytest
 
 # Both frameworks, and every xdist worker, share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("cases", "ops.harness")
+pytest.register_assert_rewrite("cases", "ops.harness", "vllm_ops.harness")
 
 
 def has_gpu():

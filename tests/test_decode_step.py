@@ -71,7 +71,6 @@ def rehearsal(monkeypatch):
         "REPLY": 16,
         "MODELS": [DENSE, MOE],
         "BACKENDS": {"pallas": "jax"},
-        "_peer_folder": lambda: "peer",
         "_peak_bytes": lambda backend: 1,
         "_time_replays": lambda step: 1.0,
         "_in_new_process": lambda function, *arguments: function(*arguments),
@@ -83,7 +82,7 @@ def rehearsal(monkeypatch):
 @pytest.mark.parametrize("model", [DENSE, MOE], ids=lambda model: model.name)
 def test_a_chosen_row_is_raced_alone(model):
     name = model.row_name(16)
-    [row] = decode_step.race_steps(lambda text: text == f"model: {name}", with_peer=True)
+    [row] = decode_step.race_steps(lambda text: text == f"model: {name}", peer_folder="peer")
     assert (row["name"], row["group"], list(row["us"])) == (name, model.group, ["pallas", "vllm"])
 
 

@@ -1,7 +1,5 @@
 """The expert layer: two products, with the activation inside the first."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ..interop.contracts import moe as contracts
@@ -36,23 +34,29 @@ def fused_experts(
     out: Tensor | None = None,
 ) -> Tensor:
     """Sum the experts' results for float `[tokens, hidden]`, by routes `[tokens, top_k]`. Overwrites only `out`."""
-    optional: dict[str, Any] = {
-        "w1_bias": w1_bias,
-        "w2_bias": w2_bias,
-        "expert_map": expert_map,
-        "shared_w1": shared_w1,
-        "shared_w2": shared_w2,
-        "activation": activation,
-        "gate": gate,
-        "limit": limit,
-        "alpha": alpha,
-        "beta": beta,
-        "weight_on_input": weight_on_input,
-        "scale": scale,
-    }
-    [total] = contracts.fused_experts(x, w1, w2, weights, ids, **optional, out=out)
+    [total] = contracts.fused_experts(
+        x,
+        w1,
+        w2,
+        weights,
+        ids,
+        w1_bias=w1_bias,
+        w2_bias=w2_bias,
+        expert_map=expert_map,
+        shared_w1=shared_w1,
+        shared_w2=shared_w2,
+        activation=activation,
+        gate=gate,
+        limit=limit,
+        alpha=alpha,
+        beta=beta,
+        weight_on_input=weight_on_input,
+        scale=scale,
+        out=out,
+    )
     out = allocate(total, out, x)
-    _fused_experts(x, w1, w2, weights, ids, *optional.values(), out)
+    arrays = (x, w1, w2, weights, ids, w1_bias, w2_bias, expert_map, shared_w1, shared_w2)
+    _fused_experts(*arrays, activation, gate, limit, alpha, beta, bool(weight_on_input), scale, out)
     return out
 
 
@@ -90,7 +94,7 @@ def _fused_experts(
         vectors.project(up, vectors.Routing(ids, expert_map, terms=1))
         vectors.project(down, vectors.Routing(ids, expert_map, terms=top_k))
     else:
-        size = blocks.block_size(up, routes)
+        size = blocks.sorted_block_size(up)
         sorted_routes = blocks.Blocks(*block_routes(ids, expert_map, experts=experts, block_size=size))
         down = down._replace(out=x.new_empty(routes, hidden))
         blocks.project(up, size, sorted_routes)

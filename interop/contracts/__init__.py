@@ -7,13 +7,18 @@ backends raise, and describes the results.
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .activation import gated_activation
+from .activation import activate, gated_activation
 from .attention import paged_attention
 from .cache import write_cache
 from .checks import Results
+from .matmul import grouped_matmul, skinny_matmul
+from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
+from .routing import route
+from .rows import combine_rows, gather_rows, scatter_rows
 from .sampling import sample
+from .sorting import align_batches, align_routes, describe_groups, sort_routes
 
 CONTRACTS: dict[str, Callable[..., Results]] = {
     contract.__name__: contract
@@ -24,9 +29,21 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         qk_norm_rope,
         rope_and_cache,
         gated_activation,
+        activate,
         write_cache,
         paged_attention,
         sample,
+        route,
+        sort_routes,
+        align_routes,
+        align_batches,
+        describe_groups,
+        scatter_rows,
+        gather_rows,
+        combine_rows,
+        skinny_matmul,
+        grouped_matmul,
+        fused_experts,
     )
 }
 

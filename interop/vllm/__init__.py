@@ -1,24 +1,25 @@
 """vLLM's op names and schemas, mapped onto any backend that takes torch tensors. There is no arithmetic here."""
 
-from .activation import ActivationOps
-from .attention import AttentionOps
-from .cache import CacheOps
-from .norm import NormOps
-from .rope import RopeOps
+from . import activation, attention, cache, matmul, norm, rope, routing, sorting
 
 # Each Gemel op, with the vLLM names that run on it.
 REPLACES: dict[str, tuple[str, ...]] = {
-    "rms_norm": ("rms_norm",),
-    "add_rms_norm": ("fused_add_rms_norm",),
-    "apply_rope": ("rotary_embedding",),
-    "qk_norm_rope": ("fused_qk_norm_rope",),
-    "gated_activation": ("silu_and_mul",),
-    "write_cache": ("reshape_and_cache_flash",),
-    "paged_attention": ("unified_attention",),
+    op: names
+    for family in (norm, rope, activation, cache, attention, routing, sorting, matmul)
+    for op, names in family.REPLACES.items()
 }
 
 
-class VllmOps(NormOps, RopeOps, ActivationOps, CacheOps, AttentionOps):
+class VllmOps(
+    norm.NormOps,
+    rope.RopeOps,
+    activation.ActivationOps,
+    cache.CacheOps,
+    attention.AttentionOps,
+    routing.RoutingOps,
+    sorting.SortingOps,
+    matmul.MatmulOps,
+):
     """vLLM 0.35's ops, with its names, argument order, defaults and in-place writes.
 
     Example:

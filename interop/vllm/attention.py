@@ -5,6 +5,8 @@ from torch import Tensor
 from .cache import in_memory_order
 from .family import Family, refuse
 
+REPLACES = {"paged_attention": ("unified_attention",)}
+
 # vLLM's kernel splits long contexts with these. Ours chooses its own split and scratch.
 TUNING_ARGUMENTS = frozenset(
     {"seq_threshold_3D", "num_par_softmax_segments", "softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"}

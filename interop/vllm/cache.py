@@ -6,6 +6,8 @@ from ..contracts.cache import Layout
 from ..contracts.checks import FLOATS, INDICES, expect, expect_choice
 from .family import Family, refuse
 
+REPLACES = {"write_cache": ("reshape_and_cache_flash",)}
+
 PLAIN_DTYPES = ("auto", "float16", "bfloat16")
 QUANTIZED_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2", "nvfp4", "nvfp4_4over6")
 

@@ -4,6 +4,8 @@ from torch import Tensor
 
 from .family import Family
 
+REPLACES = {"rms_norm": ("rms_norm",), "add_rms_norm": ("fused_add_rms_norm",)}
+
 
 class NormOps(Family):
     def rms_norm(self, result: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> None:

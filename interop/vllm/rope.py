@@ -5,6 +5,8 @@ from torch import Tensor
 from ..contracts.checks import FLOATS, INDICES, expect, expect_count
 from .family import Family, merge_leading, split_heads
 
+REPLACES = {"apply_rope": ("rotary_embedding",), "qk_norm_rope": ("fused_qk_norm_rope",)}
+
 
 class RopeOps(Family):
     def rotary_embedding(

@@ -46,17 +46,14 @@ def project_blocks(target: Target, job: Projection, blocks: Blocks) -> Array:
 
 def project_dense(target: Target, job: Projection) -> Array:
     """Run a `job` that has one expert on every row."""
-    rows = len(job.x)
+    rows = job.x.shape[0]
     if target.is_gpu and dense_by_vectors(rows, job.weights.shape[1], job.weights.dtype == jnp.float32):
         return vectors.project(target, job, None)
-    size = block_size(target, rows, job)
-    count = -(-rows // size)
-    blocks = Blocks(jnp.arange(count * size), jnp.zeros(count, jnp.int32), jnp.full(1, count * size))
-    return project_blocks(target, job, blocks)
+    return project_blocks(target, job, Blocks(block_size(target, rows, job)))
 
 
 def _on_hopper(target: Target, job: Projection) -> bool:
-    return isinstance(target, MosaicGpu) and hopper.supports(job.x, job.weights, job.width)
+    return isinstance(target, MosaicGpu) and hopper.supports(job)
 
 
 def _skinny_matmul(
@@ -75,5 +72,7 @@ def _grouped_matmul(
     if len(x) == 0:
         return out
     job = Projection(x, weights, out, bias)
-    blocks = sorting.block_groups(target, offsets, rows=len(x), block_size=block_size(target, len(x), job))
-    return project_blocks(target, job, Blocks(*blocks))
+    size = block_size(target, len(x), job)
+    return project_blocks(
+        target, job, Blocks(size, *sorting.block_groups(target, offsets, rows=len(x), block_size=size))
+    )

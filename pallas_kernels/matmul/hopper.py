@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...interop.matmul_plan import tiles_per_item
 from ..targets import mosaic_rows
 from ..targets.base import Block, Listed, Ref, divide
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, swizzled
@@ -21,64 +23,62 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 
 
 class Tiling(NamedTuple):
-    """Launch settings.
-
-    Attributes:
-        outputs: the rows of weights in a tile, both parts of a gate together.
-        depth: the inputs in a stage.
-        tiles: how many adjacent tiles of a block make one item of work.
-        together: as `locate` takes it.
-        persistent: whether a program takes many items.
-    """
+    """Launch settings: the rows of weights in a tile (both parts of a gate), a stage's inputs, and an item's tiles."""
 
     outputs: int
     depth: int
     tiles: int
-    together: int
-    persistent: bool
 
 
-def supports(x: Array, weights: Array, width: int) -> bool:
+def supports(job: Projection) -> bool:
     """The copy engine moves 16-bit weights in tiles of 8 rows by 128 bytes."""
-    return x.dtype == weights.dtype and x.dtype.itemsize == 2 and x.shape[1] % 64 == 0 and width % 8 == 0
+    dtype = job.weights.dtype
+    return job.x.dtype == dtype and dtype.itemsize == 2 and job.inputs % 64 == 0 and job.width % 8 == 0
 
 
 def block_size(routes_per_expert: float) -> int:
     """64 routes for each consumer warpgroup."""
-    return WGMMA_ROWS if routes_per_expert <= 48 else 2 * WGMMA_ROWS
+    return WGMMA_ROWS if routes_per_expert <= 64 else 2 * WGMMA_ROWS
 
 
 def choose_tiling(job: Projection, blocks: Blocks, processors: int) -> Tiling:
     """The widest tile that leaves work for every processor. A narrow one goes deeper, to keep as much in flight."""
-    all_outputs = min(len(blocks.experts), len(job.weights) + job.out.shape[0] // blocks.size) * job.weights.shape[1]
-    outputs = 256 if blocks.size > WGMMA_ROWS else 128
-    while outputs > 16 * job.parts and (all_outputs < outputs * processors or outputs >= 2 * job.weights.shape[1]):
+    likely_blocks = min(blocks.most(job), len(job.weights) + job.out.shape[0] // blocks.size)
+    all_outputs, large = job.weights.shape[1], blocks.size > WGMMA_ROWS
+    outputs = 256 if large else 128
+    while outputs > 16 * job.parts and (
+        likely_blocks * all_outputs < outputs * processors or outputs >= 2 * all_outputs
+    ):
         outputs //= 2
-    deepest = 64 if blocks.size > WGMMA_ROWS else 128 if outputs > 64 else 256
-    depth = next(depth for depth in (256, 128, 64) if depth <= deepest and job.inputs % depth == 0)
-    return Tiling(outputs, depth, 1, 16, True)
+    depth = math.gcd(job.inputs, 64 if large else 128 if outputs > 32 else 256)
+    column_tiles = pl.cdiv(all_outputs, outputs)
+    most_tiles = min(3072 // job.inputs, 8) if large else 1
+    return Tiling(outputs, depth, tiles_per_item(column_tiles, most_tiles, likely_blocks, processors))
 
 
 def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
-    """Run `job` on a persistent grid, whose programs take turns at the blocks in use."""
+    """Run `job` with a producer warpgroup that fetches for one or two consumers."""
     tiling = choose_tiling(job, blocks, target.processors)
     rows, depth, columns = blocks.size, tiling.depth, tiling.outputs // job.parts
     consumers, column_tiles, steps = rows // WGMMA_ROWS, pl.cdiv(job.width, columns), job.inputs // depth
     across = column_tiles // tiling.tiles
-    programs = min(target.processors if tiling.persistent else 2**31, len(blocks.experts) * across)
+    # Bound by memory, programs stay and take turns at the items, so that loads never pause. Bound by the tensor cores,
+    # each takes one item: turn by turn they would drift apart, and stop sharing what is in L2.
+    programs = min(blocks.most(job) * across, target.processors) if consumers == 1 else blocks.most(job) * across
     stages = min(_SHARED_BYTES // (2 * depth * (rows + tiling.outputs)), _MAX_STAGES)
 
     def blocks_kernel(p: MosaicProgram, routes: Ref, experts: Ref, used: Ref, x: Ref, weights: Ref, *refs: Ref) -> None:
         bias, factors, addend, out = refs
-        blocks_used = divide(used[0], rows)
+        blocks_used = blocks.most(job) if used is None else divide(used[0], rows)
 
         def each_tile(prepare: Callable[[Listed, Array], Callable[[Array, Array], None]]) -> None:
             """Call `prepare(routes, expert)` for each item, and its result with each tile's first step and place."""
 
             @pl.loop(0, divide(blocks_used * across - p.ids[0] + programs - 1, programs))
             def _(turn: Array) -> None:
-                block, place = locate(p.ids[0] + turn * programs, blocks_used, across, tiling.together)
-                visit = prepare(Listed(routes, block * rows, rows, job.out.shape[0]), experts[block])
+                block, place = locate(p.ids[0] + turn * programs, blocks_used, across)
+                expert = jnp.int32(0) if experts is None else experts[block]
+                visit = prepare(Listed(routes, block * rows, rows, job.out.shape[0]), expert)
 
                 @pl.loop(0, tiling.tiles)
                 def _(tile: Array) -> None:
@@ -124,7 +124,7 @@ def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
                 release(before + steps - 1)
                 return sums
 
-            def pass_over(before: Array, _: Array) -> None:
+            def pass_over(before: Array, column_tile: Array) -> None:
                 @pl.loop(0, steps)
                 def _(step: Array) -> None:
                     plgpu.barrier_wait(arrived.at[lax.rem(before + step, stages)])
@@ -151,7 +151,7 @@ def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
                 if consumers == 1:
                     return compute
                 # An expert's last block is often half padding, which then leaves the tensor cores alone.
-                _, has_rows = listed.row(listed.table[listed.first])
+                _, has_rows = listed.row(listed.entry(0))
                 return functools.partial(lax.cond, has_rows, compute, pass_over)
 
             @pl.when(role < consumers)
@@ -182,7 +182,7 @@ def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
         blocks_kernel,
         grid=(programs,),
         tile=None,
-        scalars=blocks,
+        scalars=[blocks.routes, blocks.experts, blocks.used],
         inputs=[None if array is None else Block(array) for array in inputs],
         outputs=[Block(job.out)],
     )

@@ -22,12 +22,12 @@ def project(target: Target, job: Projection, blocks: Blocks) -> Array:
     column_tiles, steps = pl.cdiv(job.width, columns), pl.cdiv(job.inputs, depth)
 
     def where(item: Scalar, experts: Ref) -> tuple[Array, Array, Scalar]:
-        block, column_tile = locate(item, len(blocks.experts), column_tiles, together=16)
-        return block, experts[block], column_tile if column_tiles > 1 else 0
+        block, column_tile = locate(item, blocks.most(job), column_tiles)
+        return block, jnp.int32(0) if experts is None else experts[block], column_tile if column_tiles > 1 else 0
 
-    def place_weights(item: Scalar, _: Ref, experts: Ref) -> tuple[Scalar, ...]:
+    def place_weights(item: Scalar, _: Ref = None, experts: Ref = None) -> tuple[Scalar, ...]:
         _, expert, column_tile = where(item, experts)
-        return jnp.maximum(expert, 0), 0, column_tile, 0
+        return jnp.maximum(expert, 0), column_tile, 0
 
     def place_bias(item: Scalar, *scalars: Ref) -> tuple[Scalar, ...]:
         return place_weights(item, *scalars)[0], 0, 0, 0
@@ -63,12 +63,15 @@ def project(target: Target, job: Projection, blocks: Blocks) -> Array:
     weights, bias = job.in_parts(job.weights), job.bias_rows()
     [out] = target.launch(
         blocks_kernel,
-        grid=(len(blocks.experts) * column_tiles,),
+        grid=(blocks.most(job) * column_tiles,),
         tile=None,
         scalars=[blocks.routes, blocks.experts],
         inputs=[
             Block(job.x),
-            Block(weights, (None, weights.shape[1], columns, weights.shape[3]), place_weights),
+            # Experts and parts share an axis: on a CPU, XLA would copy the weights to lay out an axis of 1.
+            Block(
+                weights.reshape(-1, *weights.shape[2:]), (weights.shape[1], columns, weights.shape[3]), place_weights
+            ),
             None if bias is None else Block(bias, (None, *bias.shape[1:]), place_bias),
             None if job.factors is None else Block(job.factors.reshape(-1, 1)),
             None if job.addend is None else Block(job.addend),

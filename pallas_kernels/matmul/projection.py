@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts.activation import Formula
+from ...interop.matmul_plan import BLOCKS_TOGETHER
 from ..activation import activated
 from ..targets.base import Buffer, Program, Ref, Scalar, divide
 
@@ -86,23 +87,23 @@ class Projection(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Routes in blocks that each have one expert, as `align_routes` gives them."""
+    """Routes in blocks of `size` that each have one expert, as `align_routes` gives them.
 
-    routes: Array
-    experts: Array
-    used: Array
-
-    @property
-    def size(self) -> int:
-        """The routes in a block, padding included."""
-        return len(self.routes) // max(len(self.experts), 1)
-
-
-def locate(item: Scalar, blocks: Scalar, across: int, together: int) -> tuple[Array, Array]:
-    """An item's block, and its place among that block's `across` items.
-
-    Neighbouring items go down `together` blocks before they move across, so that both operands are found in L2.
+    Without the arrays, the routes are the rows in order, and there is one expert.
     """
-    first = divide(item, together * across) * together
-    height, rest = jnp.minimum(blocks - first, together), item - first * across
+
+    size: int
+    routes: Array | None = None
+    experts: Array | None = None
+    used: Array | None = None
+
+    def most(self, job: Projection) -> int:
+        """How many blocks there is room for."""
+        return pl.cdiv(job.out.shape[0], self.size) if self.experts is None else len(self.experts)
+
+
+def locate(item: Scalar, blocks: Scalar, across: int) -> tuple[Array, Array]:
+    """An item of work's block, and its place among that block's `across` items."""
+    first = divide(item, BLOCKS_TOGETHER * across) * BLOCKS_TOGETHER
+    height, rest = jnp.minimum(blocks - first, BLOCKS_TOGETHER), item - first * across
     return first + lax.rem(rest, height), divide(rest, height)

@@ -14,15 +14,9 @@ from ...interop.matmul_plan import VECTOR_ROWS
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, spread
 from .projection import Projection
 
-# A warp's 32 threads load 8 elements each.
-_WARPS, _DEPTH = 4, 256
-
-
-class Tiling(NamedTuple):
-    """Launch settings: a program's columns of the result, and the loads of weights that a thread has in flight."""
-
-    columns: int = _WARPS
-    loads: int = 8
+# Each of four warps takes a column of the result, and its 32 threads load 8 inputs each.
+_COLUMNS, _DEPTH = 4, 256
+_LOADS_IN_FLIGHT = 8
 
 
 class Routing(NamedTuple):
@@ -33,24 +27,18 @@ class Routing(NamedTuple):
     terms: int
 
 
-def choose_tiling(job: Projection, routing: Routing | None) -> Tiling:
-    """One row of each part for a warp."""
-    return Tiling()
-
-
 def project(target: Target, job: Projection, routing: Routing | None) -> Array:
     """Run `job`. Without `routing`, every row has the one expert, and a program's few rows share its loads."""
-    columns, loads = choose_tiling(job, routing)
-    (rows, width), experts, shape = job.out.shape, len(job.weights), (columns, _DEPTH)
-    column_tiles, terms = pl.cdiv(width, columns), routing.terms if routing else 1
+    (rows, width), experts, shape = job.out.shape, len(job.weights), (_COLUMNS, _DEPTH)
+    column_tiles, terms = pl.cdiv(width, _COLUMNS), routing.terms if routing else 1
     together = 1 if routing else max(min(rows, VECTOR_ROWS), 1)
-    unroll = max(loads // (terms * job.parts * columns // _WARPS), 1)
+    unroll = max(_LOADS_IN_FLIGHT // (terms * job.parts), 1)
 
     def vectors_kernel(p: Program, *refs: Ref) -> None:
         ids, expert_map, factors, x, weights, bias, addend, out = refs
         first_row = divide(p.ids[0], column_tiles) * together
         column_tile = lax.rem(jnp.int32(p.ids[0]), column_tiles)
-        in_tile = pl.ds(column_tile * columns, columns)
+        in_tile = pl.ds(column_tile * _COLUMNS, _COLUMNS)
         # A row past the end repeats the last, and is not stored.
         routes = [jnp.minimum(first_row + row, rows - 1) * terms + t for row in range(together) for t in range(terms)]
         chosen = [_expert(ids, expert_map, route, experts) if routing else (0, True) for route in routes]
@@ -58,7 +46,7 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
         def own_rows(array: Ref, expert: Scalar, present: Array | bool) -> list[Ref]:
             # Routes to no expert all read the same few rows, which stay cached. That is cheaper than a mask.
             first = column_tile if present is True else jnp.where(present, column_tile, 0)
-            return [job.part(array.at[expert], part).at[pl.ds(first * columns, columns)] for part in range(job.parts)]
+            return [job.part(array.at[expert], part).at[pl.ds(first * _COLUMNS, _COLUMNS)] for part in range(job.parts)]
 
         def accumulate(step: Scalar, sums: list[list[Array]]) -> list[list[Array]]:
             def load(ref: Ref) -> Array:

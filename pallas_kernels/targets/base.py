@@ -68,6 +68,7 @@ class Listed(NamedTuple):
     """`count` rows, named by a scalar ref's entries from `first` on. Entry `e` names row `e // divisor`.
 
     An entry outside `[0, limit)` names nothing. Nor does one past the ref's end, which needs `overhangs`.
+    Without a ref, each entry is its own place.
     """
 
     table: Ref
@@ -81,6 +82,10 @@ class Listed(NamedTuple):
     def length(self) -> Scalar:
         """How many of the entries exist."""
         return jnp.minimum(self.count, self.table.shape[0] - self.first) if self.overhangs else self.count
+
+    def entry(self, place: Scalar) -> Array:
+        """One entry, counted from `first`."""
+        return jnp.int32(self.first + place) if self.table is None else self.table[self.first + place]
 
     def row(self, entry: Array) -> tuple[Array, Array]:
         """The row that an entry names, and whether it names one."""

@@ -181,6 +181,9 @@ class Blocked(Target):
 
     def _run(self, launch: Launch) -> Sequence[Any]:
         program = InterpretedProgram if self.interpret is True else TpuProgram
+        # The interpreter writes each input block back, for which XLA copies its whole array. A view avoids that.
+        viewed = [self.interpret is True and _divides(block) for block in launch.inputs]
+        inputs = [Block(block.array) if view else block for block, view in zip(launch.inputs, viewed, strict=True)]
 
         def kernel(operands: list[Ref], old: list[Ref], results: list[Ref]) -> None:
             p = program([pl.program_id(axis) for axis in range(len(launch.grid))])
@@ -190,7 +193,12 @@ class Blocked(Target):
                     pl.when(sum(p.ids) == 0)(functools.partial(p._copy, contents, results[i]))
                 elif launch.outputs[i].shape is not None:
                     results[i][...] = contents[...]
-            launch.body(p, *operands, *results)
+            scalars, refs = operands[: len(launch.scalars)], operands[len(launch.scalars) :]
+            blocks = [
+                _view(ref, block, *p.ids, *scalars) if view else ref
+                for ref, block, view in zip(refs, launch.inputs, viewed, strict=True)
+            ]
+            launch.body(p, *scalars, *blocks, *results)
 
         out_specs = [_spec(block) for block in launch.outputs]
         old_specs = out_specs + [pl.BlockSpec(memory_space=pl.ANY)] * len(launch.scalar_outputs)
@@ -201,7 +209,7 @@ class Blocked(Target):
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=len(launch.scalars),
                 grid=launch.grid,
-                in_specs=[*map(_spec, launch.inputs), *(old_specs[i] for i in launch.updated)],
+                in_specs=[*map(_spec, inputs), *(old_specs[i] for i in launch.updated)],
                 out_specs=out_specs + [pl.BlockSpec(memory_space=pltpu.SMEM)] * len(launch.scalar_outputs),
             ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=[order] * len(launch.grid)),
@@ -211,6 +219,19 @@ class Blocked(Target):
 
 def _spec(block: Block) -> pl.BlockSpec:
     return pl.BlockSpec(memory_space=pl.ANY) if block.shape is None else pl.BlockSpec(block.shape, block.place)
+
+
+def _divides(block: Block) -> bool:
+    """Whether the array is cut into blocks, none of which overhangs it."""
+    if block.shape is None:
+        return False
+    return all(length % (size or 1) == 0 for length, size in zip(block.array.shape, block.shape, strict=True))
+
+
+def _view(ref: Ref, block: Block, *arguments: Any) -> Ref:
+    assert block.shape and block.place
+    places = zip(block.place(*arguments), block.shape, strict=True)
+    return ref.at[tuple(place if size is None else pl.ds(place * size, size) for place, size in places)]
 
 
 def _each_group(first: Scalar, end: Scalar, rows: int, group: int, copy: Callable[[Array, Array], None]) -> None:
@@ -226,7 +247,7 @@ def _each_listed(rows: Listed, copy: Callable[[Any, Any], None]) -> None:
 
     @pl.loop(0, rows.length)
     def _(near: Array) -> None:
-        far, named = rows.row(rows.table[rows.first + near])
+        far, named = rows.row(rows.entry(near))
         pl.when(named)(lambda: copy(pl.ds(far, 1), pl.ds(near, 1)))
 
 

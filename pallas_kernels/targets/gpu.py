@@ -149,7 +149,9 @@ class GpuProgram(Program):
         """Where the listed rows of a view lie."""
         place = iota(tile, 0)
         in_list = place < rows.length if rows.overhangs or rows.count < tile[0] else None
-        [entry] = self.gather(Access(rows.table, (tile[0], tile[1]), (rows.first + place,), in_list, run=1, ways=1))
+        entry = rows.first + place
+        if rows.table is not None:
+            [entry] = self.gather(Access(rows.table, (tile[0], tile[1]), (entry,), in_list, run=1, ways=1))
         row, named = rows.row(entry)
         return _access(view, tile, (row,), [named if in_list is None else named & in_list], width)
 

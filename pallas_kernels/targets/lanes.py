@@ -28,7 +28,7 @@ def reduce_lanes(p: Program, kind: Reduction, tile: Array, span: int | None = No
     if span == 1:
         return tile
     if isinstance(p, MosaicProgram) and span <= _WARP:
-        return _reduce_in_warp(p._layout, kind, tile, span)
+        return _reduce_in_warp(p.layout, kind, tile, span)
     if span == lanes:
         return spread(getattr(jnp, kind)(tile, 1), tile)
     runs = tile.reshape(rows, lanes // span, span)

@@ -25,40 +25,40 @@ class MosaicProgram(GpuProgram):
 
     def __init__(self, ids: Sequence[Scalar], tile: tuple[int, int] | None, vector: int = 8) -> None:
         self.ids = ids
-        self._layout: Any
-        self._layout, self._unit = (plgpu.Layout.WGMMA, (64, 16)) if tile is None else _coalesced_layout(*tile, vector)
+        self.layout: Any
+        self.layout, self._unit = (plgpu.Layout.WGMMA, (64, 16)) if tile is None else _coalesced_layout(*tile, vector)
 
     def padded(self, shape: Sequence[int]) -> tuple[int, int]:
         rows, columns = (pl.cdiv(size, unit) * unit for size, unit in zip(shape, self._unit, strict=True))
         return rows, columns
 
     def gather(self, access: Access) -> Sequence[Array]:
-        return mosaic_memory.gather(access, self._layout)
+        return mosaic_memory.gather(access, self.layout)
 
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
-        mosaic_memory.scatter(access, self._layout, tiles)
+        mosaic_memory.scatter(access, self.layout, tiles)
 
     def reduce(self, kind: Literal["sum", "max", "min"], tile: Array) -> Array:
         # Pallas would flatten the tile first, which its layout does not allow.
         scalar = plgpu.ShapeDtypeStruct((), tile.dtype, layout=plgpu.Layout.WG_SPLAT(()))
 
-        @plgpu.inline_mgpu(arg_types=(self._layout, plgpu.RefType()), return_type=scalar)
+        @plgpu.inline_mgpu(arg_types=(self.layout, plgpu.RefType()), return_type=scalar)
         def across_warps(_: Any, tile: mgpu.FragmentedArray, scratch: Any) -> mgpu.FragmentedArray:
             return tile.reduce("add" if kind == "sum" else kind, (0, 1), scratch)
 
         return pl.run_scoped(lambda scratch: across_warps(tile, scratch), plgpu.SMEM((_THREADS // _LANES,), tile.dtype))
 
     def histogram(self, keys: Array, bins: int) -> Array:
-        return mosaic_lists.histogram(self._layout, keys, bins)
+        return mosaic_lists.histogram(self.layout, keys, bins)
 
     def prefix_sum(self, values: Array) -> Array:
-        return mosaic_lists.prefix_sum(self._layout, values)
+        return mosaic_lists.prefix_sum(self.layout, values)
 
     def take(self, table: Array, index: Array) -> Array:
-        return mosaic_lists.take(self._layout, table, index)
+        return mosaic_lists.take(self.layout, table, index)
 
     def rank(self, keys: Array, bins: int) -> Array:
-        return mosaic_lists.rank(self._layout, keys, bins)
+        return mosaic_lists.rank(self.layout, keys, bins)
 
     def dot(self, a: Array, b: Array, *, transpose_b: bool = False) -> Array:
         a_terms, b_terms = _tensor_core_terms(a), _tensor_core_terms(b)

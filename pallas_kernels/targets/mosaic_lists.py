@@ -1,4 +1,3 @@
-# mypy: allow-any-generics, allow-untyped-decorators
 """Counting and looking up within a warpgroup, through shared memory.
 
 Thread `t` holds entries `t`, `128 + t`, ... of a list, one in each register. Every function ends on a barrier, since

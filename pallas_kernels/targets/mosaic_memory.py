@@ -20,7 +20,7 @@ from .gpu import Access
 
 def gather(access: Access, layout: Any) -> Sequence[Array]:
     """Load the tiles of `access` in `layout`."""
-    where, where_types = _operands(access, layout)
+    where, where_types = operands_of(access, layout)
     tile_type = plgpu.ShapeDtypeStruct(access.shape, access.ref.dtype, layout=layout)
     fragments = layout.to_mgpu()
 
@@ -30,11 +30,11 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
         registers = np.empty((access.ways, *fragments.registers_shape(access.shape)), dtype=object)
         for place in np.ndindex(registers.shape[1:]):
             elements = []
-            for offset, valid, run in _runs(access, fragments, ref, where, place):
+            for offset, valid, run in runs_of(access, fragments, ref, where, place):
                 run_type = ir.VectorType.get((run,), element)
                 # A masked run reads element 0 instead. With no branch, all of a thread's loads are in flight at once.
                 offset = offset if valid is None else arith.select(valid, offset, mgpu.c(0, offset.type))
-                loaded = llvm.load(run_type, _pointer(ref, offset), alignment=run * access.ref.dtype.itemsize)
+                loaded = llvm.load(run_type, pointer_to(ref, offset), alignment=run * access.ref.dtype.itemsize)
                 loaded = loaded if valid is None else arith.select(valid, loaded, mgpu.c(0, run_type))
                 elements += [lane_of(loaded, lane) for lane in range(run)]
             for way in range(access.ways):
@@ -47,19 +47,19 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
 
 def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
     """Store `tiles`, which are in `layout`. A constant must come as a scalar: Mosaic GPU fails on a tile of it."""
-    where, where_types = _operands(access, layout)
+    where, where_types = operands_of(access, layout)
     fragments = layout.to_mgpu()
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, _types(tiles, layout)))
     def store(_: Any, ref: ir.Value, where: Any, ways: list[mgpu.FragmentedArray]) -> None:
         for place in np.ndindex(fragments.registers_shape(access.shape)):
-            elements = (_element(way, place, lane) for lane in range(fragments.vector_length) for way in ways)
-            for offset, valid, run in _runs(access, fragments, ref, where, place):
+            elements = (element_of(way, place, lane) for lane in range(fragments.vector_length) for way in ways)
+            for offset, valid, run in runs_of(access, fragments, ref, where, place):
                 packed, size = vector_of([next(elements) for _ in range(run)]), run * access.ref.dtype.itemsize
                 if valid is None:
-                    llvm.store(packed, _pointer(ref, offset), alignment=size)
+                    llvm.store(packed, pointer_to(ref, offset), alignment=size)
                 else:
-                    _store_if(valid, _pointer(ref, offset), packed, size)
+                    _store_if(valid, pointer_to(ref, offset), packed, size)
 
     store(access.ref, where, list(tiles))
 
@@ -80,7 +80,8 @@ def _store_if(valid: ir.Value, pointer: ir.Value, packed: ir.Value, size: int) -
     )
 
 
-def _operands(access: Access, layout: Any) -> tuple[Any, Any]:
+def operands_of(access: Access, layout: Any) -> tuple[Any, Any]:
+    """The indices and mask of `access` as `inline_mgpu` takes them, and their types."""
     index = [jnp.int32(entry) for entry in access.indices]
     return (index, access.mask), (_types(index, layout), None if access.mask is None else layout)
 
@@ -89,7 +90,7 @@ def _types(values: Sequence[Array], layout: Any) -> list[Any]:
     return [layout if value.ndim else plgpu.Layout.WG_SPLAT(()) for value in values]
 
 
-def _runs(
+def runs_of(
     access: Access, fragments: Any, ref: ir.Value, where: Any, place: tuple[int, ...]
 ) -> Iterator[tuple[ir.Value, ir.Value | None, int]]:
     """The 64-bit offset, mask and length of each run in one register."""
@@ -102,11 +103,14 @@ def _runs(
         lane, way = divmod(first, access.ways)
         offset = mgpu.c(way, i64)
         for entry, stride in zip(index, strides, strict=True):
-            offset = arith.addi(offset, arith.muli(arith.extsi(i64, _element(entry, place, lane)), mgpu.c(stride, i64)))
-        yield offset, None if mask is None else _element(mask, place, lane), run
+            offset = arith.addi(
+                offset, arith.muli(arith.extsi(i64, element_of(entry, place, lane)), mgpu.c(stride, i64))
+            )
+        yield offset, None if mask is None else element_of(mask, place, lane), run
 
 
-def _element(value: Any, place: tuple[int, ...], lane: int) -> ir.Value:
+def element_of(value: Any, place: tuple[int, ...], lane: int) -> ir.Value:
+    """One element of a tile's register, or a scalar."""
     if isinstance(value, ir.Value):
         return value
     return lane_of(value.registers[place], lane) if value.shape else value.registers.item()
@@ -125,5 +129,6 @@ def vector_of(elements: list[ir.Value]) -> ir.Value:
     return packed
 
 
-def _pointer(ref: ir.Value, offset: ir.Value) -> ir.Value:
+def pointer_to(ref: ir.Value, offset: ir.Value) -> ir.Value:
+    """The address of an element."""
     return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [offset], ref.type.element_type)

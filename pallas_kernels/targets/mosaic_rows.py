@@ -31,11 +31,11 @@ def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, 
     """
     shape = (rows.count, depth)
     copier = MosaicProgram((), (rows.count, _SWIZZLE))
-    access, layout = copier.listed(source.at[:, :depth], rows, shape), copier._layout
+    access, layout = copier.listed(source.at[:, :depth], rows, shape), copier.layout
     row, column = iota(shape, 0), iota(shape, 1)
     tile = (row >> 3) * (depth // _SWIZZLE) + (column >> 6)
     swizzled_offset = (tile * 8 + (row & 7)) * _SWIZZLE + ((column & (_SWIZZLE - 1)) ^ ((row & 7) * _RUN))
-    where, where_types = mosaic_memory._operands(access, layout)
+    where, where_types = mosaic_memory.operands_of(access, layout)
     scalar = plgpu.Layout.WG_SPLAT(())
 
     def copy(first_column: Array, ring: Ref, barriers: Ref, slot: Array) -> None:
@@ -45,12 +45,12 @@ def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, 
         def start(_: Any, far: ir.Value, where: Any, far_shift: Any, near: ir.Value, nears: Any, shift: Any) -> None:
             far_shift = arith.extui(ir.IntegerType.get_signless(64), far_shift.registers.item())
             for place in np.ndindex(nears.registers.shape):
-                [(offset, valid, _)] = mosaic_memory._runs(access, nears.layout, far, where, place)
-                origin = mosaic_memory._pointer(far, arith.addi(offset, far_shift))
-                near_offset = arith.addi(mosaic_memory._element(nears, place, 0), shift.registers.item())
+                [(offset, valid, _)] = mosaic_memory.runs_of(access, nears.layout, far, where, place)
+                origin = mosaic_memory.pointer_to(far, arith.addi(offset, far_shift))
+                near_offset = arith.addi(mosaic_memory.element_of(nears, place, 0), shift.registers.item())
                 llvm.inline_asm(
                     ir.Type.parse("!llvm.void"),
-                    [valid, mosaic_memory._pointer(near, near_offset), _as_global(origin)],
+                    [valid, mosaic_memory.pointer_to(near, near_offset), _as_global(origin)],
                     "@$0 cp.async.cg.shared.global [$1], [$2], 16;",
                     "b,r,l",
                     has_side_effects=True,
@@ -77,13 +77,13 @@ def row_storer(out: View, rows: Listed, columns: int) -> Callable[[Array, Array]
     widened = out.dtype.itemsize == 2 and columns % (_QUAD * _RUN) == 0
     storer = MosaicProgram((), None)
     if widened:
-        storer._layout = plgpu.Layout.WGMMA_UPCAST_4X
+        storer.layout = plgpu.Layout.WGMMA_UPCAST_4X
     access = storer.listed(out.at[:, :columns], rows, (rows.count, columns))
 
     def store(first_column: Array, tile: Array) -> None:
         row, column = access.indices
         column += first_column
-        mask = access.mask & (column < out.shape[1]) if out.shape[1] % columns else access.mask
+        mask = (column < out.shape[1]) & access.mask if out.shape[1] % columns else access.mask
         tile = tile.astype(out.dtype)
         storer.scatter(access._replace(indices=(row, column), mask=mask), [_widen_runs(tile) if widened else tile])
 

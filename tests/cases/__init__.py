@@ -1,8 +1,8 @@
 """The case tables, one module per family. Each has the same four lists, whose rows `case.py` describes."""
 
-from . import activation, attention, cache, norm, rope, sampling
+from . import activation, attention, cache, matmul, moe, norm, rope, routing, rows, sampling, sorting
 
-FAMILIES = (norm, rope, activation, cache, attention, sampling)
+FAMILIES = (norm, rope, activation, cache, attention, sampling, routing, sorting, rows, matmul, moe)
 
 CASES = [case for family in FAMILIES for case in family.CASES]
 BAD_CALLS = [call for family in FAMILIES for call in family.BAD_CALLS]

@@ -37,7 +37,7 @@ def project_dense(job: Projection) -> None:
     if dense_by_vectors(rows, job.weights.shape[1], job.weights.dtype == torch.float32):
         vectors.project(job, None)
     else:
-        blocks.project(job, blocks.block_size(job, rows * 2 // 3), None)
+        blocks.project(job, blocks.block_size(job, rows), None)
 
 
 @torch_op("out")
@@ -52,5 +52,5 @@ def _skinny_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
 def _grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None, out: Tensor) -> None:
     job = Projection(x, weights, out, bias)
     if len(x):
-        size = blocks.block_size(job, len(x))
+        size = blocks.sorted_block_size(job)
         blocks.project(job, size, blocks.Blocks(*block_groups(offsets, rows=len(x), block_size=size)))

@@ -1,22 +1,15 @@
-"""`VllmOps` against recordings of vLLM, against its schemas, and against the reference at other shapes."""
+"""vLLM's norms, rotations, cache write and attention, beyond their recordings."""
 
-import inspect
-import re
-from pathlib import Path
-from unittest import mock
-
-import numpy as np
 import pytest
 import torch
 from ops.harness import TORCH_DEVICE, numpy_array
-from vectors import replay
 
-from gemel import pallas_kernels, torch_kernels
-from gemel.interop import for_torch, reference
-from gemel.interop.contracts import CONTRACTS
-from gemel.interop.vllm import REPLACES, VllmOps
+from gemel import torch_kernels
+from gemel.interop.vllm import VllmOps
 
-RECORDINGS = replay.cases(Path(__file__).parent / "vectors" / "core")
+from .harness import backend_calls, expect_refusal, expected, integers, normal, recorded_call, recordings
+
+RECORDINGS = recordings("core")
 
 # As vLLM 0.35 registers them.
 SCHEMAS = [
@@ -27,7 +20,6 @@ SCHEMAS = [
     "fused_qk_norm_rope(Tensor! qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,"
     " Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids,"
     " int forced_token_heads_per_warp=-1) -> ()",
-    "silu_and_mul(Tensor! result, Tensor input) -> ()",
     "reshape_and_cache_flash(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, Tensor slot_mapping,"
     " str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()",
     # A Python function in vLLM, here without its scratch and tuning arguments.
@@ -37,62 +29,6 @@ SCHEMAS = [
     " Tensor? output_scale=None, Tensor? qq_bias=None, Tensor? sinks=None, Tensor? mm_prefix_range=None,"
     " bool use_alibi_sqrt=False, int chunk_lookback=-1) -> ()",
 ]
-
-
-@pytest.fixture(params=["triton", "pallas"])
-def ops(request):
-    return VllmOps(torch_kernels if request.param == "triton" else for_torch(pallas_kernels))
-
-
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(TORCH_DEVICE)
-
-
-def integers(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=TORCH_DEVICE)
-
-
-def expected(op, *tensors, **options):
-    results = getattr(reference, op)(*(t if t is None else numpy_array(t) for t in tensors), **options)
-    results = results if isinstance(results, tuple) else (results,)
-    return [torch.from_numpy(np.array(result)).to(TORCH_DEVICE) for result in results if result is not None]
-
-
-def recorded_call(name):
-    """A recording's op and its arguments by name, on the CPU."""
-    call, before, _ = replay.load(next(path for path in RECORDINGS if path.stem == name))
-    arguments = dict(
-        zip(list(inspect.signature(getattr(VllmOps, call["op"])).parameters)[1:], call["args"], strict=False)
-    )
-    arguments |= call["kwargs"]
-    return call["op"], {key: replay.view(v, before) if isinstance(v, dict) else v for key, v in arguments.items()}
-
-
-def backend_calls(op, arguments):
-    backend = mock.Mock(spec=list(CONTRACTS))
-    getattr(VllmOps(backend), op)(**arguments)
-    return backend.method_calls
-
-
-@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
-def test_a_recording_replays(ops, path):
-    replay.check(ops, path, TORCH_DEVICE)
-
-
-@pytest.mark.parametrize("schema", [*map(torch._C.parse_schema, SCHEMAS)], ids=lambda schema: schema.name)
-def test_a_signature_is_vllms(schema):
-    parameters = inspect.signature(getattr(VllmOps(None), schema.name)).parameters.values()
-    assert [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == [
-        (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in schema.arguments
-    ]
-
-
-def test_replaces_lists_every_name_under_the_op_that_it_calls():
-    listed = {(op, name) for op, names in REPLACES.items() for name in names}
-    calls = [recorded_call(path.stem) for path in RECORDINGS]
-    assert {(op, name) for name, arguments in calls for op, _, _ in backend_calls(name, arguments)} == listed
-    methods = {name for name in dir(VllmOps) if not name.startswith("_")}
-    assert methods == {name for _, name in listed} == {schema.partition("(")[0] for schema in SCHEMAS}
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
@@ -116,12 +52,6 @@ def test_rms_norm_takes_a_weight_per_row_and_a_strided_result(ops):
     x, weight, result = normal(2, 3, 2, 48)[..., 8:40], normal(2, 32), normal(2, 2, 3, 32).transpose(1, 2)
     ops.rms_norm(result, x, weight, 0.1)
     torch.testing.assert_close([result], expected("rms_norm", x, weight, eps=0.1))
-
-
-def test_silu_and_mul_takes_any_number_of_axes(ops):
-    x, result = normal(2, 3, 1, 2, 24), normal(3, 2, 1, 2, 12).transpose(0, 1)
-    ops.silu_and_mul(result, x)
-    torch.testing.assert_close(result, torch.nn.functional.silu(x[..., :12]) * x[..., 12:])
 
 
 @pytest.mark.parametrize("tokens", [3, 2], ids=["dense batch", "padded batch"])
@@ -220,9 +150,4 @@ BAD_CALLS = [
 
 @pytest.mark.parametrize(("recording", "changes", "message"), BAD_CALLS, ids=[message for *_, message in BAD_CALLS])
 def test_a_bad_call_is_refused_before_anything_is_written(ops, recording, changes, message):
-    op, arguments = recorded_call(recording)
-    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
-        getattr(ops, op)(**arguments | changes)
-    for name, before in recorded_call(recording)[1].items():
-        if isinstance(before, torch.Tensor):
-            assert numpy_array(arguments[name]).tobytes() == numpy_array(before).tobytes()
+    expect_refusal(ops, recording, changes, message)

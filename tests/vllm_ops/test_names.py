@@ -1,0 +1,48 @@
+"""What holds for every vLLM name: its schema, its recordings, and its place in `REPLACES`."""
+
+import inspect
+
+import pytest
+import torch
+from ops.harness import TORCH_DEVICE
+from vectors import replay
+
+from gemel.interop.vllm import REPLACES, VllmOps
+
+from . import test_activation, test_core, test_matmul, test_routing, test_sorting
+from .harness import backend_calls, recorded_call, recordings
+
+FAMILIES = (test_core, test_activation, test_routing, test_sorting, test_matmul)
+SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in family.SCHEMAS]
+RECORDINGS = [path for family in FAMILIES for path in family.RECORDINGS]
+each_recording = pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+
+
+@each_recording
+def test_a_recording_replays(ops, path):
+    replay.check(ops, path, TORCH_DEVICE)
+
+
+def test_every_recording_of_a_name_is_replayed():
+    for folder in ("core", "routing", "elementwise"):
+        assert {path for path in recordings(folder) if hasattr(VllmOps, path.stem.partition(".")[0])} <= set(RECORDINGS)
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.name)
+def test_a_signature_is_vllms(schema):
+    parameters = inspect.signature(getattr(VllmOps(None), schema.name)).parameters.values()
+    assert [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == [
+        (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in schema.arguments
+    ]
+
+
+def test_every_name_has_a_schema_and_is_listed():
+    methods = {name for name in dir(VllmOps) if not name.startswith("_")}
+    assert methods == {name for names in REPLACES.values() for name in names} == {schema.name for schema in SCHEMAS}
+
+
+@each_recording
+def test_a_name_is_listed_under_the_ops_that_it_calls(path):
+    name, arguments = recorded_call(path.stem)
+    called = {op for op, _, _ in backend_calls(name, arguments)}
+    assert called and called <= {op for op, names in REPLACES.items() if name in names}
