@@ -83,7 +83,8 @@ def row_storer(out: View, rows: Listed, columns: int) -> Callable[[Array, Array]
     def store(first_column: Array, tile: Array) -> None:
         row, column = access.indices
         column += first_column
-        mask = (column < out.shape[1]) & access.mask if out.shape[1] % columns else access.mask
+        assert access.mask is not None
+        mask = access.mask & (column < out.shape[1]) if out.shape[1] % columns else access.mask
         tile = tile.astype(out.dtype)
         storer.scatter(access._replace(indices=(row, column), mask=mask), [_widen_runs(tile) if widened else tile])
 
