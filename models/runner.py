@@ -13,9 +13,9 @@ from .limits import Bucket
 
 type Sampled = tuple[list[int], list[float]]  # Each row's token and its logprob.
 
-# On a GPU, `skinny_matmul` takes the products that have no more rows and outputs than these.
-SKINNY_ROWS = 16
-SKINNY_OUTPUTS = 512
+# On a GPU, `skinny_matmul` takes a product that has at most this many rows, or this many elements in its result.
+SKINNY_ROWS = 2
+SKINNY_RESULTS = 8192
 
 
 class Cache(NamedTuple):
@@ -46,7 +46,7 @@ class ModelOps:
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""
-        if self.on_gpu and len(x) <= SKINNY_ROWS and len(weight) <= SKINNY_OUTPUTS:
+        if self.on_gpu and (len(x) <= SKINNY_ROWS or len(x) * len(weight) <= SKINNY_RESULTS):
             return self.kernels.skinny_matmul(x, weight, bias)
         return self.matmul(x, weight, bias)
 

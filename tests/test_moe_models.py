@@ -29,7 +29,7 @@ from tiny_models import (
 
 from gemel.interop import reference
 from gemel.models import LLM
-from gemel.models.runner import SKINNY_OUTPUTS, SKINNY_ROWS
+from gemel.models.runner import SKINNY_RESULTS, SKINNY_ROWS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS = {
@@ -132,9 +132,10 @@ def test_generation_matches_transformers_with_the_skinny_matmul(checkpoint, back
 @pytest.mark.parametrize(
     ("on_gpu", "rows", "outputs", "skinny"),
     [
-        (True, SKINNY_ROWS, SKINNY_OUTPUTS, True),
-        (True, SKINNY_ROWS + 1, SKINNY_OUTPUTS, False),
-        (True, SKINNY_ROWS, SKINNY_OUTPUTS + 1, False),
+        (True, SKINNY_ROWS, SKINNY_RESULTS, True),
+        (True, SKINNY_ROWS + 1, SKINNY_RESULTS, False),
+        (True, 64, SKINNY_RESULTS // 64, True),
+        (True, 64, SKINNY_RESULTS // 64 + 1, False),
         (False, 1, 1, False),
     ],
 )

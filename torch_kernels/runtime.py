@@ -137,12 +137,20 @@ def _gpu(index: int) -> Device:
 
 
 def _expect_one_device(arguments: dict[str, Any]) -> Tensor:
-    bases = ((name, value.base if isinstance(value, Strided) else value) for name, value in arguments.items())
-    (first_name, first), *others = ((name, base) for name, base in bases if isinstance(base, Tensor))
+    (first_name, first), *others = _tensors_in(arguments)
     for name, tensor in others:
         if tensor.device != first.device:
             raise ValueError(f"{name} must be on the device of {first_name}, {first.device}, got {tensor.device}")
     return first
+
+
+def _tensors_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, argument in arguments.items():
+        value = argument.base if isinstance(argument, Strided) else argument
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+            yield from _tensors_in(value._asdict())
 
 
 def _compile(kernel: JITFunction, capability: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:

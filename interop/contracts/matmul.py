@@ -32,13 +32,13 @@ def skinny_matmul(
 
 
 def grouped_matmul(
-    x: Array, weights: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+    x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
 ) -> Results:
-    """Multiply each group of rows by its own weight: `x[group] @ weights[g].T + bias[g]`.
+    """Multiply each group of rows by its own weight: `x[group] @ weight[g].T + bias[g]`.
 
     Args:
         x: float `[rows, inputs]`, sorted by group.
-        weights: `[groups, outputs, inputs]` in the dtype of `x`, with at most 1024 groups.
+        weight: `[groups, outputs, inputs]` in the dtype of `x`, with at most 1024 groups.
         offsets: int `[groups + 1]`, ascending, as `sort_routes` gives them. Group `g` is the rows from `offsets[g]` up
             to `offsets[g + 1]`, and may be empty. An offset outside the rows counts as their nearer end.
         bias: float `[groups, outputs]`.
@@ -48,7 +48,7 @@ def grouped_matmul(
         `[rows, outputs]` in the dtype of `x`, accumulated in float32 and rounded once.
     """
     rows, inputs = expect("x", x, ("rows", "inputs"), FLOATS)
-    groups, outputs, _ = expect_weights("weights", weights, ("groups", "outputs", inputs), dtype_name(x))
+    groups, outputs, _ = expect_weights("weight", weight, ("groups", "outputs", inputs), dtype_name(x))
     expect("offsets", offsets, (groups + 1,), INDICES)
     if bias is not None:
         expect("bias", bias, (groups, outputs), FLOATS)

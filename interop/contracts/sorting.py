@@ -26,9 +26,9 @@ def sort_routes(
     as_tokens: bool = False,
     fill: int | None = -1,
     out: Array | None = None,
-    positions: Array | None = None,
-    offsets: Array | None = None,
-    sorted_experts: Array | None = None,
+    out_positions: Array | None = None,
+    out_offsets: Array | None = None,
+    out_sorted_experts: Array | None = None,
 ) -> Results:
     """Sort routes by expert, with no padding. A route whose expert is outside `[0, experts)` is dropped.
 
@@ -41,12 +41,12 @@ def sort_routes(
         as_tokens: make `order` name each route's token.
         fill: what `order` holds from `offsets[experts]` on. None leaves that part of `out` as it is.
         out: a buffer for `order`.
-        positions: a buffer for `positions`.
-        offsets: a buffer for `offsets`.
-        sorted_experts: int32 `[tokens * top_k]`, overwritten with the expert at each position, then -1.
+        out_positions: a buffer for `positions`.
+        out_offsets: a buffer for `offsets`.
+        out_sorted_experts: int32 `[tokens * top_k]`, overwritten with the expert at each position, then -1.
 
     Returns:
-        `(order, positions, offsets)`, all int32, then `sorted_experts` if given. `order` `[tokens * top_k]` is the
+        `(order, positions, offsets)`, all int32, then `out_sorted_experts` if given. `order` `[tokens * top_k]` is the
         route at each position, and `positions` `[tokens, top_k]` the position of each route. `offsets` `[experts + 1]`
         is where each expert starts, then the number of routes kept.
     """
@@ -58,9 +58,9 @@ def sort_routes(
         raise ValueError(f"fill must be a Python int that fits int32, got {fill!r}")
     return (
         output(out, (routes,), "int32"),
-        _indices("positions", positions, (tokens, top_k)),
-        _indices("offsets", offsets, (experts + 1,)),
-        *([] if sorted_experts is None else [_indices("sorted_experts", sorted_experts, (routes,))]),
+        _indices("out_positions", out_positions, (tokens, top_k)),
+        _indices("out_offsets", out_offsets, (experts + 1,)),
+        *([] if out_sorted_experts is None else [_indices("out_sorted_experts", out_sorted_experts, (routes,))]),
     )
 
 
@@ -74,14 +74,14 @@ def align_routes(
     adapters: Array | None = None,
     enabled: Array | None = None,
     out: Array | None = None,
-    block_experts: Array | None = None,
-    used: Array | None = None,
-    kept: Array | None = None,
+    out_block_experts: Array | None = None,
+    out_used: Array | None = None,
+    out_kept: Array | None = None,
 ) -> Results:
     """Sort routes by expert, padding each expert's to whole blocks. A route outside `[0, experts)` is dropped.
 
-    With `token_adapters`, the tokens of each LoRA adapter are sorted apart. `out`, `block_experts` and `used` must then
-    be given, with a row (for `used`, an entry) for each adapter. Only the rows of active adapters are written.
+    With `token_adapters`, the tokens of each LoRA adapter are sorted apart. The first three buffers must then be
+    given, with a row (for `out_used`, an entry) for each adapter. Only the rows of active adapters are written.
 
     Args:
         ids: int `[tokens, top_k]`, the expert of each route.
@@ -92,12 +92,12 @@ def align_routes(
         adapters: int `[listed]`. An adapter is active if it is listed here and enabled.
         enabled: int, with an entry for each adapter at least: 0 if it is disabled.
         out: a buffer for `routes`. It may be longer than needed, and is padded to its end.
-        block_experts: a buffer for `block_experts`, likewise.
-        used: a buffer for `used`.
-        kept: int32 `[tokens, top_k]`, overwritten with each route's own number, or -1 if it is dropped.
+        out_block_experts: a buffer for `block_experts`, likewise.
+        out_used: a buffer for `used`.
+        out_kept: int32 `[tokens, top_k]`, overwritten with each route's own number, or -1 if it is dropped.
 
     Returns:
-        `(routes, block_experts, used)`, all int32, then `kept` if given. `routes` `[blocks * block_size]` is padded
+        `(routes, block_experts, used)`, all int32, then `out_kept` if given. `routes` `[blocks * block_size]` is padded
         with `tokens * top_k`. `block_experts` `[blocks]` is -1 for an unused block. `used` `[1]` is the length of the
         blocks in use. `blocks` is the most that any routing can fill: for `n` routes, the lesser of `n` and
         `(n + experts * (block_size - 1)) // block_size`.
@@ -109,15 +109,15 @@ def align_routes(
         expect("token_adapters", token_adapters, (tokens,), INDICES)
         expect("adapters", adapters, ("listed",), INDICES)
         rows = expect("out", out, ("adapters", "length"), ("int32",))[:1]
-        expect("block_experts", block_experts, (*rows, "blocks"), ("int32",))
-        expect("used", used, rows, ("int32",))
+        expect("out_block_experts", out_block_experts, (*rows, "blocks"), ("int32",))
+        expect("out_used", out_used, rows, ("int32",))
         if (flags := expect("enabled", enabled, ("adapters",), INDICES)) < rows:
             raise ValueError(f"enabled must have an entry for each of {rows[0]} adapters, got {flags[0]}")
-        if kept is not None:
-            raise ValueError("kept cannot be combined with token_adapters")
+        if out_kept is not None:
+            raise ValueError("out_kept cannot be combined with token_adapters")
     return (
-        *_blocks(most_blocks(tokens * top_k, experts, block_size), block_size, out, block_experts, used, rows),
-        *([] if kept is None else [_indices("kept", kept, (tokens, top_k))]),
+        *_blocks(most_blocks(tokens * top_k, experts, block_size), block_size, out, out_block_experts, out_used, rows),
+        *([] if out_kept is None else [_indices("out_kept", out_kept, (tokens, top_k))]),
     )
 
 
@@ -127,8 +127,8 @@ def align_batches(
     capacity: int,
     block_size: int,
     out: Array | None = None,
-    block_experts: Array | None = None,
-    used: Array | None = None,
+    out_block_experts: Array | None = None,
+    out_used: Array | None = None,
 ) -> Results:
     """As `align_routes`, for rows that already lie in a batch of `capacity` for each expert.
 
@@ -138,8 +138,8 @@ def align_batches(
         capacity: the rows in a batch.
         block_size: the rows in a block.
         out: a buffer for `rows`. It may be longer than needed, and is padded to its end.
-        block_experts: a buffer for `block_experts`, likewise.
-        used: a buffer for `used`.
+        out_block_experts: a buffer for `block_experts`, likewise.
+        out_used: a buffer for `used`.
 
     Returns:
         `(rows, block_experts, used)`, all int32. `rows` `[blocks * block_size]` is padded with `experts * capacity`.
@@ -150,20 +150,20 @@ def align_batches(
     _expect_experts("counts", experts)
     expect_count("capacity", capacity)
     _expect_positive("block_size", block_size)
-    return _blocks(experts * -(-capacity // block_size), block_size, out, block_experts, used)
+    return _blocks(experts * -(-capacity // block_size), block_size, out, out_block_experts, out_used)
 
 
 def describe_groups(
     groups: Array,
     *,
     hidden: int,
-    intermediate: int,
+    inner: int,
     gated: bool = True,
     transposed: bool = False,
     capacity: int | None = None,
     out: Array | None = None,
-    down: Array | None = None,
-    starts: Array | None = None,
+    out_down: Array | None = None,
+    out_starts: Array | None = None,
 ) -> Results:
     """Give the sizes of each expert's two matrix products, as CUTLASS's grouped GEMM reads them.
 
@@ -171,13 +171,13 @@ def describe_groups(
         groups: int `[experts + 1]`, the `offsets` of `sort_routes`. With `capacity`, int `[experts]`: the number of
             rows in each expert's batch. There are at most 1024 experts.
         hidden: the width of a token.
-        intermediate: the width of an expert's activation.
+        inner: the width of an expert's activation.
         gated: the first product is twice as wide as the activation.
         transposed: swap the first two sizes of each product.
         capacity: the rows in a batch.
         out: a buffer for `up`.
-        down: a buffer for `down`.
-        starts: a buffer for `starts`.
+        out_down: a buffer for `down`.
+        out_starts: a buffer for `starts`.
 
     Returns:
         `(up, down, starts)`, all int32. `up` and `down` are `[experts, 3]`: each product's rows, columns and depth.
@@ -188,15 +188,15 @@ def describe_groups(
     experts = entries - (capacity is None)
     _expect_experts("groups", experts)
     expect_count("hidden", hidden)
-    expect_count("intermediate", intermediate)
+    expect_count("inner", inner)
     expect_count("capacity", 0 if capacity is None else capacity)
     _expect_indexable("hidden", hidden)
-    _expect_indexable("intermediate", intermediate * (1 + gated))
+    _expect_indexable("inner", inner * (1 + gated))
     _expect_indexable("capacity", (capacity or 0) * experts)
     return (
         output(out, (experts, 3), "int32"),
-        _indices("down", down, (experts, 3)),
-        _indices("starts", starts, (entries,)),
+        _indices("out_down", out_down, (experts, 3)),
+        _indices("out_starts", out_starts, (entries,)),
     )
 
 
@@ -236,8 +236,8 @@ def _blocks(
     blocks: int,
     block_size: int,
     out: Array | None,
-    block_experts: Array | None,
-    used: Array | None,
+    out_block_experts: Array | None,
+    out_used: Array | None,
     rows: tuple[int, ...] = (),
 ) -> Results:
     def at_least(name: str, buffer: Array | None, length: int) -> Result:
@@ -249,6 +249,6 @@ def _blocks(
 
     return (
         at_least("out", out, _expect_indexable("block_size", blocks * block_size)),
-        at_least("block_experts", block_experts, blocks),
-        _indices("used", used, rows or (1,)),
+        at_least("out_block_experts", out_block_experts, blocks),
+        _indices("out_used", out_used, rows or (1,)),
     )

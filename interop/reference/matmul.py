@@ -17,15 +17,13 @@ def skinny_matmul(
 
 
 def grouped_matmul(
-    x: Array, weights: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+    x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
 ) -> Array:
     """See `contracts.matmul.grouped_matmul`."""
-    contract.grouped_matmul(x, weights, offsets, bias, out=out)
-    result = np.zeros((len(x), weights.shape[1]), x.dtype) if out is None else out.copy()
+    contract.grouped_matmul(x, weight, offsets, bias, out=out)
+    result = np.zeros((len(x), weight.shape[1]), x.dtype) if out is None else out.copy()
     for group, (start, end) in enumerate(itertools.pairwise(offsets.clip(0, len(x)))):
-        result[start:end] = rounded(
-            linear(x[start:end], weights[group], None if bias is None else bias[group]), x.dtype
-        )
+        result[start:end] = rounded(linear(x[start:end], weight[group], None if bias is None else bias[group]), x.dtype)
     return result
 
 

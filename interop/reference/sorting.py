@@ -18,9 +18,9 @@ def sort_routes(
     as_tokens: bool = False,
     fill: int | None = -1,
     out: Array | None = None,
-    positions: Array | None = None,
-    offsets: Array | None = None,
-    sorted_experts: Array | None = None,
+    out_positions: Array | None = None,
+    out_offsets: Array | None = None,
+    out_sorted_experts: Array | None = None,
 ) -> tuple[Array, ...]:
     """See `contracts.sorting.sort_routes`."""
     contract.sort_routes(
@@ -29,9 +29,9 @@ def sort_routes(
         expert_map=expert_map,
         fill=fill,
         out=out,
-        positions=positions,
-        offsets=offsets,
-        sorted_experts=sorted_experts,
+        out_positions=out_positions,
+        out_offsets=out_offsets,
+        out_sorted_experts=out_sorted_experts,
     )
     chosen = local_experts(ids, expert_map, experts).ravel()
     groups = [np.flatnonzero(chosen == expert) for expert in range(experts)]
@@ -46,7 +46,7 @@ def sort_routes(
     positions = np.full(ids.shape, ids.size, np.int32)
     positions.flat[placed] = np.arange(len(placed))
     offsets = np.cumsum([0, *map(len, groups)], dtype=np.int32)
-    if sorted_experts is None:
+    if out_sorted_experts is None:
         return order, positions, offsets
     return order, positions, offsets, _padded(chosen[kept], ids.size, -1)
 
@@ -61,9 +61,9 @@ def align_routes(
     adapters: Array | None = None,
     enabled: Array | None = None,
     out: Array | None = None,
-    block_experts: Array | None = None,
-    used: Array | None = None,
-    kept: Array | None = None,
+    out_block_experts: Array | None = None,
+    out_used: Array | None = None,
+    out_kept: Array | None = None,
 ) -> tuple[Array, ...]:
     """See `contracts.sorting.align_routes`."""
     results = contract.align_routes(
@@ -75,9 +75,9 @@ def align_routes(
         adapters=adapters,
         enabled=enabled,
         out=out,
-        block_experts=block_experts,
-        used=used,
-        kept=kept,
+        out_block_experts=out_block_experts,
+        out_used=out_used,
+        out_kept=out_kept,
     )
     chosen = local_experts(ids, expert_map, experts)
 
@@ -87,13 +87,13 @@ def align_routes(
 
     if token_adapters is None or adapters is None or enabled is None:
         own_numbers = np.where(chosen < 0, -1, np.arange(ids.size).reshape(ids.shape)).astype(np.int32)
-        return aligned(chosen) if kept is None else (*aligned(chosen), own_numbers)
-    out, block_experts, used = np.array(out), np.array(block_experts), np.array(used)
+        return aligned(chosen) if out_kept is None else (*aligned(chosen), own_numbers)
+    out, out_block_experts, out_used = np.array(out), np.array(out_block_experts), np.array(out_used)
     for adapter in range(len(out)):
         if adapter in adapters and enabled[adapter]:
             own = np.where(token_adapters[:, None] == adapter, chosen, -1)
-            out[adapter], block_experts[adapter], (used[adapter],) = aligned(own)
-    return out, block_experts, used
+            out[adapter], out_block_experts[adapter], (out_used[adapter],) = aligned(own)
+    return out, out_block_experts, out_used
 
 
 def align_batches(
@@ -102,12 +102,17 @@ def align_batches(
     capacity: int,
     block_size: int,
     out: Array | None = None,
-    block_experts: Array | None = None,
-    used: Array | None = None,
+    out_block_experts: Array | None = None,
+    out_used: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """See `contracts.sorting.align_batches`."""
     results = contract.align_batches(
-        counts, capacity=capacity, block_size=block_size, out=out, block_experts=block_experts, used=used
+        counts,
+        capacity=capacity,
+        block_size=block_size,
+        out=out,
+        out_block_experts=out_block_experts,
+        out_used=out_used,
     )
     groups = [expert * capacity + np.arange(count) for expert, count in enumerate(counts.clip(0, capacity))]
     return _in_blocks(groups, block_size, len(counts) * capacity, results)
@@ -117,24 +122,24 @@ def describe_groups(
     groups: Array,
     *,
     hidden: int,
-    intermediate: int,
+    inner: int,
     gated: bool = True,
     transposed: bool = False,
     capacity: int | None = None,
     out: Array | None = None,
-    down: Array | None = None,
-    starts: Array | None = None,
+    out_down: Array | None = None,
+    out_starts: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """See `contracts.sorting.describe_groups`."""
     contract.describe_groups(
         groups,
         hidden=hidden,
-        intermediate=intermediate,
+        inner=inner,
         gated=gated,
         capacity=capacity,
         out=out,
-        down=down,
-        starts=starts,
+        out_down=out_down,
+        out_starts=out_starts,
     )
     if capacity is None:
         counts = np.diff(groups)
@@ -145,7 +150,7 @@ def describe_groups(
     def sizes(columns: int, depth: int) -> Array:
         return np.array([(columns, rows, depth) if transposed else (rows, columns, depth) for rows in counts], np.int32)
 
-    return sizes(2 * intermediate if gated else intermediate, hidden), sizes(hidden, intermediate), starts
+    return sizes(2 * inner if gated else inner, hidden), sizes(hidden, inner), starts
 
 
 def local_experts(ids: Array, expert_map: Array | None, experts: int) -> Array:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..contracts.checks import dtype_name, expect, expect_choice
@@ -110,7 +111,7 @@ class ActivationOps(Family):
         }
         expect_choice("activation", activation, tuple(forms))
         gate, options = forms[activation]
-        self._activation(out, input, gate, counts=valid_token_counts, **options)
+        self._activation(out, input, gate, counts=torch.atleast_1d(valid_token_counts), **options)
 
     def _activation(self, out: Tensor, input: Tensor, gate: str | None, **options: Any) -> None:
         if input.ndim > MAX_AXES:

@@ -27,8 +27,8 @@ class MatmulOps(Family):
         return self._linear(("in_b", in_b), ("in_a", in_a), in_bias)
 
     def wvSplitKrc(self, in_a: Tensor, in_b: Tensor, in_bias: Tensor | None, CuCount: int) -> Tensor:
-        """Return `in_a @ in_b.T + in_bias`: in vLLM 0.35, the tokens come first here. The bias broadcasts."""
-        return self._linear(("in_a", in_a), ("in_b", in_b), in_bias)
+        """As `wvSplitK`. vLLM 0.35's ROCm build swapped the two matrices, and its earlier releases did not."""
+        return self.wvSplitK(in_a, in_b, in_bias, CuCount)
 
     def LLMM1(self, in_a: Tensor, in_b: Tensor, rows_per_block: int) -> Tensor:
         """Return `in_b @ in_a.T`: the weight comes first."""

@@ -57,7 +57,7 @@ class RoutingOps(Family):
         gating_output: Tensor,
         renormalize: bool,
         bias: Tensor | None,
-        is_padding: Tensor | None,
+        is_padding: Tensor | None = None,
     ) -> None:
         """Overwrite the first three, `[tokens, top_k]`, with the best experts by `softmax(gating_output) + bias`."""
         self._route_into(
@@ -79,8 +79,8 @@ class RoutingOps(Family):
         gating_output: Tensor,
         renormalize: bool,
         bias: Tensor | None,
-        routed_scaling_factor: float,
-        is_padding: Tensor | None,
+        routed_scaling_factor: float = 1.0,
+        is_padding: Tensor | None = None,
     ) -> None:
         """As `topk_softmax`, by `sigmoid(gating_output) + bias`."""
         self._route_into(
@@ -128,8 +128,8 @@ class RoutingOps(Family):
             bias=bias if tid2eid is None else None,
             scale=routed_scaling_factor,
             is_padding=is_padding,
-            input_ids=input_ids if images or tid2eid is not None else None,
-            expert_table=tid2eid,
+            input_ids=_signed(input_ids) if images or tid2eid is not None else None,
+            expert_table=_signed(tid2eid),
             **images,
         )
 
@@ -169,3 +169,7 @@ class RoutingOps(Family):
         chosen = self.backend.route(logits, top_k=shape[1], bias=bias, out=weights, out_ids=narrow, **options)[1]
         if narrow is None:
             ids.copy_(chosen)
+
+
+def _signed(ids: Tensor | None) -> Tensor | None:
+    return ids.view(torch.int32) if ids is not None and ids.dtype == torch.uint32 else ids

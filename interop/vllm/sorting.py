@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..contracts import rows, sorting
-from ..contracts.checks import INDICES, expect, expect_count
+from ..contracts.checks import INDICES, dtype_name, expect, expect_count
 from .family import Family
 
 _PERMUTES = ("moe_permute", "moe_permute_with_scratch")
@@ -49,9 +49,9 @@ class SortingOps(Family):
             block_size=block_size,
             expert_map=None if maybe_expert_map is None else maybe_expert_map[:num_experts],
             out=sorted_token_ids,
-            block_experts=experts_ids,
-            used=_leading("num_tokens_post_pad", num_tokens_post_pad, 1),
-            kept=None if scatter_idx is None else _leading("scatter_idx", scatter_idx, *ids.shape),
+            out_block_experts=experts_ids,
+            out_used=_leading("num_tokens_post_pad", num_tokens_post_pad, 1),
+            out_kept=None if scatter_idx is None else _leading("scatter_idx", scatter_idx, *ids.shape),
         )
 
     def batched_moe_align_block_size(
@@ -69,8 +69,8 @@ class SortingOps(Family):
             capacity=max_tokens_per_batch,
             block_size=block_size,
             out=sorted_token_ids,
-            block_experts=experts_ids,
-            used=_leading("num_tokens_post_pad", num_tokens_post_pad, 1),
+            out_block_experts=experts_ids,
+            out_used=_leading("num_tokens_post_pad", num_tokens_post_pad, 1),
         )
 
     def moe_lora_align_block_size(
@@ -100,8 +100,8 @@ class SortingOps(Family):
             adapters=lora_ids,
             enabled=adapter_enabled,
             out=_leading("sorted_token_ids", sorted_token_ids, max_loras, max_num_tokens_padded),
-            block_experts=_leading("experts_ids", experts_ids, max_loras, max_num_m_blocks),
-            used=_leading("num_tokens_post_pad", num_tokens_post_pad, max_loras),
+            out_block_experts=_leading("experts_ids", experts_ids, max_loras, max_num_m_blocks),
+            out_used=_leading("num_tokens_post_pad", num_tokens_post_pad, max_loras),
         )
 
     def moe_permute(
@@ -130,7 +130,7 @@ class SortingOps(Family):
         rows.scatter_rows(input, positions, permuted_input)
         if len(permuted_input) < ids.numel():
             raise ValueError(f"permuted_input must have room for {ids.numel()} rows, got {len(permuted_input)}")
-        offsets = self._sort(ids, expert_map, n_local_expert, expert_first_token_offset, positions, order)
+        offsets = self._sort(ids, expert_map, n_expert, n_local_expert, expert_first_token_offset, positions, order)
         self.backend.scatter_rows(input, positions, permuted_input, offsets=offsets)
         expert_first_token_offset[: len(offsets)] = offsets
 
@@ -173,7 +173,7 @@ class SortingOps(Family):
         """The offsets and places that `moe_permute` gives, with no row moved. The last four tensors are not used."""
         ids = _as_ids(topk_ids)
         positions = _leading("scatter_idx", scatter_idx, *ids.shape)
-        offsets = self._sort(ids, expert_map, n_local_expert, expert_first_token_offset, positions, None)
+        offsets = self._sort(ids, expert_map, n_expert, n_local_expert, expert_first_token_offset, positions, None)
         expert_first_token_offset[: len(offsets)] = offsets
 
     def moe_permute_sort_workspace_size(self, num_expanded_rows: int, n_expert: int) -> int:
@@ -203,6 +203,9 @@ class SortingOps(Family):
     def shuffle_rows(self, input_tensor: Tensor, dst2src_map: Tensor, output_tensor: Tensor) -> None:
         """Fill each row of `output_tensor` from the row that the map names, or with zeros if there is no such row."""
         indices = _leading("dst2src_map", dst2src_map, len(output_tensor))
+        expect("output_tensor", output_tensor, None, (dtype_name(input_tensor),))
+        if dtype_name(input_tensor) not in rows.COPYABLE:
+            input_tensor, output_tensor = input_tensor.view(torch.uint8), output_tensor.view(torch.uint8)
         self.backend.gather_rows(input_tensor, indices, out=output_tensor)
 
     def moe_sum(
@@ -237,23 +240,23 @@ class SortingOps(Family):
         routes, offsets = ids.numel(), _leading("expert_offsets", expert_offsets, num_experts + 1)
         products: dict[str, Any] = {
             "hidden": k,
-            "intermediate": n,
+            "inner": n,
             "gated": is_gated,
             "transposed": routes <= _MOST_TRANSPOSED_ROWS and blockscale_offsets is None,
             "out": _leading("problem_sizes1", problem_sizes1, num_experts, 3),
-            "down": _leading("problem_sizes2", problem_sizes2, num_experts, 3),
+            "out_down": _leading("problem_sizes2", problem_sizes2, num_experts, 3),
         }
         if blockscale_offsets is not None:
-            products["starts"] = _leading("blockscale_offsets", blockscale_offsets, num_experts + 1)
+            products["out_starts"] = _leading("blockscale_offsets", blockscale_offsets, num_experts + 1)
         sorting.describe_groups(offsets, **products)
         self.backend.sort_routes(
             ids,
             experts=num_experts,
             as_tokens=True,
             out=_leading("input_permutation", input_permutation, routes),
-            positions=_leading("output_permutation", output_permutation, *ids.shape),
-            offsets=offsets,
-            sorted_experts=None
+            out_positions=_leading("output_permutation", output_permutation, *ids.shape),
+            out_offsets=offsets,
+            out_sorted_experts=None
             if sorted_expert_ids is None
             else _leading("sorted_expert_ids", sorted_expert_ids, routes),
         )
@@ -273,10 +276,10 @@ class SortingOps(Family):
         self.backend.describe_groups(
             expert_first_token_offset,
             hidden=k,
-            intermediate=n,
+            inner=n,
             transposed=swap_ab,
             out=problem_sizes1,
-            down=problem_sizes2,
+            out_down=problem_sizes2,
         )
 
     def get_cutlass_batched_moe_mm_data(
@@ -294,18 +297,19 @@ class SortingOps(Family):
         self.backend.describe_groups(
             _leading("expert_num_tokens", expert_num_tokens, num_local_experts),
             hidden=k,
-            intermediate=n,
+            inner=n,
             transposed=num_local_experts * padded_m <= _MOST_TRANSPOSED_ROWS,
             capacity=padded_m,
             out=_leading("problem_sizes1", problem_sizes1, num_local_experts, 3),
-            down=_leading("problem_sizes2", problem_sizes2, num_local_experts, 3),
-            starts=_leading("expert_offsets", expert_offsets, num_local_experts),
+            out_down=_leading("problem_sizes2", problem_sizes2, num_local_experts, 3),
+            out_starts=_leading("expert_offsets", expert_offsets, num_local_experts),
         )
 
     def _sort(
         self,
         ids: Tensor,
         expert_map: Tensor | None,
+        all_experts: int,
         experts: int,
         wide_offsets: Tensor,
         positions: Tensor,
@@ -314,9 +318,13 @@ class SortingOps(Family):
         """Sort as `moe_permute` does. Returns the offsets, which the caller widens last, off the rows' path."""
         expect("expert_first_token_offset", wide_offsets, ("offsets",), ("int64",))
         _leading("expert_first_token_offset", wide_offsets, experts + 1)
+        if expert_map is None and experts < all_experts:
+            # The other experts' routes go last in order of id, as they do with a map.
+            expert_map = torch.arange(all_experts, dtype=torch.int32, device=ids.device)
+            expert_map[experts:] = -1
         options = {} if order is None else {"out": order, "fill": None}
         return self.backend.sort_routes(
-            ids, experts=experts, expert_map=expert_map, dropped_last=True, positions=positions, **options
+            ids, experts=experts, expert_map=expert_map, dropped_last=True, out_positions=positions, **options
         )[2]
 
 

@@ -22,11 +22,11 @@ def skinny_matmul(
 
 
 def grouped_matmul(
-    x: Array, weights: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+    x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
 ) -> Array:
     """Multiply float `[rows, inputs]`, cut at `offsets`, by `[groups, outputs, inputs]`. Overwrites only `out`."""
-    results = contracts.grouped_matmul(x, weights, offsets, bias, out=out)
-    return dispatch(_grouped_matmul, results, x, weights, offsets, bias, out)
+    results = contracts.grouped_matmul(x, weight, offsets, bias, out=out)
+    return dispatch(_grouped_matmul, results, x, weight, offsets, bias, out)
 
 
 def block_size(target: Target, routes: int, *jobs: Projection) -> int:
@@ -66,12 +66,12 @@ def _skinny_matmul(
 
 
 def _grouped_matmul(
-    target: Target, x: Array, weights: Array, offsets: Array, bias: Array | None, out: Array | None
+    target: Target, x: Array, weight: Array, offsets: Array, bias: Array | None, out: Array | None
 ) -> Array:
-    out = jnp.zeros((len(x), weights.shape[1]), x.dtype) if out is None else out
+    out = jnp.zeros((len(x), weight.shape[1]), x.dtype) if out is None else out
     if len(x) == 0:
         return out
-    job = Projection(x, weights, out, bias)
+    job = Projection(x, weight, out, bias)
     size = block_size(target, len(x), job)
     return project_blocks(
         target, job, Blocks(size, *sorting.block_groups(target, offsets, rows=len(x), block_size=size))

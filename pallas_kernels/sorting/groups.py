@@ -19,11 +19,11 @@ def align_batches(
     capacity: int,
     block_size: int,
     out: Array | None = None,
-    block_experts: Array | None = None,
-    used: Array | None = None,
+    out_block_experts: Array | None = None,
+    out_used: Array | None = None,
 ) -> tuple[Array, ...]:
     """List batches of int `counts` `[experts]` in blocks: int32 `(rows, block_experts, used)`, or the buffers given."""
-    buffers = {"out": out, "block_experts": block_experts, "used": used}
+    buffers = {"out": out, "out_block_experts": out_block_experts, "out_used": out_used}
     results = contracts.align_batches(counts, capacity=capacity, block_size=block_size, **buffers)
     return dispatch(_align_batches, results, counts, *buffers.values(), capacity=capacity, block_size=block_size)
 
@@ -32,18 +32,18 @@ def describe_groups(
     groups: Array,
     *,
     hidden: int,
-    intermediate: int,
+    inner: int,
     gated: bool = True,
     transposed: bool = False,
     capacity: int | None = None,
     out: Array | None = None,
-    down: Array | None = None,
-    starts: Array | None = None,
+    out_down: Array | None = None,
+    out_starts: Array | None = None,
 ) -> tuple[Array, ...]:
     """Turn int offsets `[experts + 1]`, or counts, into CUTLASS's int32 `(up, down, starts)`, or the buffers given."""
-    options: dict[str, Any] = {"hidden": hidden, "intermediate": intermediate, "gated": gated, "capacity": capacity}
-    results = contracts.describe_groups(groups, out=out, down=down, starts=starts, **options)
-    return dispatch(_describe_groups, results, groups, out, down, starts, transposed=transposed, **options)
+    options: dict[str, Any] = {"hidden": hidden, "inner": inner, "gated": gated, "capacity": capacity}
+    results = contracts.describe_groups(groups, out=out, out_down=out_down, out_starts=out_starts, **options)
+    return dispatch(_describe_groups, results, groups, out, out_down, out_starts, transposed=transposed, **options)
 
 
 def block_groups(target: Target, offsets: Array, *, rows: int, block_size: int) -> tuple[Array, Array, Array]:
@@ -88,7 +88,7 @@ def _describe_groups(
     starts: Array | None,
     *,
     hidden: int,
-    intermediate: int,
+    inner: int,
     gated: bool,
     transposed: bool,
     capacity: int | None,
@@ -104,7 +104,7 @@ def _describe_groups(
             Runs.of(p, counts, contracts.SCALE_ROWS).store_offsets(p, starts)
         else:
             p.store_at(starts, group, group * capacity, inside)
-        for sizes, width, depth in ((up, intermediate * (1 + gated), hidden), (down, hidden, intermediate)):
+        for sizes, width, depth in ((up, inner * (1 + gated), hidden), (down, hidden, inner)):
             triple: list[Scalar] = [width, counts, depth] if transposed else [counts, width, depth]
             for axis, size in enumerate(triple):
                 p.store_at(sizes, 3 * group + axis, size, inside)

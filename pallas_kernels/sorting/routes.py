@@ -27,12 +27,17 @@ def sort_routes(
     as_tokens: bool = False,
     fill: int | None = -1,
     out: Array | None = None,
-    positions: Array | None = None,
-    offsets: Array | None = None,
-    sorted_experts: Array | None = None,
+    out_positions: Array | None = None,
+    out_offsets: Array | None = None,
+    out_sorted_experts: Array | None = None,
 ) -> tuple[Array, ...]:
     """Sort the routes of int `ids` `[tokens, top_k]` into int32 `(order, positions, offsets)`, or the buffers given."""
-    buffers: dict[str, Any] = {"out": out, "positions": positions, "offsets": offsets, "sorted_experts": sorted_experts}
+    buffers: dict[str, Any] = {
+        "out": out,
+        "out_positions": out_positions,
+        "out_offsets": out_offsets,
+        "out_sorted_experts": out_sorted_experts,
+    }
     results = contracts.sort_routes(ids, experts=experts, expert_map=expert_map, fill=fill, **buffers)
     options = {"experts": experts, "dropped_last": dropped_last, "as_tokens": as_tokens, "fill": fill}
     return dispatch(_sort_routes, results, ids, expert_map, *buffers.values(), **options)
@@ -48,13 +53,13 @@ def align_routes(
     adapters: Array | None = None,
     enabled: Array | None = None,
     out: Array | None = None,
-    block_experts: Array | None = None,
-    used: Array | None = None,
-    kept: Array | None = None,
+    out_block_experts: Array | None = None,
+    out_used: Array | None = None,
+    out_kept: Array | None = None,
 ) -> tuple[Array, ...]:
     """Sort int `ids` `[tokens, top_k]` into blocks: int32 `(routes, block_experts, used)`, or the buffers given."""
     tables = {"expert_map": expert_map, "token_adapters": token_adapters, "adapters": adapters, "enabled": enabled}
-    arrays = tables | {"out": out, "block_experts": block_experts, "used": used, "kept": kept}
+    arrays = tables | {"out": out, "out_block_experts": out_block_experts, "out_used": out_used, "out_kept": out_kept}
     results = contracts.align_routes(ids, experts=experts, block_size=block_size, **arrays)
     return dispatch(_align_routes, results, ids, *arrays.values(), experts=experts, block_size=block_size)
 

@@ -32,7 +32,7 @@ def grouped(sizes, outputs, inputs, dtype, *, margin=0, bias=False):
         weights = normal(rng, (len(sizes), outputs, inputs), dtype, scale=inputs**-0.5)
         weights[np.diff(offsets) == 0] = np.nan
         biases = normal(rng, (len(sizes), outputs), dtype) if bias else None
-        return {"x": x, "weights": weights, "offsets": offsets, "bias": biases}
+        return {"x": x, "weight": weights, "offsets": offsets, "bias": biases}
 
     name = label((len(sizes), sum(sizes), outputs, inputs), dtype, margin=margin, bias=bias)
     return Case("grouped_matmul", name, build, (summed,))
@@ -86,6 +86,6 @@ BAD_CALLS = [
     BadCall(SKINNY, {"bias": zeros(1, 8)}, ValueError, "bias must have shape [2, 8]"),
     BadCall(SKINNY, {"out_dtype": "int8"}, ValueError, "out_dtype must be one of"),
     BadCall(GROUPED, {"offsets": zeros(2, dtype="int32")}, ValueError, "offsets must have shape [3]"),
-    BadCall(GROUPED, {"weights": zeros(1025, 8, 16)}, ValueError, "weights must stack at most 1024"),
+    BadCall(GROUPED, {"weight": zeros(1025, 8, 16)}, ValueError, "weight must stack at most 1024"),
     BadCall(GROUPED, {"bias": zeros(8)}, ValueError, "bias must have shape [2, 8]"),
 ]

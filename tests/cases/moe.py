@@ -84,6 +84,8 @@ CASES = [
     edited("in_place", layer(6, 2, 4, 64, 64, F32, shared=16), in_place),
     layer(0, 2, 4, 64, 64, BF16, shared=64),
     *(on_gpu(roughed(tokens, 8, 32, 2048, 768, BF16)) for tokens in (1, 64, 2000)),
+    # Enough blocks that each program takes several tiles.
+    on_gpu(roughed(8192, 8, 16, 1536, 512, BF16, biases=True)),
     on_gpu(layer(500, 4, 4, 2880, 2880, BF16, **GPT_OSS)),
 ]
 

@@ -40,8 +40,8 @@ def routing(seed, shape, experts, all_experts):
 def sort(shape, experts, *, all_experts=0, buffers=False, **options):
     def build(seed):
         routes = shape[0] * shape[1]
-        given = {"out": stale(routes), "positions": stale(*shape), "offsets": stale(experts + 1)}
-        given["sorted_experts"] = stale(routes)
+        given = {"out": stale(routes), "out_positions": stale(*shape), "out_offsets": stale(experts + 1)}
+        given["out_sorted_experts"] = stale(routes)
         return routing(seed, shape, experts, all_experts) | options | (given if buffers else {})
 
     name = label(shape, experts, of=all_experts, buffers=buffers, **options)
@@ -51,7 +51,7 @@ def sort(shape, experts, *, all_experts=0, buffers=False, **options):
 def block_buffers(blocks, block_size, spare, *rows):
     """Longer than needed by `spare` slots and blocks."""
     out, block_experts = stale(*rows, blocks * block_size + spare[0]), stale(*rows, blocks + spare[1])
-    return {"out": out, "block_experts": block_experts, "used": stale(*rows or (1,))}
+    return {"out": out, "out_block_experts": block_experts, "out_used": stale(*rows or (1,))}
 
 
 def align(shape, experts, block_size, *, all_experts=0, spare=None):
@@ -59,7 +59,7 @@ def align(shape, experts, block_size, *, all_experts=0, spare=None):
         arguments = routing(seed, shape, experts, all_experts) | {"block_size": block_size}
         if spare:
             blocks = most_blocks(shape[0] * shape[1], experts, block_size)
-            arguments |= block_buffers(blocks, block_size, spare) | {"kept": stale(*shape)}
+            arguments |= block_buffers(blocks, block_size, spare) | {"out_kept": stale(*shape)}
         return arguments
 
     name = label(shape, experts, block_size, *[spare] * bool(spare), of=all_experts)
@@ -95,8 +95,8 @@ def describe(experts, *, buffers=False, **options):
     def build(seed):
         counts = np.random.default_rng(seed).choice([0, 1, 127, 128, 129, 700], experts).astype(I32)
         groups = counts if "capacity" in options else np.cumsum([5, *counts], dtype=I32)
-        given = {"out": stale(experts, 3), "down": stale(experts, 3), "starts": stale(len(groups))}
-        return {"groups": groups, "hidden": 2880, "intermediate": 768, **options, **(given if buffers else {})}
+        given = {"out": stale(experts, 3), "out_down": stale(experts, 3), "out_starts": stale(len(groups))}
+        return {"groups": groups, "hidden": 2880, "inner": 768, **options, **(given if buffers else {})}
 
     return Case("describe_groups", label(experts, buffers=buffers, **options), build, (same_bits,) * 3)
 
@@ -202,22 +202,24 @@ BAD_CALLS = [
     BadCall(SORT, {"ids": stale(8)}, ValueError, "ids must have shape [tokens, top_k]"),
     BadCall(SORT, {"experts": 1025}, ValueError, "experts must count 1 to 1024 experts, got 1025"),
     BadCall(SORT, {"expert_map": stale(0)}, ValueError, "expert_map must count 1 to 1024 experts, got 0"),
-    BadCall(SORT, {"offsets": stale(3)}, ValueError, "offsets must have shape [4]"),
+    BadCall(SORT, {"out_offsets": stale(3)}, ValueError, "out_offsets must have shape [4]"),
     BadCall(SORT, {"fill": None}, ValueError, "fill must be a number when there is no out"),
     BadCall(SORT, {"fill": 2**31}, ValueError, "fill must be a Python int that fits int32"),
     BadCall(ALIGN, {"experts": 3.0}, TypeError, "experts must be a Python int"),
     BadCall(ALIGN, {"block_size": 0}, ValueError, "block_size must be at least 1"),
     BadCall(ALIGN, {"block_size": 2**30}, ValueError, "block_size is too large"),
     BadCall(ALIGN, {"out": stale(15)}, ValueError, "out must have room for 16 entries, got 15"),
-    BadCall(ALIGN, {"block_experts": stale(3)}, ValueError, "block_experts must have room for 4 entries, got 3"),
-    BadCall(ALIGN, {"used": zeros(1)}, TypeError, "used must be int32"),
+    BadCall(
+        ALIGN, {"out_block_experts": stale(3)}, ValueError, "out_block_experts must have room for 4 entries, got 3"
+    ),
+    BadCall(ALIGN, {"out_used": zeros(1)}, TypeError, "out_used must be int32"),
     BadCall(ADAPTERS, {"enabled": stale(4)}, ValueError, "enabled must have an entry for each of 5 adapters"),
     BadCall(ADAPTERS, {"token_adapters": None}, TypeError, "token_adapters must be an array"),
     BadCall(ADAPTERS, {"out": None}, TypeError, "out must be an array"),
-    BadCall(ADAPTERS, {"kept": stale(4, 2)}, ValueError, "kept cannot be combined with token_adapters"),
+    BadCall(ADAPTERS, {"out_kept": stale(4, 2)}, ValueError, "out_kept cannot be combined with token_adapters"),
     BadCall(BATCHES, {"capacity": -1}, ValueError, "capacity must not be negative"),
     BadCall(BATCHES, {"out": stale(23)}, ValueError, "out must have room for 24 entries"),
     BadCall(DESCRIBE, {"groups": stale(1)}, ValueError, "groups must count 1 to 1024 experts, got 0"),
-    BadCall(DESCRIBE, {"intermediate": 2**30}, ValueError, "intermediate is too large"),
-    BadCall(DESCRIBE, {"down": stale(4, 3)}, ValueError, "down must have shape [3, 3]"),
+    BadCall(DESCRIBE, {"inner": 2**30}, ValueError, "inner is too large"),
+    BadCall(DESCRIBE, {"out_down": stale(4, 3)}, ValueError, "out_down must have shape [3, 3]"),
 ]

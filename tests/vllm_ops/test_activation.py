@@ -106,3 +106,10 @@ def test_a_limit_of_zero_clamps_and_an_infinite_one_does_not(ops):
 )
 def test_a_bad_call_writes_nothing(ops, recording, changes, message):
     expect_refusal(ops, recording, changes, message)
+
+
+def test_a_single_count_may_have_no_axis(ops):
+    x, out = normal(3, 8), normal(3, 8)
+    wanted = torch.cat([x[:2].relu().square(), out[2:]])
+    ops.masked_moe_activation(out, x, torch.tensor(2, dtype=torch.int32, device=x.device), "relu2_no_mul")
+    torch.testing.assert_close(out, wanted)

@@ -37,7 +37,7 @@ def test_dsv3_fused_a_gemm_takes_a_column_major_weight(ops):
 def test_the_split_products_broadcast_their_bias(ops, bias_shape):
     x, weight, bias = normal(3, 40).half(), normal(12, 40).half(), normal(*bias_shape).half()
     torch.testing.assert_close(ops.wvSplitK(weight, x, bias, 304), product(x, weight, bias))
-    torch.testing.assert_close(ops.wvSplitKrc(x, weight, bias, 304), product(x, weight, bias))
+    torch.testing.assert_close(ops.wvSplitKrc(weight, x, bias, 304), product(x, weight, bias))
 
 
 def test_llmm1_takes_the_weight_first(ops):

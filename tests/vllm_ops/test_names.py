@@ -15,6 +15,8 @@ from .harness import backend_calls, recorded_call, recordings
 FAMILIES = (test_core, test_activation, test_routing, test_sorting, test_matmul)
 SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in family.SCHEMAS]
 RECORDINGS = [path for family in FAMILIES for path in family.RECORDINGS]
+# Arguments that 0.35 requires and earlier releases lack. Their defaults let calls of either form work.
+ADDED_LATE = {"topk_softmax": {"is_padding": None}, "topk_sigmoid": {"routed_scaling_factor": 1.0, "is_padding": None}}
 each_recording = pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 
 
@@ -31,9 +33,9 @@ def test_every_recording_of_a_name_is_replayed():
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.name)
 def test_a_signature_is_vllms(schema):
     parameters = inspect.signature(getattr(VllmOps(None), schema.name)).parameters.values()
-    assert [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == [
-        (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in schema.arguments
-    ]
+    defaults = {a.name: a.default_value if a.has_default_value() else inspect.Parameter.empty for a in schema.arguments}
+    defaults |= ADDED_LATE.get(schema.name, {})
+    assert [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == [*defaults.items()]
 
 
 def test_every_name_has_a_schema_and_is_listed():

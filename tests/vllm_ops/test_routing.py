@@ -112,3 +112,10 @@ def test_muse_spark_routing(ops):
 )
 def test_a_bad_call_writes_nothing(ops, recording, changes, message):
     expect_refusal(ops, recording, changes, message)
+
+
+def test_hash_mode_takes_unsigned_ids(ops):
+    table, tokens = integers([[3, 1], [0, 2]], torch.uint32), integers([1, 0], torch.uint32)
+    ids, places = (integers([[0, 0]] * 2, torch.int32) for _ in range(2))
+    ops.topk_softplus_sqrt(normal(2, 2), ids, places, normal(2, 4), False, 1.0, None, tokens, table, None)
+    assert ids.tolist() == [[0, 2], [3, 1]]

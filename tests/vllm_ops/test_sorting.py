@@ -184,3 +184,17 @@ REFUSALS = [
 @pytest.mark.parametrize(("recording", "changes", "message"), REFUSALS, ids=[message for *_, message in REFUSALS])
 def test_a_bad_call_is_refused_before_anything_is_written(ops, recording, changes, message):
     expect_refusal(ops, recording, changes, message)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int16], ids=str)
+def test_shuffle_rows_copies_any_dtype(ops, dtype):
+    source, out = integers([[1, -2], [3, 4], [-5, 6]], dtype) << 9, integers([[0, 0]] * 2, dtype)
+    ops.shuffle_rows(source, integers([2, 0], torch.int32), out)
+    assert torch.equal(out, source[[2, 0]])
+
+
+def test_moe_permute_sorts_other_experts_by_id_without_a_map(ops):
+    ids, x = integers([[3, 0], [2, 1]], torch.int32), normal(2, 8)
+    offsets, places, order = integers([0] * 3), torch.zeros_like(ids), ids.new_zeros(4)
+    ops.moe_permute(x, ids, ids, None, 4, 2, 2, normal(4, 8), offsets, places, order)
+    assert (places.tolist(), offsets.tolist()) == ([[3, 0], [2, 1]], [0, 1, 2])

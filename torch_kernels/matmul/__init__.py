@@ -22,12 +22,12 @@ def skinny_matmul(
 
 
 def grouped_matmul(
-    x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """Multiply float `[rows, inputs]`, cut at `offsets`, by `[groups, outputs, inputs]`. Overwrites only `out`."""
-    [product] = contracts.grouped_matmul(x, weights, offsets, bias, out=out)
+    [product] = contracts.grouped_matmul(x, weight, offsets, bias, out=out)
     out = allocate(product, out, x).zero_() if out is None else out
-    _grouped_matmul(x, weights, offsets, bias, out)
+    _grouped_matmul(x, weight, offsets, bias, out)
     return out
 
 
@@ -49,8 +49,8 @@ def _skinny_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
 
 
 @torch_op("out")
-def _grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    job = Projection(x, weights, out, bias)
+def _grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    job = Projection(x, weight, out, bias)
     if len(x):
         size = blocks.sorted_block_size(job)
         blocks.project(job, size, blocks.Blocks(*block_groups(offsets, rows=len(x), block_size=size)))

@@ -54,7 +54,9 @@ def choose_tiling(job: Projection, blocks: int, rows: int) -> Tiling:
     if job.weights.itemsize == 4:
         return Tiling(64, 32, warps=4, stages=3)
     if rows == 128 and device.capability == 90 and all_outputs > 128:
-        tiles = tiles_per_item(triton.cdiv(all_outputs, 256), 3584 // job.inputs, blocks, device.processors)
+        # Between tiles the stages stay in use, which leaves shared memory for only a plain 16-bit epilogue.
+        most = 3584 // job.inputs if job.out.itemsize == 2 and job.addend is None else 1
+        tiles = tiles_per_item(triton.cdiv(all_outputs, 256), most, blocks, device.processors)
         return Tiling(256, 64, warps=8, stages=4, tiles=tiles)
     if rows >= 64:
         return Tiling(128, 64, warps=rows // 16, stages=4 if device.capability == 90 else 3)

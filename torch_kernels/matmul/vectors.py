@@ -39,7 +39,7 @@ def choose_tiling(job: Projection, routing: Routing | None) -> Tiling:
     per_warp, results = 32 * 16 // job.weights.itemsize, triton.cdiv(len(job.out), _together(job, routing)) * job.width
     if terms > 1:
         columns, warps = 8 if results >= 4096 else 2, 8
-    elif results >= 4096 and _together(job, routing) == 1:
+    elif routing and results >= 4096:
         columns, warps = 1, 1
     else:
         columns, warps = min(triton.next_power_of_2(triton.cdiv(results, 512)), 4), 4

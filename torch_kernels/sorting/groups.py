@@ -18,44 +18,49 @@ def align_batches(
     capacity: int,
     block_size: int,
     out: Tensor | None = None,
-    block_experts: Tensor | None = None,
-    used: Tensor | None = None,
+    out_block_experts: Tensor | None = None,
+    out_used: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """List batches of int `counts` `[experts]` in blocks: int32 `(rows, block_experts, used)`, or the buffers given."""
     results = contracts.align_batches(
-        counts, capacity=capacity, block_size=block_size, out=out, block_experts=block_experts, used=used
+        counts,
+        capacity=capacity,
+        block_size=block_size,
+        out=out,
+        out_block_experts=out_block_experts,
+        out_used=out_used,
     )
-    out, block_experts, used = allocate_each(results, (out, block_experts, used), counts)
-    _align_batches(counts, out, block_experts, used, capacity, block_size)
-    return out, block_experts, used
+    out, out_block_experts, out_used = allocate_each(results, (out, out_block_experts, out_used), counts)
+    _align_batches(counts, out, out_block_experts, out_used, capacity, block_size)
+    return out, out_block_experts, out_used
 
 
 def describe_groups(
     groups: Tensor,
     *,
     hidden: int,
-    intermediate: int,
+    inner: int,
     gated: bool = True,
     transposed: bool = False,
     capacity: int | None = None,
     out: Tensor | None = None,
-    down: Tensor | None = None,
-    starts: Tensor | None = None,
+    out_down: Tensor | None = None,
+    out_starts: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Turn int offsets `[experts + 1]`, or counts, into CUTLASS's int32 `(up, down, starts)`, or the buffers given."""
     results = contracts.describe_groups(
         groups,
         hidden=hidden,
-        intermediate=intermediate,
+        inner=inner,
         gated=gated,
         capacity=capacity,
         out=out,
-        down=down,
-        starts=starts,
+        out_down=out_down,
+        out_starts=out_starts,
     )
-    up, down, starts = allocate_each(results, (out, down, starts), groups)
-    _describe_groups(groups, up, down, starts, hidden, intermediate, gated, transposed, capacity)
-    return up, down, starts
+    up, out_down, out_starts = allocate_each(results, (out, out_down, out_starts), groups)
+    _describe_groups(groups, up, out_down, out_starts, hidden, inner, gated, transposed, capacity)
+    return up, out_down, out_starts
 
 
 def block_groups(offsets: Tensor, *, rows: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,7 +144,7 @@ def _describe_groups(
     down: Tensor,
     starts: Tensor,
     hidden: int,
-    intermediate: int,
+    inner: int,
     gated: bool,
     transposed: bool,
     capacity: int | None,
@@ -155,7 +160,7 @@ def _describe_groups(
         capacity=capacity,
         EXPERTS=len(up),
         HIDDEN=hidden,
-        INTERMEDIATE=intermediate,
+        INNER=inner,
         GATED=gated,
         TRANSPOSED=transposed,
         SCALE_ROWS=contracts.SCALE_ROWS,
@@ -179,7 +184,7 @@ def _describe_groups_kernel(
     capacity: int | None,
     EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
-    INTERMEDIATE: tl.constexpr,
+    INNER: tl.constexpr,
     GATED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -197,5 +202,5 @@ def _describe_groups_kernel(
         tl.store(at(starts, (group + 1,)), ends, inside)
     else:
         tl.store(at(starts, (group,)), group * capacity, inside)
-    _store_sizes(up, group, inside, (counts, 2 * INTERMEDIATE if GATED else INTERMEDIATE, HIDDEN), TRANSPOSED)
-    _store_sizes(down, group, inside, (counts, HIDDEN, INTERMEDIATE), TRANSPOSED)
+    _store_sizes(up, group, inside, (counts, 2 * INNER if GATED else INNER, HIDDEN), TRANSPOSED)
+    _store_sizes(down, group, inside, (counts, HIDDEN, INNER), TRANSPOSED)

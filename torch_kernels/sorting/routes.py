@@ -23,9 +23,9 @@ def sort_routes(
     as_tokens: bool = False,
     fill: int | None = -1,
     out: Tensor | None = None,
-    positions: Tensor | None = None,
-    offsets: Tensor | None = None,
-    sorted_experts: Tensor | None = None,
+    out_positions: Tensor | None = None,
+    out_offsets: Tensor | None = None,
+    out_sorted_experts: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Sort the routes of int `ids` `[tokens, top_k]` into int32 `(order, positions, offsets)`, or the buffers given."""
     results = contracts.sort_routes(
@@ -34,13 +34,13 @@ def sort_routes(
         expert_map=expert_map,
         fill=fill,
         out=out,
-        positions=positions,
-        offsets=offsets,
-        sorted_experts=sorted_experts,
+        out_positions=out_positions,
+        out_offsets=out_offsets,
+        out_sorted_experts=out_sorted_experts,
     )
-    buffers = allocate_each(results, (out, positions, offsets, sorted_experts), ids)
-    out, positions, offsets, *_ = buffers
-    _sort_routes(ids, expert_map, out, positions, offsets, sorted_experts, dropped_last, as_tokens, fill)
+    buffers = allocate_each(results, (out, out_positions, out_offsets, out_sorted_experts), ids)
+    out, out_positions, out_offsets, *_ = buffers
+    _sort_routes(ids, expert_map, out, out_positions, out_offsets, out_sorted_experts, dropped_last, as_tokens, fill)
     return buffers
 
 
@@ -54,9 +54,9 @@ def align_routes(
     adapters: Tensor | None = None,
     enabled: Tensor | None = None,
     out: Tensor | None = None,
-    block_experts: Tensor | None = None,
-    used: Tensor | None = None,
-    kept: Tensor | None = None,
+    out_block_experts: Tensor | None = None,
+    out_used: Tensor | None = None,
+    out_kept: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Sort int `ids` `[tokens, top_k]` into blocks: int32 `(routes, block_experts, used)`, or the buffers given."""
     results = contracts.align_routes(
@@ -68,14 +68,24 @@ def align_routes(
         adapters=adapters,
         enabled=enabled,
         out=out,
-        block_experts=block_experts,
-        used=used,
-        kept=kept,
+        out_block_experts=out_block_experts,
+        out_used=out_used,
+        out_kept=out_kept,
     )
-    buffers = allocate_each(results, (out, block_experts, used, kept), ids)
-    out, block_experts, used, *_ = buffers
+    buffers = allocate_each(results, (out, out_block_experts, out_used, out_kept), ids)
+    out, out_block_experts, out_used, *_ = buffers
     _align_routes(
-        ids, expert_map, token_adapters, adapters, enabled, out, block_experts, used, kept, experts, block_size
+        ids,
+        expert_map,
+        token_adapters,
+        adapters,
+        enabled,
+        out,
+        out_block_experts,
+        out_used,
+        out_kept,
+        experts,
+        block_size,
     )
     return buffers
 

@@ -1,0 +1,81 @@
+"""What the products need of the hardware at sizes too large to interpret: shared memory, and scratch."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+from gemel import pallas_kernels, torch_kernels
+from gemel.pallas_kernels.targets.mosaic import MosaicGpu
+from gemel.torch_kernels import runtime
+
+pytestmark = pytest.mark.no_gpu
+
+SHARED_MEMORY = {90: 227 * 1024, 89: 99 * 1024}
+TOKENS, TOP_K, HIDDEN, INNER = 2048, 8, 1024, 256
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def layer_shapes(experts, tokens=TOKENS):
+    weights = [((experts, 2 * INNER, HIDDEN), "bfloat16"), ((experts, HIDDEN, INNER), "bfloat16")]
+    return [((tokens, HIDDEN), "bfloat16"), *weights, ((tokens, TOP_K), "float32"), ((tokens, TOP_K), "int32")]
+
+
+def layer_tensors(experts, tokens=TOKENS):
+    return [empty(*shape, dtype=getattr(torch, dtype)) for shape, dtype in layer_shapes(experts, tokens)]
+
+
+CALLS = {
+    "float32 logits": lambda: torch_kernels.skinny_matmul(empty(512, 512), empty(151936, 512), out_dtype="float32"),
+    "a float32 addend": lambda: torch_kernels.skinny_matmul(
+        empty(8192, 512), empty(16383, 512), empty(8192, 16383, dtype=torch.float32)
+    ),
+    "several tiles a program": lambda: torch_kernels.fused_experts(
+        *layer_tensors(16, 8192), w2_bias=empty(16, HIDDEN, dtype=torch.float32)
+    ),
+    "few routes an expert": lambda: torch_kernels.fused_experts(*layer_tensors(32, 64)),
+}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_triton_fits_in_shared_memory(call, capability):
+    with runtime.compile_only(capability) as kernels:
+        call()
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_MEMORY[capability]
+
+
+def expect_scratch_by_routes(allocated):
+    """Two rows for each route, and a little for the result and the sort."""
+    rows = 2 * TOKENS * TOP_K * (INNER + HIDDEN)
+    assert rows <= allocated <= 1.15 * rows
+
+
+@pytest.mark.parametrize("experts", [8, 1024])
+def test_tritons_scratch_does_not_grow_with_the_experts(experts):
+    tensors = layer_tensors(experts)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(runtime.compile_only(90))
+        stack.enter_context(mock.patch("triton.compile"))
+        profile = stack.enter_context(torch.profiler.profile(profile_memory=True))
+        torch_kernels.fused_experts(*tensors)
+    expect_scratch_by_routes(sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()))
+
+
+@pytest.mark.parametrize("experts", [8, 1024])
+def test_pallas_scratch_does_not_grow_with_the_experts(experts):
+    allocated = []
+
+    def record(_, launch):
+        allocated.extend(result.size * jnp.dtype(result.dtype).itemsize for result in launch.results)
+        return launch.buffers(fresh=jnp.zeros)
+
+    with mock.patch.object(MosaicGpu, "_run", record), pallas_kernels.targets.use("mosaic_gpu"):
+        jax.jit(pallas_kernels.fused_experts).lower(*(jax.ShapeDtypeStruct(*each) for each in layer_shapes(experts)))
+    expect_scratch_by_routes(sum(allocated))
