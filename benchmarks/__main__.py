@@ -10,16 +10,17 @@ import typer
 
 from gemel.interop.preallocation import share_gpu_memory
 
-from . import decode_step, limits, peer, report
+from . import decode_step, peer, report
 from .families import ROWS
-from .race import CONTENDERS, race
-from .targets import SHARES_OF_LIMIT
+from .race import CONTENDERS
+from .workers import race_rows
 
 
 def main(
     vllm: Annotated[Path | None, typer.Option("--peer", help="An unpacked vLLM 0.35 wheel to race against.")] = None,
     only: Annotated[str, typer.Option(help="A regular expression over 'family: row name'.")] = "",
     baselines: Annotated[bool, typer.Option(help="Also time XLA and torch.compile.")] = True,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that compile rows at once.")] = 8,
 ) -> None:
     """Check and time Gemel's ops on this GPU, and write benchmarks/results/<card>.json."""
     try:
@@ -49,12 +50,15 @@ def main(
     for step in decode_step.race_steps(chosen, vllm):
         record(step)
     absent = (["vllm"] if vllm is None else []) + ([] if baselines else ["xla", "torch.compile"])
-    for row in rows:
-        times = race(row, [name for name in CONTENDERS if name not in absent])
-        described = {key: getattr(row, key) for key in ("name", "family", "group", "bytes", "flops")}
-        limit = {"limit_us": round(limits.least_us(row), 2)} if row.group in SHARES_OF_LIMIT else {}
-        record(described | {"us": times} | limit)
+    failed = []
+    for row, measured in race_rows(rows, tuple(name for name in CONTENDERS if name not in absent), vllm, jobs):
+        if measured is None:
+            failed.append(row.name)
+        else:
+            record(measured)
     print(f"\n{report.summary(results)}\nWritten to {results.path}. `python -m benchmarks.report` updates the docs.")
+    if failed:
+        raise SystemExit(f"These rows failed, and were not recorded: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from gemel.interop import to_jax, to_torch
 from gemel.interop.contracts import CONTRACTS
 
 from .frameworks import JAX, TORCH
+from .peer import Call
 from .row import Row
 from .timing import JaxReplay, time_torch
 
@@ -21,14 +22,24 @@ CONTENDERS = ("pallas", "triton", "vllm", "xla", "torch.compile")
 # A few roundings to bfloat16. One wrong row among 8192 is 1e-2.
 _MAX_RELATIVE_ERROR = 8e-3
 
+# Gives a contender's results on the first set of inputs, and the function that times it on all sets.
+type Entrant = Callable[[], tuple[list[Tensor], Callable[[], float]]]
 
-def race(row: Row, contenders: Sequence[str]) -> dict[str, float]:
+
+def prepare(row: Row, contenders: Sequence[str]) -> dict[str, Entrant]:
+    """Compile each contender that the row has. The entrants hold no device memory."""
+    names = [name for name in contenders if name not in row.without and (name != "vllm" or row.peer)]
+    entrants = {name: (_in_jax if name in ("pallas", "xla") else _in_torch)(row, name) for name in names}
+    torch.cuda.empty_cache()
+    return entrants
+
+
+def race(row: Row, entrants: dict[str, Entrant]) -> dict[str, float]:
     """Microseconds a call, by contender. Raises if any of them gives a wrong result."""
-    entrants = [name for name in contenders if name != "vllm" or row.peer]
     expected = row.settled(_leaves(row.plain(TORCH, **next(_sets(row)), **row.options)))
     times = {}
-    for name in entrants:
-        results, time = enter(row, name)
+    for name, enter in entrants.items():
+        results, time = enter()
         expect_close(f"{name} on {row.name}", row.settled(results), expected)
         times[name] = round(time(), 2)
         del results, time
@@ -36,26 +47,41 @@ def race(row: Row, contenders: Sequence[str]) -> dict[str, float]:
     return times
 
 
-def enter(row: Row, contender: str) -> tuple[list[Tensor], Callable[[], float]]:
-    """A contender's results on the first set of inputs, and the function that times it on all sets."""
-    if contender in ("pallas", "xla"):
-        plain = functools.partial(row.plain, JAX, **row.options)
-        function = plain if contender == "xla" else functools.partial(row.run, pallas_kernels)
-        arrays = [{name: jnp.copy(to_jax(tensor)) for name, tensor in each.items()} for each in _sets(row)]
-        results = () if row.composed else CONTRACTS[row.op](**arrays[0], **row.options)
-        replay = JaxReplay(jax.jit(function), arrays, [result.buffer for result in results if result])
+def _in_jax(row: Row, contender: str) -> Entrant:
+    def sets() -> Iterator[dict[str, jax.Array]]:
+        return ({name: jnp.copy(to_jax(tensor.contiguous())) for name, tensor in each.items()} for each in _sets(row))
+
+    plain = functools.partial(row.plain, JAX, **row.options)
+    function = plain if contender == "xla" else functools.partial(row.run, pallas_kernels)
+    shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in next(sets()).items()}
+    buffers = [] if row.composed else [each.buffer for each in CONTRACTS[row.op](**shapes, **row.options) if each]
+    executable = JaxReplay.compile(jax.jit(function), [shapes] * row.calls, buffers)
+
+    def enter() -> tuple[list[Tensor], Callable[[], float]]:
+        replay = JaxReplay(executable, list(sets()), buffers)
         return [to_torch(result, copy=True) for result in replay()], replay.time
 
-    if contender == "vllm":
-        assert row.peer
-        calls = [row.peer(**each, **row.options) for each in _sets(row)]
-    else:
-        op = functools.partial(row.run, torch_kernels)
-        if contender == "torch.compile":
-            torch.compiler.reset()
-            op = torch.compile(functools.partial(row.plain, TORCH, **row.options), dynamic=False)
-        calls = [functools.partial(op, **each) for each in _sets(row)]
-    return _leaves(calls[0]()), lambda: time_torch(calls)
+    return enter
+
+
+def _in_torch(row: Row, contender: str) -> Entrant:
+    op: Callable[..., Any] = functools.partial(row.run, torch_kernels)
+    if contender == "torch.compile":
+        # Rows share plain functions. Past its limit of shapes, Dynamo would quietly run one eagerly.
+        torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = 2**16
+        op = torch.compile(functools.partial(row.plain, TORCH, **row.options), dynamic=False)
+
+    def call_on(arrays: dict[str, Tensor]) -> Call:
+        return (
+            row.peer(**arrays, **row.options) if row.peer and contender == "vllm" else functools.partial(op, **arrays)
+        )
+
+    def enter() -> tuple[list[Tensor], Callable[[], float]]:
+        calls = list(map(call_on, _sets(row)))
+        return _leaves(calls[0]()), lambda: time_torch(calls)
+
+    call_on(next(_sets(row)))()
+    return enter
 
 
 def expect_close(what: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
+from . import decode_step
+from .families import ROWS
 from .targets import MAX_MEMORY_RATIO, SHARES_OF_LIMIT, TARGETS
 
 type Record = dict[str, Any]
@@ -19,6 +21,7 @@ type Record = dict[str, Any]
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
+NAMES = [*(row.name for row in ROWS), *decode_step.NAMES]
 BACKENDS = {"pallas": "Pallas", "triton": "Triton"}
 _COLUMNS = {**BACKENDS, "vllm": "vLLM", "xla": "XLA", "torch.compile": "torch.compile"}
 
@@ -49,8 +52,9 @@ class Results:
         return FOLDER / f"{re.sub(r'\W+', '-', self.card.lower())}.json"
 
     def add(self, row: Record) -> None:
-        """Replace or append a row, and save."""
-        self.rows = list(({old["name"]: old for old in self.rows} | {row["name"]: row}).values())
+        """Replace or add a row, and save. Rows keep the table's order, and one that has left the table is dropped."""
+        measured = {each["name"]: each for each in (*self.rows, row)}
+        self.rows = [measured[name] for name in NAMES if name in measured]
         FOLDER.mkdir(exist_ok=True)
         stored = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
         partial = self.path.with_suffix(".partial")

@@ -24,6 +24,7 @@ class Row:
         plain: takes a `Framework` first. Run eagerly in torch, it also judges every contender's result.
         peer: returns vLLM's call, if it has one.
         composed: for a row of several ops that update no argument. It takes the backend first.
+        without: contenders that cannot run at this size.
         settled: maps a list of results to the part of them that is specified, before they are compared.
     """
 
@@ -39,6 +40,7 @@ class Row:
     label: str | None = None
     max_calls: int = 48
     composed: Callable[..., Any] | None = None
+    without: tuple[str, ...] = ()
     settled: Callable[[list[Tensor]], list[Tensor]] = list
 
     @property

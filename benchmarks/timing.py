@@ -18,9 +18,10 @@ import torch
 from jax.experimental.buffer_callback import buffer_callback
 
 type Arguments = dict[str, Any]
+type Buffers = Sequence[str | None]
 
 _REPEATS = 9
-_HOLD_CYCLES = 20_000_000  # about 10 ms
+_HOLD_CYCLES = 12_000_000  # about 6 ms
 
 
 def median_us(replay: Callable[[], object], stream: torch.cuda.Stream) -> float:
@@ -42,7 +43,7 @@ def median_us(replay: Callable[[], object], stream: torch.cuda.Stream) -> float:
         end.synchronize()
         if queued_in_time:
             times.append(start.elapsed_time(end) * 1e3)
-        elif (hold := 2 * hold) > 32 * _HOLD_CYCLES:
+        elif (hold := 2 * hold) > 64 * _HOLD_CYCLES:
             raise RuntimeError("the host waits for the device during a replay, so it cannot be timed")
     return statistics.median(times)
 
@@ -58,12 +59,15 @@ def time_torch(calls: Sequence[Callable[[], object]]) -> float:
 
 
 class JaxReplay:
-    """`function` over each of `sets` in turn, as one executable. `buffers` names what its first results update."""
+    """A compiled function over each of `sets` in turn. `buffers` names what its first results update."""
 
-    def __init__(self, function: Callable[..., Any], sets: Sequence[Arguments], buffers: Sequence[str | None]) -> None:
-        self._buffers = buffers
-        self._written = [{name: arrays[name] for name in buffers if name} for arrays in sets]
-        self._read = [{name: array for name, array in arrays.items() if name not in buffers} for arrays in sets]
+    def __init__(self, executable: jax.stages.Compiled, sets: Sequence[Arguments], buffers: Buffers) -> None:
+        self._executable, self._buffers = executable, buffers
+        self._written, self._read = _split(sets, buffers)
+
+    @staticmethod
+    def compile(function: Callable[..., Any], sets: Sequence[Arguments], buffers: Buffers) -> jax.stages.Compiled:
+        """One executable for sets of these shapes."""
 
         def in_turn(written: list[Arguments], read: list[Arguments]) -> tuple[list[Arguments], list[list[jax.Array]]]:
             returned: list[list[jax.Array]] = []
@@ -76,7 +80,7 @@ class JaxReplay:
             named = [list(itertools.zip_longest(buffers, each)) for each in returned]
             return [{n: a for n, a in each if n} for each in named], [[a for n, a in each if not n] for each in named]
 
-        self._executable = jax.jit(in_turn, donate_argnums=0)
+        return jax.jit(in_turn, donate_argnums=0).lower(*_split(sets, buffers)).compile()
 
     def __call__(self) -> list[jax.Array]:
         """Run every call, and return the first one's results."""
@@ -88,6 +92,12 @@ class JaxReplay:
         for _ in range(2):
             jax.block_until_ready(self())
         return median_us(self, xla_stream()) / len(self._read)
+
+
+def _split(sets: Sequence[Arguments], buffers: Buffers) -> tuple[list[Arguments], list[Arguments]]:
+    """Each set's arrays that are written, and its others."""
+    written = [{name: arrays[name] for name in buffers if name} for arrays in sets]
+    return written, [{name: array for name, array in arrays.items() if name not in buffers} for arrays in sets]
 
 
 @functools.cache

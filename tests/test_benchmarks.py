@@ -44,6 +44,6 @@ def test_the_committed_pages_are_current_and_cover_every_row():
     assert paths
     for path in paths:
         results = report.Results.read(path)
-        assert {row.name for row in ROWS} == {row["name"] for row in results.rows if row["family"] != "model"}
+        assert [row["name"] for row in results.rows] == report.NAMES
         page = (report.DOCS / f"{path.stem}.md").read_text(encoding="utf-8")
         assert page == report.page(results), "run `python -m benchmarks.report`"

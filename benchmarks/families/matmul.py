@@ -1,5 +1,7 @@
 """The products for a few rows, and for groups of rows."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,8 +16,8 @@ def plain_skinny_matmul(f: Framework, x: Array, weight: Array) -> Array:
     return f.linear(f.cast(x, weight.dtype), weight)
 
 
-def plain_grouped_matmul(f: Framework, x: Array, weights: Array, offsets: Array, **_: Array) -> Array:
-    return f.grouped_matmul(x, weights, offsets[1:])
+def plain_grouped_matmul(f: Framework, x: Array, weight: Array, offsets: Array, **_: Array) -> Array:
+    return f.grouped_matmul(x, weight, offsets[1:])
 
 
 def vllm_skinny_matmul(x: Tensor, weight: Tensor) -> Call:
@@ -40,12 +42,27 @@ def grouped(model: str, tokens: int, top_k: int, groups: int, outputs: int, inpu
     def build() -> dict[str, Tensor]:
         counts = torch.bincount(chosen_experts(tokens, top_k, groups).flatten(), minlength=groups)
         offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
-        arrays = {"x": normal(rows, inputs), "weights": normal(groups, outputs, inputs), "offsets": offsets}
+        arrays = {"x": normal(rows, inputs), "weight": normal(groups, outputs, inputs), "offsets": offsets}
         return arrays | {"out": normal(rows, outputs)}
 
     moved = 2 * (experts_hit(tokens, top_k, groups) * outputs * inputs + rows * (outputs + inputs))
     shape, flops = f"{model}, {rows} x {inputs} to {outputs}", 2 * rows * outputs * inputs
-    return Row("matmul", "grouped_matmul", shape, build, moved, plain_grouped_matmul, None, flops, max_calls=6)
+    return Row(
+        "matmul",
+        "grouped_matmul",
+        shape,
+        build,
+        moved,
+        plain_grouped_matmul,
+        None,
+        flops,
+        **grouped_limits(groups, rows, inputs),
+    )
+
+
+def grouped_limits(groups: int, rows: int, width: int) -> dict[str, Any]:
+    """A row's settings. On a GPU, XLA's `ragged_dot` makes a masked copy of all the rows for each group."""
+    return {"max_calls": 6, "without": ("xla",) if 2 * groups * rows * width > 2**34 else ()}
 
 
 def experts_hit(tokens: int, top_k: int, experts: int) -> int:

@@ -9,7 +9,7 @@ from gemel.interop.contracts.checks import Array
 from .. import peer
 from ..frameworks import Framework, halves
 from ..row import TOKENS, Row, normal
-from .matmul import chosen_experts, experts_hit
+from .matmul import chosen_experts, experts_hit, grouped_limits
 
 
 def plain_layer(f: Framework, x: Array, w1: Array, w2: Array, weights: Array, ids: Array) -> Array:
@@ -55,8 +55,8 @@ def layer(model: str, tokens: int, top_k: int, experts: int, hidden: int, inner:
 
     moved = 2 * hidden * (3 * inner * experts_hit(tokens, top_k, experts) + 2 * tokens)
     flops, label = 6 * tokens * top_k * hidden * inner, "experts, prefill" if tokens > 256 else "experts, decode"
-    shape = f"{model}, {tokens} tokens"
-    return Row("moe", "fused_experts", shape, build, moved, plain_layer, vllm_layer, flops, label=label, max_calls=8)
+    shape, limits = f"{model}, {tokens} tokens", grouped_limits(experts, tokens * top_k, max(hidden, inner))
+    return Row("moe", "fused_experts", shape, build, moved, plain_layer, vllm_layer, flops, label=label, **limits)
 
 
 ROWS = [

@@ -16,7 +16,7 @@ from ..frameworks import Framework
 from ..peer import Call
 from ..row import TOKENS, Row, normal
 
-MODEL, EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = "DeepSeek-V3", 256, 8, 7168, 2048
+MODEL, EXPERTS, TOP_K, HIDDEN, INNER = "DeepSeek-V3", 256, 8, 7168, 2048
 BLOCK_SIZE = 64
 
 
@@ -36,7 +36,8 @@ def plain_blocks(f: Framework, counts: Array, blocks: int, block_size: int) -> t
     """Each slot's expert and its place in that expert's run, each block's label, and the length in use."""
     starts = running_sum(f, (counts + block_size - 1) // block_size * block_size)
     slot = f.arange(blocks * block_size, counts)
-    expert = f.cast(f.xp.searchsorted(starts[1:-1], slot, side="right"), f.xp.int32)
+    # Inductor 2.11 cannot search a slice.
+    expert = f.cast(f.xp.searchsorted(starts, slot, side="right").clip(max=len(counts)) - 1, f.xp.int32)
     return expert, slot - starts[expert], f.xp.where(slot < starts[-1], expert, -1)[::block_size], starts[-1:]
 
 
@@ -52,9 +53,9 @@ def plain_align_batches(f: Framework, counts: Array, capacity: int, block_size: 
     return [f.xp.where(place < counts[expert], expert * capacity + place, len(counts) * capacity), labels, used]
 
 
-def plain_describe_groups(f: Framework, groups: Array, hidden: int, intermediate: int) -> list[Array]:
+def plain_describe_groups(f: Framework, groups: Array, hidden: int, inner: int) -> list[Array]:
     counts = f.xp.diff(groups)
-    sides = ((2 * intermediate, hidden), (hidden, intermediate))
+    sides = ((2 * inner, hidden), (hidden, inner))
     sizes = [f.xp.stack([counts, *(f.xp.full_like(counts, size) for size in each)], 1) for each in sides]
     return [*sizes, running_sum(f, (counts + SCALE_ROWS - 1) // SCALE_ROWS * SCALE_ROWS)]
 
@@ -104,10 +105,10 @@ def vllm_align_batches(counts: Tensor, capacity: int, block_size: int) -> Call:
     return lambda: torch.ops._moe_C.batched_moe_align_block_size(capacity, block_size, counts, *results) or results
 
 
-def vllm_describe_groups(groups: Tensor, hidden: int, intermediate: int) -> Call:
+def vllm_describe_groups(groups: Tensor, hidden: int, inner: int) -> Call:
     offsets, results = groups.long(), [groups.new_empty(len(groups) - 1, 3) for _ in range(2)]
     describe = torch.ops._C.get_cutlass_moe_mm_problem_sizes_from_expert_offsets
-    return lambda: describe(offsets, *results, intermediate, hidden, False) or results
+    return lambda: describe(offsets, *results, inner, hidden, False) or results
 
 
 def vllm_permute(x: Tensor, ids: Tensor, experts: int) -> Call:
@@ -208,7 +209,7 @@ def products(experts: int) -> Row:
         32 * experts,
         plain_describe_groups,
         vllm_describe_groups,
-        options={"hidden": HIDDEN, "intermediate": INTERMEDIATE},
+        options={"hidden": HIDDEN, "inner": INNER},
         # vLLM's op gives the sizes alone.
         settled=lambda results: results[:2],
     )
