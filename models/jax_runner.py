@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +72,22 @@ class JaxDevice:
         return JaxRunner(self, params, cache_shape, buckets)
 
 
+class Drawn(NamedTuple):
+    """A step's results. They have one length in all buckets, so that any bucket can follow any other."""
+
+    tokens: jax.Array
+    logprobs: jax.Array
+
+
 class JaxRunner:
-    """See `Runner`. Buckets are compiled ahead of time, so no difference in an input can quietly compile again."""
+    """See `Runner`. Buckets are compiled ahead of time, so no difference in an input can quietly compile again.
+
+    XLA patches a step's CUDA graph whenever a buffer moves, and for a small batch that takes the host longer than the
+    step takes the GPU. So a step's input and results are donated too, and two tiny programs copy them in and out.
+    """
+
+    caches: list[Cache]
+    _drawn: Drawn
 
     def __init__(self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
         on_gpu = device.handle.platform == "gpu"
@@ -82,8 +96,11 @@ class JaxRunner:
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
         self._device = device
         self._cache_shape = cache_shape
-        self._tokens = device.put(np.zeros(max(bucket.sequences for bucket in buckets), np.int32))
-        self.caches = self._allocate_caches()
+        self._most_sequences = max(bucket.sequences for bucket in buckets)
+        self._copy_in: dict[Bucket, jax.stages.Compiled] = {}
+        self._inputs: dict[Bucket, jax.Array] = {}
+        self._allocate()
+        self._copy_out = jax.jit(partial(jax.tree.map, jnp.copy)).lower(self._drawn).compile()
 
     def compile(self, buckets: Sequence[Bucket]) -> None:
         # Lowering is Python, and reads this thread's settings. XLA lets go of the interpreter, so it gets the others.
@@ -95,15 +112,16 @@ class JaxRunner:
         finally:
             pool.shutdown(cancel_futures=True)
         for bucket, program in programs.items():
+            self._copy_in[bucket] = _overwrite.lower(self._input(bucket), padding(bucket)).compile()
             if not self._device.is_cpu:
                 # The first run loads the kernels and records XLA's command buffers.
-                tokens, _, self.caches = program(self.params, self.caches, padding(bucket), self._tokens)
-                tokens.block_until_ready()
+                jax.block_until_ready(self._run(program, bucket, padding(bucket), self._copy_out(self._drawn)))
             self.programs[bucket] = program
 
     def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
-        tokens, logprobs, self.caches = self.programs[bucket](self.params, self._live_caches(), packed, self._tokens)
-        self._tokens = tokens
+        self._recover()
+        self._drawn = self._run(self.programs[bucket], bucket, packed, self._drawn)
+        tokens, logprobs = self._copy_out(self._drawn)
         tokens.copy_to_host_async()
         logprobs.copy_to_host_async()
         return lambda: (tokens.tolist(), logprobs.tolist())
@@ -111,29 +129,47 @@ class JaxRunner:
     def cache_addresses(self) -> list[int]:
         return [array.unsafe_buffer_pointer() for cache in jax.block_until_ready(self.caches) for array in cache]
 
+    def _run(self, program: jax.stages.Compiled, bucket: Bucket, packed: Packed, drawn: Drawn) -> Drawn:
+        staged = self._copy_in[bucket](self._input(bucket), packed)
+        self.caches, self._inputs[bucket], drawn = program(self.params, self.caches, staged, drawn)
+        return drawn
+
     def _lower(self, bucket: Bucket) -> jax.stages.Lowered:
+        self._recover()
         with jax.default_device(self._device.handle):
-            return _packed_step.lower(self.ops, bucket, self.params, self._live_caches(), padding(bucket), self._tokens)
+            return _packed_step.lower(self.ops, bucket, self.params, self.caches, self._input(bucket), self._drawn)
 
-    def _allocate_caches(self) -> list[Cache]:
-        zeros = partial(jnp.zeros, self._cache_shape, self.params.embedding.dtype, device=self._device.handle)
-        return [Cache(zeros(), zeros()) for _ in self.params.layers]
+    def _input(self, bucket: Bucket) -> jax.Array:
+        if bucket not in self._inputs or self._inputs[bucket].is_deleted():
+            self._inputs[bucket] = self._device.put(padding(bucket))
+        return self._inputs[bucket]
 
-    def _live_caches(self) -> list[Cache]:
-        # Ctrl-C can land after a step has consumed the caches and before its results are stored.
-        if self.caches[0].keys.is_deleted():
-            self.caches = self._allocate_caches()
-        return self.caches
+    def _allocate(self) -> None:
+        zeros = partial(jnp.zeros, device=self._device.handle)
+        page_zeros = partial(zeros, self._cache_shape, self.params.embedding.dtype)
+        self.caches = [Cache(page_zeros(), page_zeros()) for _ in self.params.layers]
+        self._drawn = Drawn(zeros(self._most_sequences, jnp.int32), zeros(self._most_sequences, jnp.float32))
+
+    def _recover(self) -> None:
+        # Ctrl-C can land after a step has consumed its buffers and before its results are stored.
+        if not self.caches or self.caches[0].keys.is_deleted() or self._drawn.tokens.is_deleted():
+            self.caches = []  # There may be no room for a second set.
+            self._allocate()
 
 
-@partial(jax.jit, static_argnames=("ops", "bucket"), donate_argnames="caches")
+@partial(jax.jit, static_argnames=("ops", "bucket"), donate_argnames=("caches", "packed", "drawn"), keep_unused=True)
 def _packed_step(
-    ops: ModelOps, bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, previous_tokens: jax.Array
-) -> tuple[jax.Array, jax.Array, list[Cache]]:
+    ops: ModelOps, bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, drawn: Drawn
+) -> tuple[list[Cache], jax.Array, Drawn]:
     batch = unpack(bucket, packed, packed.view(jnp.float32))
-    tokens, logprobs, caches = step(ops, params, caches, batch, previous_tokens)
-    # Tokens have one length in all buckets, so that any bucket can follow any other.
-    return jnp.pad(tokens, (0, len(previous_tokens) - len(tokens))), logprobs, caches
+    tokens, logprobs, caches = step(ops, params, caches, batch, drawn.tokens)
+    unused = (0, len(drawn.tokens) - len(tokens))
+    return caches, packed, Drawn(jnp.pad(tokens, unused), jnp.pad(logprobs, unused))
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _overwrite(buffer: jax.Array, values: Packed) -> jax.Array:
+    return buffer.at[:].set(values)
 
 
 @partial(jax.jit, static_argnames=("shape", "dtype", "bound"))
