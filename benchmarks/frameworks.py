@@ -1,5 +1,6 @@
 """What a user has without Gemel: torch and JAX, behind one face, so that plain array code is written once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Framework(NamedTuple):
     take: Callable[[Array, Array], Array]
     arange: Callable[[int, Array], Array]  # int32, on the device of the array
     top_k: Callable[[Array, int], tuple[Array, Array]]
+    searchsorted: Callable[..., Array]
     linear: Callable[[Array, Array], Array]  # with all of float32's precision
     grouped_matmul: Callable[[Array, Array, Array], Array]  # sorted rows, `[groups, outputs, inputs]`, the groups' ends
     attend: Callable[[Array, Array, Array], Array]
@@ -60,6 +62,7 @@ TORCH = Framework(
     take=lambda array, columns: array.gather(1, columns),
     arange=lambda size, like: torch.arange(size, dtype=torch.int32, device=like.device),
     top_k=torch.topk,
+    searchsorted=torch.searchsorted,
     linear=torch.nn.functional.linear,
     grouped_matmul=lambda x, weights, ends: torch._grouped_mm(x, weights.mT, ends),
     attend=_torch_attend,
@@ -71,6 +74,8 @@ JAX = Framework(
     take=lambda array, columns: jnp.take_along_axis(array, columns, 1),
     arange=lambda size, _: jnp.arange(size),
     top_k=jax.lax.top_k,
+    # The default is a loop that the host drives, with several launches a turn.
+    searchsorted=functools.partial(jnp.searchsorted, method="compare_all"),
     linear=lambda x, weight: jnp.matmul(x, weight.T, precision="highest" if x.dtype == jnp.float32 else None),
     grouped_matmul=_jax_grouped_matmul,
     attend=_jax_attend,

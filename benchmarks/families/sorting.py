@@ -29,7 +29,7 @@ def plain_sort(f: Framework, ids: Array, experts: int) -> tuple[Array, Array]:
     """The routes in order, and where each expert starts."""
     order = f.cast(f.xp.argsort(ids.reshape(-1), stable=True), f.xp.int32)
     keys = ids.reshape(-1)[order]
-    return order, f.cast(f.xp.searchsorted(keys, f.arange(experts + 1, ids)), f.xp.int32)
+    return order, f.cast(f.searchsorted(keys, f.arange(experts + 1, ids)), f.xp.int32)
 
 
 def plain_blocks(f: Framework, counts: Array, blocks: int, block_size: int) -> tuple[Array, Array, Array, Array]:
@@ -37,7 +37,7 @@ def plain_blocks(f: Framework, counts: Array, blocks: int, block_size: int) -> t
     starts = running_sum(f, (counts + block_size - 1) // block_size * block_size)
     slot = f.arange(blocks * block_size, counts)
     # Inductor 2.11 cannot search a slice.
-    expert = f.cast(f.xp.searchsorted(starts, slot, side="right").clip(max=len(counts)) - 1, f.xp.int32)
+    expert = f.cast(f.searchsorted(starts, slot, side="right").clip(max=len(counts)) - 1, f.xp.int32)
     return expert, slot - starts[expert], f.xp.where(slot < starts[-1], expert, -1)[::block_size], starts[-1:]
 
 
