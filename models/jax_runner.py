@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import pallas_kernels
-from .batch import Packed, padding, unpack
+from .batch import Packed, packed_size, padding, unpack
 from .config import ModelConfig
 from .decoder import Params
 from .limits import Bucket
@@ -29,6 +29,7 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
 }
 COMPILER_THREADS = 8
+_GAPS = 8  # Two steps are in flight, and their copies are freed a little late.
 
 
 def _matmul(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -88,6 +89,7 @@ class JaxRunner:
 
     caches: list[Cache]
     _drawn: Drawn
+    _fences: list[jax.Array]
 
     def __init__(self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
         on_gpu = device.handle.platform == "gpu"
@@ -117,6 +119,7 @@ class JaxRunner:
                 # The first run loads the kernels and records XLA's command buffers.
                 jax.block_until_ready(self._run(program, bucket, padding(bucket), self._copy_out(self._drawn)))
             self.programs[bucket] = program
+        self._leave_gaps()
 
     def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
         self._recover()
@@ -133,6 +136,16 @@ class JaxRunner:
         staged = self._copy_in[bucket](self._input(bucket), packed)
         self.caches, self._inputs[bucket], drawn = program(self.params, self.caches, staged, drawn)
         return drawn
+
+    def _leave_gaps(self) -> None:
+        """Free some blocks the size of each copy that comes and goes, between others that stay.
+
+        XLA's allocator takes the tightest gap. Without these, the copies would push the step's scratch memory about.
+        """
+        self._fences = []
+        sizes = {self._most_sequences, *map(packed_size, self.programs)}
+        blocks = [self._device.put(np.zeros(size, np.int32)) for size in sizes for _ in range(2 * _GAPS)]
+        self._fences = blocks[1::2]
 
     def _lower(self, bucket: Bucket) -> jax.stages.Lowered:
         self._recover()
