@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -260,8 +261,13 @@ def _time_replays(step: PeerStep) -> float:
 
 def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     """JAX neither gives back its pool nor forgets its peak, so each model has the card to itself this way."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _let_jax_preallocate) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _let_jax_preallocate() -> None:
+    """As it does by default in a program that has no torch. This has no effect until JAX starts its device."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
 
 
 def _bytes(tree: Any) -> int:
