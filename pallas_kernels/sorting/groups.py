@@ -46,10 +46,15 @@ def describe_groups(
     return dispatch(_describe_groups, results, groups, out, out_down, out_starts, transposed=transposed, **options)
 
 
-def block_groups(target: Target, offsets: Array, *, rows: int, block_size: int) -> tuple[Array, Array, Array]:
-    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes."""
-    blocks = Blocks.of(contracts.most_blocks(rows, len(offsets) - 1, block_size), block_size)
-    return _list_groups(target, offsets, blocks, rows, batched=False)
+def block_groups(
+    target: Target, offsets: Array, *, rows: int, block_size: int, counts: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes.
+
+    With `counts`, both are `[experts]`, and the groups may lie in any order and leave gaps.
+    """
+    blocks = Blocks.of(contracts.most_blocks(rows, len(offsets) - (counts is None), block_size), block_size)
+    return _list_groups(target, offsets, blocks, rows, batched=False, lengths=counts)
 
 
 def _align_batches(
@@ -60,23 +65,29 @@ def _align_batches(
 
 
 def _list_groups(
-    target: Target, groups: Array, blocks: Blocks, limit: int, *, batched: bool
+    target: Target, groups: Array, blocks: Blocks, limit: int, *, batched: bool, lengths: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """`groups` holds counts if `batched`, else offsets. Either are clamped to `limit`."""
-    experts, padders = len(groups) - (not batched), blocks.padders(target)
+    experts, padders = len(groups) - (not batched and lengths is None), blocks.padders(target)
 
-    def list_groups_kernel(p: Program, groups: Ref, *outputs: Ref) -> None:
+    def list_groups_kernel(p: Program, groups: Ref, lengths: Ref | None, *outputs: Ref) -> None:
         group = indices(experts)
-        entries = jnp.clip(p.load_at(groups, group, group < experts), 0, limit)
+        given = p.load_at(groups, group, group < experts)
+        entries = jnp.clip(given, 0, limit)
         if batched:
             firsts, counts, sentinel = group * limit, entries, experts * limit
+        elif lengths is not None:
+            # Rows before the first are taken off the count. In this order nothing overflows.
+            wanted = jnp.maximum(p.load_at(lengths, group, group < experts), 0) + jnp.minimum(given, 0)
+            firsts, counts, sentinel = entries, jnp.clip(wanted, 0, limit - entries), limit
         else:
             following = jnp.minimum(p.load_at(groups, group + 1, group < experts), limit)
             firsts, counts, sentinel = entries, jnp.maximum(following, entries) - entries, limit
         runs = Runs.of(p, counts, blocks.block_size)
         blocks.write(p, outputs, runs, padder=p.ids[0], padders=padders, sentinel=sentinel, firsts=firsts)
 
-    rows, block_experts, used = launch_on_lists(target, list_groups_kernel, (padders, 1), [groups], blocks.buffers)
+    tables = [groups, lengths]
+    rows, block_experts, used = launch_on_lists(target, list_groups_kernel, (padders, 1), tables, blocks.buffers)
     return rows, block_experts, used
 
 

@@ -63,10 +63,15 @@ def describe_groups(
     return up, out_down, out_starts
 
 
-def block_groups(offsets: Tensor, *, rows: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes."""
-    buffers = new_blocks(offsets, rows, len(offsets) - 1, block_size)
-    _list_groups(offsets, *buffers, rows, block_size, batched=False)
+def block_groups(
+    offsets: Tensor, *, rows: int, block_size: int, counts: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `block_routes`, for `rows` rows that are sorted already, as `offsets` `[experts + 1]` describes.
+
+    With `counts`, both are `[experts]`, and the groups may lie in any order and leave gaps.
+    """
+    buffers = new_blocks(offsets, rows, len(offsets) - (counts is None), block_size)
+    _list_groups(offsets, *buffers, rows, block_size, batched=False, lengths=counts)
     return buffers
 
 
@@ -78,7 +83,15 @@ def _align_batches(
 
 
 def _list_groups(
-    groups: Tensor, out: Tensor, block_experts: Tensor, used: Tensor, limit: int, block_size: int, *, batched: bool
+    groups: Tensor,
+    out: Tensor,
+    block_experts: Tensor,
+    used: Tensor,
+    limit: int,
+    block_size: int,
+    *,
+    batched: bool,
+    lengths: Tensor | None = None,
 ) -> None:
     """`groups` holds counts if `batched`, else offsets. Either are clamped to `limit`."""
     padders, sizes = share_windows(out, block_experts, block_size)
@@ -87,12 +100,13 @@ def _list_groups(
         (padders,),
         warps=WARPS,
         groups=strided(groups),
+        lengths=strided(lengths),
         out=strided(out),
         block_experts=strided(block_experts),
         used=strided(used),
         limit=limit,
         BATCHED=batched,
-        EXPERTS=len(groups) - (not batched),
+        EXPERTS=len(groups) - (not batched and lengths is None),
         **sizes,
     )
 
@@ -105,6 +119,7 @@ def _load_clamped(groups: Strided, index: tl.tensor, inside: tl.tensor, limit: i
 @triton.jit(do_not_specialize=["limit", "length", "blocks", "windows"])
 def _list_groups_kernel(
     groups: Strided,
+    lengths: Strided | None,
     out: Strided,
     block_experts: Strided,
     used: Strided,
@@ -124,6 +139,11 @@ def _list_groups_kernel(
     entries = _load_clamped(groups, group, group < EXPERTS, limit)
     if BATCHED:
         firsts, counts, sentinel = group * limit, entries, EXPERTS * limit
+    elif lengths is not None:
+        # Rows before the first are taken off the count. In this order nothing overflows.
+        before = tl.minimum(tl.load(at(groups, (group,)), group < EXPERTS, 0), 0)
+        wanted = tl.maximum(tl.load(at(lengths, (group,)), group < EXPERTS, 0), 0) + before
+        firsts, counts, sentinel = entries, tl.minimum(tl.maximum(wanted, 0), limit - entries).to(tl.int32), limit
     else:
         following = _load_clamped(groups, group + 1, group < EXPERTS, limit)
         firsts, counts, sentinel = entries, tl.maximum(following - entries, 0), limit
