@@ -22,6 +22,9 @@ _LOCK = threading.Lock()
 _patch_language = interpreter._patch_lang
 _cast = interpreter.InterpreterBuilder.cast_impl
 _dot = interpreter.InterpreterBuilder.create_dot
+_convert = interpreter.InterpreterBuilder.create_fp_to_fp
+# The floats that the interpreter holds as integers, by Triton's names.
+_NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
@@ -40,7 +43,13 @@ def _mended() -> Iterator[None]:
     with (
         mock.patch.object(JITFunction, "__call__", _call_device_function),
         mock.patch.object(interpreter, "_patch_lang", _patch_whole_language),
-        mock.patch.multiple(interpreter.InterpreterBuilder, cast_impl=_cast_rounding, create_dot=_dot_widening),
+        mock.patch.multiple(
+            interpreter.InterpreterBuilder,
+            cast_impl=_cast_rounding,
+            create_fp_to_fp=_convert_rounding,
+            create_dot=_dot_widening,
+            create_fma=_fma_rounding_once,
+        ),
     ):
         yield
 
@@ -59,18 +68,31 @@ def _patch_whole_language(kernel: Callable[..., Any]) -> Any:
 
 
 def _cast_rounding(builder: Any, source: Any, target: Any) -> Any:
-    """The interpreter holds bfloat16 as integers, and truncates where a GPU rounds to nearest."""
+    """The interpreter truncates or drops the carry, where a GPU rounds to nearest and saturates fp8."""
     source = _widened(source)
-    if target.scalar == tl.bfloat16:
-        return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
-    return _cast(builder, source, target)
+    if not (narrow := _NARROW.get(target.scalar.name)):
+        return _cast(builder, source, target)
+    values, details = source.data, ml_dtypes.finfo(narrow)
+    if details.bits == 8:
+        values = values.clip(float(details.min), float(details.max))
+    return interpreter.TensorHandle(values.astype(narrow).view(f"uint{details.bits}"), target.scalar)
+
+
+def _convert_rounding(builder: Any, source: Any, target: Any, rounding: Any) -> Any:
+    if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+        return _convert(builder, source, target, rounding)
+    return _cast_rounding(builder, source, target)
 
 
 def _dot_widening(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
     return _dot(builder, _widened(a), _widened(b), *rest)
 
 
+def _fma_rounding_once(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return interpreter.TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
 def _widened(handle: Any) -> Any:
-    if handle.dtype.scalar != tl.bfloat16:
+    if not (narrow := _NARROW.get(handle.dtype.scalar.name)):
         return handle
-    return interpreter.TensorHandle(handle.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+    return interpreter.TensorHandle(handle.data.view(narrow).astype(np.float32), tl.float32)
