@@ -71,7 +71,7 @@ MODIFIERS = {
     "ue8m0": "Scales are rounded up to a power of two, from at least 1e-10.",
     "truncated": "Integer codes are rounded toward zero.",
     "packed": "As ue8m0, but the scales are exponent bytes in words of four: uint8 `[rows, words, 4]`, padded with 0.",
-    "swizzled": "fp4's scales are padded with 0 to tiles of 128 rows by 4, each stored as Blackwell's products read it.",
+    "swizzled": "fp4's scales are padded with 0 to tiles of 128 rows by 4, each in the order that Blackwell reads.",
 }
 # Modifiers that carry a number, as in "fp8:128:min_amax=1e-6".
 LIMITS = {
