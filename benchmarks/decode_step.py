@@ -43,9 +43,19 @@ class Model(NamedTuple):
     group: str
     config: dict[str, Any]
     tolerance: float
+    quantization: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in {self.quantization}" if self.quantization else self.name
+
+    @property
+    def batches(self) -> Sequence[int]:
+        """Fewer bytes of weights matter most to a lone sequence."""
+        return BATCHES[:1] if self.quantization else BATCHES
 
     def row_name(self, batch: int) -> str:
-        return f"decode step, {self.name}, {batch} x {CONTEXT}"
+        return f"decode step, {self.label}, {batch} x {CONTEXT}"
 
 
 class Run(NamedTuple):
@@ -91,25 +101,37 @@ _QWEN3_30B_A3B = {
 }
 MODELS = [
     Model("Qwen3-8B", "decode step", _QWEN3 | _QWEN3_8B, tolerance=0.05),
+    # Gemel rounds the prompt's activations to fp8, and the peer does not.
+    Model("Qwen3-8B", "fp8 decode step", _QWEN3 | _QWEN3_8B, tolerance=0.1, quantization="fp8"),
+    Model("Qwen3-8B", "int4 decode step", _QWEN3 | _QWEN3_8B, tolerance=0.05, quantization="int4"),
     # In bfloat16, near-ties send a token to different experts in two correct runs.
     Model("Qwen3-30B-A3B", "MoE decode step", _QWEN3 | _QWEN3_30B_A3B, tolerance=0.12),
 ]
-NAMES = [model.row_name(batch) for model in MODELS for batch in BATCHES]
+NAMES = [model.row_name(batch) for model in MODELS for batch in model.batches]
 
 
 def race_steps(chosen: Callable[[str], object], peer_folder: Path | None) -> Iterator[dict[str, Any]]:
-    """A row for each chosen model and batch size. Raises if the cache moves, anything compiles, or the peer differs."""
+    """A row for each chosen model and batch size. Raises if the cache moves, anything compiles, or the peer differs.
+
+    A quantized row has a `speedup` over the same model's row in bfloat16, which is therefore run with it.
+    """
+    rows = [(model, batch) for model in MODELS for batch in model.batches if chosen(f"model: {model.row_name(batch)}")]
+    wanted = {(model.name, scheme, batch) for model, batch in rows for scheme in (None, model.quantization)}
+    times = {}
     for model in MODELS:
-        batches = [batch for batch in BATCHES if chosen(f"model: {model.row_name(batch)}")]
+        batches = [batch for batch in model.batches if (model.name, model.quantization, batch) in wanted]
         if not batches:
             continue
         measured = [_in_new_process(measure, model, backend, batches, peer_folder) for backend in BACKENDS.values()]
         for batch, *each in zip(batches, *measured, strict=True):
             us = {name: round(found.us, 1) for name, found in zip(BACKENDS, each, strict=True)}
-            if peer_folder:  # The peer runs once on each backend's weights, and keeps its better time.
+            times[model.name, model.quantization, batch] = us
+            if each[0].peer_us:  # The peer runs once on each backend's weights, and keeps its better time.
                 us["vllm"] = round(min(found.peer_us for found in each), 1)
             memory = {name: round(found.memory_ratio, 3) for name, found in zip(BACKENDS, each, strict=True)}
             row = {"name": model.row_name(batch), "family": "model", "group": model.group, "flops": 0}
+            if model.quantization:
+                row["speedup"] = {name: round(times[model.name, None, batch][name] / us[name], 3) for name in BACKENDS}
             yield row | {"us": us, "memory_ratio": memory, "bytes": each[0].bytes}
 
 
@@ -119,7 +141,7 @@ def measure(model: Model, backend: str, batches: Sequence[int], peer_folder: Pat
         peer.load(peer_folder)
     llm = load(model, backend, batches)
     llm.warmup()
-    print(f"{model.name} on {backend} warmed up in {llm.engine.compile_seconds:.0f} s", flush=True)
+    print(f"{model.label} on {backend} warmed up in {llm.engine.compile_seconds:.0f} s", flush=True)
     runner = llm.engine.runner
     addresses = runner.cache_addresses()
     with forbid_compiling():
@@ -135,7 +157,7 @@ def measure(model: Model, backend: str, batches: Sequence[int], peer_folder: Pat
         peer_us = None
         if peer_folder:
             check_against_peer(params, caches, run, model.tolerance)
-            peer_us = _time_replays(comparable_step(params, caches, run))
+            peer_us = None if model.quantization else _time_replays(comparable_step(params, caches, run))
         measurements.append(Measurement(run.us, peer_us, memory_ratio, step_bytes(params, caches, batch)))
     return measurements
 
@@ -150,6 +172,7 @@ def load(model: Model, backend: str, batches: Sequence[int]) -> LLM:
             folder,
             backend=backend,
             dtype="bfloat16",
+            quantization=model.quantization,
             load_format="dummy",
             max_model_len=PROMPT + REPLY,
             max_num_seqs=max(BATCHES),

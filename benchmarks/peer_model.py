@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from gemel.interop.formats import parse
 from gemel.models.config import Mixture
 from gemel.models.decoder import Params
 from gemel.models.layers import Experts, Mlp
+from gemel.models.quantized import Quantized
 from gemel.models.runner import Cache
 
 from .families import attention, moe, norm, rope
@@ -13,10 +15,24 @@ from .peer import Call
 from .row import PAGE_SIZE
 
 
+def decoded(weight: Tensor | Quantized) -> Tensor:
+    """A matrix in bfloat16. One that was quantized while loading is decoded by none of Gemel's kernels."""
+    if not isinstance(weight, Quantized):
+        return weight
+    codes = weight.codes
+    if parse(weight.formats.weight).element.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], dim=2)
+    groups = codes.float().view(*weight.scales.shape, -1)
+    if weight.zeros is not None:
+        groups -= weight.zeros[..., None]
+    return groups.mul_(weight.scales[..., None]).flatten(1).bfloat16()
+
+
 class PeerStep:
     """One step over `token_ids` `[sequences, queries]`, the last of `length` tokens, in pages drawn at random.
 
-    A call returns the logits of every query. Earlier keys and values are whatever those pages hold.
+    A call returns the logits of every query. Earlier keys and values are whatever those pages hold. Quantized weights
+    are decoded at every call, which serves to check a result but not to time one.
     """
 
     def __init__(self, params: Params, caches: list[Cache], token_ids: Tensor, length: int) -> None:
@@ -31,7 +47,11 @@ class PeerStep:
         self._params, self._token_ids = params, token_ids.flatten()
         self._x, self._residual, self._qkv = (
             params.embedding.new_empty(token_ids.numel(), width)
-            for width in (config.hidden_size, config.hidden_size, len(params.layers[0].attention.qkv.weight))
+            for width in (
+                config.hidden_size,
+                config.hidden_size,
+                (config.q_heads + 2 * config.kv_heads) * config.head_size,
+            )
         )
         self._routes: list[Tensor] = []
         heads = self._qkv.view(len(self._x), -1, config.head_size)
@@ -52,9 +72,9 @@ class PeerStep:
         torch.index_select(params.embedding, 0, self._token_ids, out=residual)
         normed = self._first_norm()
         for (layer, rotate, attend, mlp), next_norm in zip(self._layers, next_norms, strict=True):
-            torch.mm(normed, layer.attention.qkv.weight.T, out=self._qkv)
+            torch.mm(normed, decoded(layer.attention.qkv.weight).T, out=self._qkv)
             rotate()
-            torch.mm(attend().flatten(1), layer.attention.o.weight.T, out=x)
+            torch.mm(attend().flatten(1), decoded(layer.attention.o.weight).T, out=x)
             norm.vllm_add_rms_norm(x, residual, layer.mlp_norm)()
             normed, _ = norm.vllm_add_rms_norm(mlp(), residual, next_norm)()
         return normed @ params.head.T
@@ -65,12 +85,12 @@ class PeerStep:
 
     def _mlp(self, mlp: Mlp) -> Call:
         x = self._x
-        gate_up, activated = (x.new_empty(len(x), len(mlp.gate_up.weight) // parts) for parts in (1, 2))
+        gate_up, activated = (x.new_empty(len(x), parts * self._params.config.mlp_size) for parts in (2, 1))
 
         def call() -> Tensor:
-            torch.mm(x, mlp.gate_up.weight.T, out=gate_up)
+            torch.mm(x, decoded(mlp.gate_up.weight).T, out=gate_up)
             torch.ops._C.silu_and_mul(activated, gate_up)
-            return torch.mm(activated, mlp.down.weight.T, out=x)
+            return torch.mm(activated, decoded(mlp.down.weight).T, out=x)
 
         return call
 

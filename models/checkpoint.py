@@ -1,11 +1,13 @@
 """Reading weights from safetensors files, one tensor at a time."""
 
+import json
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -20,10 +22,30 @@ INDEX_FILE = "model.safetensors.index.json"
 
 # Importing ml_dtypes is also what lets safetensors hand out bfloat16 without a framework.
 NUMPY_DTYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
-STORED_DTYPES = ("F64", "F32", "BF16", "F16")
+FLOAT_DTYPES = ("F64", "F32", "BF16", "F16")
+_STORED_DTYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I8": np.int8,
+    "U8": np.uint8,
+}
 
 
 type Parts = dict[str, tuple[int, ...]]  # Checkpoint tensors, by name and shape.
+
+
+class Stored(NamedTuple):
+    """What is expected of a tensor. Axes of size 1 may be left out or added."""
+
+    shape: tuple[int, ...]
+    dtypes: tuple[str, ...] = FLOAT_DTYPES
+    is_optional: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +59,11 @@ class Weight:
     shape: tuple[int, ...]
     spellings: Sequence[Parts]
 
-    @staticmethod
-    def joined(parts: Parts) -> "Weight":
+    @classmethod
+    def joined(cls, parts: Parts) -> "Weight":
         """An array with one spelling: the rows of `parts`."""
         shapes = list(parts.values())
-        return Weight((sum(shape[0] for shape in shapes), *shapes[0][1:]), [parts])
+        return cls((sum(shape[0] for shape in shapes), *shapes[0][1:]), [parts])
 
     @property
     def size(self) -> int:
@@ -52,6 +74,19 @@ class Weight:
         """A spelling with every name written out."""
         indices = range(self.shape[0] if "*" in next(iter(spelling)) else 1)
         return {name.replace("*", str(index)): shape for index in indices for name, shape in spelling.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix(Weight):
+    """A weight that activations are multiplied by, and that may therefore be quantized.
+
+    Attributes:
+        is_sensitive: it decides between tokens or experts, so it is quantized only if it was published so.
+        experts: names the layer, in both of its stacks of experts.
+    """
+
+    is_sensitive: bool = False
+    experts: str | None = None
 
 
 def map_weights(function: Callable[[Weight], Any], tree: Any) -> Any:
@@ -90,30 +125,49 @@ class Checkpoint:
         for tensor, name in self._file_of.items():
             if (tensor, name) not in stored:
                 raise ValueError(f"{folder.path / name} lacks {tensor}, which {INDEX_FILE} says it holds")
+        self._modules = {tensor.rpartition(".")[0] for tensor in self._file_of}
+        self._maps: dict[str, tuple[dict[str, Any], NDArray[np.uint8]]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def holds_floats(self, name: str) -> bool:
+        """Whether a tensor is stored, and in 16 bits or more."""
+        return name in self and self._header(name).get_dtype() in FLOAT_DTYPES
+
+    def holds_codes(self, name: str) -> bool:
+        """Whether a module's `weight` is stored quantized, under that name or as other tensors."""
+        return self._has_module(name) and not self.holds_floats(name)
+
+    def blame(self, name: str) -> AbstractContextManager[None]:
+        """Put the folder and a module's name in front of any complaint about its values."""
+        return self._folder.blame(name)
 
     def differs(self, name: str, other: str) -> bool:
         """Whether both tensors are stored, and `name` is not just a copy of `other`."""
-        if name not in self._file_of or other not in self._file_of:
+        if not (self.holds_floats(name) and self.holds_floats(other)):
             return False
         return not np.array_equal(self._tensor(name), self._tensor(other))
 
-    def check(self, weights: Sequence[Weight], *, layers: int, spare: Collection[str]) -> None:
+    def check(self, tensors: Mapping[str, Stored], *, layers: int, spare: Collection[str]) -> None:
         """Refuse a tensor that is missing, misshapen or unaccounted for. Those named in `spare` may go unused."""
-        shapes = {name: shape for weight in weights for name, shape in self._parts(weight).items()}
-        if missing := [name for name in shapes if name not in self._file_of]:
+        if missing := [name for name, stored in tensors.items() if not (name in self or stored.is_optional)]:
             raise ValueError(f"the weights in {self._folder.path} lack {_some_of(missing)}")
-        for name, shape in shapes.items():
-            header = self._header(name)
-            if tuple(header.get_shape()) != shape:
+        for name in filter(self.__contains__, tensors):
+            header, (shape, dtypes, _) = self._header(name), tensors[name]
+            if header.get_dtype() not in dtypes:
+                found = f"{name} is {header.get_dtype()}"
+                raise ValueError(f"{self._path(name)}: {found}, but config.json implies {' or '.join(dtypes)}")
+            if _squeezed(header.get_shape()) != _squeezed(shape):
                 found = f"{name} has shape {header.get_shape()}"
                 raise ValueError(f"{self._path(name)}: {found}, but config.json implies {list(shape)}")
-        unused = [name for name in self._file_of if not (name in shapes or name in spare or _is_extra(name, layers))]
+        unused = [name for name in self._file_of if not (name in tensors or name in spare or _is_extra(name, layers))]
         if unused:
             raise ValueError(f"the weights in {self._folder.path} hold {_some_of(unused)}, unexplained by config.json")
 
     def read(self, weight: Weight, dtype: str) -> NDArray[Any]:
         """Join a weight's parts in host memory, rounded to `dtype`."""
-        names = list(self._parts(weight))
+        names = list(self.parts(weight))
         if len(names) == 1:
             return self._tensor(names[0]).astype(NUMPY_DTYPES[dtype], copy=False).reshape(weight.shape)
         joined, start = np.empty(weight.size, NUMPY_DTYPES[dtype]), 0
@@ -122,21 +176,30 @@ class Checkpoint:
             start += part.size
         return joined.reshape(weight.shape)
 
-    def _parts(self, weight: Weight) -> Parts:
+    def mapped(self, name: str) -> NDArray[Any]:
+        """A read-only view of a tensor in its file. safetensors itself cannot hand out fp8 without a framework."""
+        if (file := self._file_of[name]) not in self._maps:
+            data = np.asarray(np.memmap(self._path(name), np.uint8, "r"))
+            end = 8 + int.from_bytes(data[:8].tobytes(), "little")
+            self._maps[file] = json.loads(data[8:end].tobytes()), data[end:]
+        headers, data = self._maps[file]
+        header = headers[name]
+        return data[slice(*header["data_offsets"])].view(_STORED_DTYPES[header["dtype"]]).reshape(header["shape"])
+
+    def parts(self, weight: Weight) -> Parts:
         """The spelling of which most is stored, so that what it lacks can be named. Of equals, the first."""
-        return max(map(weight.expand, weight.spellings), key=lambda parts: sum(map(self._file_of.__contains__, parts)))
+        return max(map(weight.expand, weight.spellings), key=lambda parts: sum(map(self._has_module, parts)))
+
+    def _has_module(self, name: str) -> bool:
+        return name in self or (name.endswith(".weight") and name.removesuffix(".weight") in self._modules)
 
     def _path(self, name: str) -> Path:
         return self._folder.path / self._file_of[name]
 
     def _header(self, name: str) -> Any:
-        header = self._files[self._file_of[name]].get_slice(name)
-        if header.get_dtype() not in STORED_DTYPES:
-            raise ValueError(f"{self._path(name)}: {name} is {header.get_dtype()}; quantized weights are not supported")
-        return header
+        return self._files[self._file_of[name]].get_slice(name)
 
     def _tensor(self, name: str) -> NDArray[Any]:
-        self._header(name)
         return self._files[self._file_of[name]].get_tensor(name)
 
 
@@ -161,9 +224,14 @@ def _open(path: Path) -> Any:
 
 
 def _is_extra(name: str, layers: int) -> bool:
-    """Whether a tensor is a saved RoPE buffer or part of a draft layer, which generation does not use."""
+    """Whether a tensor is a saved RoPE buffer, part of a draft layer or a scale for fp8 attention: all unused."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    return bool(re.search(r"(^|\.)(rotary_emb|mtp)\.", name) or (layer and int(layer[1]) >= layers))
+    is_unused = re.search(r"(^|\.)(rotary_emb|mtp)\.|\.(q|k|v|kv|prob)_(scale|zero_point)$", name)
+    return bool(is_unused or (layer and int(layer[1]) >= layers))
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _some_of(names: Sequence[str]) -> str:

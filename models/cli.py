@@ -23,6 +23,7 @@ from .architectures import MODEL_TYPES
 from .backends import BACKENDS, default_backend, is_installed, open_device
 from .checks import first_line
 from .llm import LLM
+from .quantization import METHODS
 from .sampling import SamplingParams
 
 TARGET_NOTES = {
@@ -50,6 +51,7 @@ def generate(
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Each is answered in turn.")],
     backend: Annotated[str | None, typer.Option(help="jax or torch. `gemel info` shows the default.")] = None,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
+    quantization: Annotated[str | None, typer.Option(help="fp8, int8 or int4: quantize while loading.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 256,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
@@ -67,7 +69,9 @@ def generate(
     _keep_compiled_code()
 
     with _show_progress() as screen:
-        llm = LLM(model, backend=backend, dtype=dtype, max_model_len=max_model_len, max_num_seqs=1)
+        llm = LLM(
+            model, backend=backend, dtype=dtype, quantization=quantization, max_model_len=max_model_len, max_num_seqs=1
+        )
         params = dataclasses.replace(llm.default_sampling_params, **given)
         completions = []
         start = time.perf_counter()
@@ -104,6 +108,7 @@ def info() -> None:
     if any(map(is_installed, BACKENDS)):
         console.print(f"Default backend: {default_backend()}")
     console.print(f"Model types: {', '.join(MODEL_TYPES)}")
+    console.print(f"Quantized checkpoints: {', '.join(METHODS)}")
 
 
 def main() -> None:

@@ -98,8 +98,7 @@ def decoder_config(entries: Entries, *, slides: bool = False, **options: Any) ->
     if entries.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"hidden_act {entries['hidden_act']!r} is not supported; it must be silu")
     for option in ("rope_interleaved", "dual_chunk_attention_config"):
-        if entries.get(option):
-            raise ValueError(f"{option} is not supported")
+        entries.refuse(option)
     layers, hidden_size = entries.size("num_hidden_layers"), entries.size("hidden_size")
     q_heads = entries.size("num_attention_heads")
     kv_heads = entries.size("num_key_value_heads", default=q_heads)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..interop.contracts.checks import Array
 from .batch import Batch
-from .checkpoint import Weight
+from .checkpoint import Matrix, Weight
 from .config import ModelConfig
 from .layers import Attention, Context, Experts, Mlp, describe_norm
 from .runner import Cache, ModelOps
@@ -59,7 +59,7 @@ class Params(NamedTuple):
             rope_table=None,
             # safetensors keeps either name of a shared tensor.
             embedding=Weight(shape, [{name: shape} for name in ((EMBEDDING, HEAD) if tied else (EMBEDDING,))]),
-            head=None if tied else Weight.joined({HEAD: shape}),
+            head=None if tied else Matrix(shape, [{HEAD: shape}], is_sensitive=True),
             layers=layers,
             final_norm=describe_norm("model.norm", config.hidden_size),
         )

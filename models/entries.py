@@ -34,3 +34,33 @@ class Entries(dict[str, Any]):
         if not isinstance(values, list):
             raise ValueError(f"{key} must be a list of integers, got {values!r}")
         return [expect_int(f"each of {key}", value, 0) for value in values]
+
+    def names(self, key: str) -> list[str]:
+        """A list of strings, which is empty if absent or null."""
+        values = [] if self.get(key) is None else self[key]
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise ValueError(f"{key} must be a list of strings, got {values!r}")
+        return values
+
+    def section(self, key: str) -> "Entries":
+        """An object, which is empty if absent or null."""
+        values = {} if self.get(key) is None else self[key]
+        if not isinstance(values, dict):
+            raise ValueError(f"{key} must be an object, got {values!r}")
+        return Entries(values)
+
+    def choice[T](self, key: str, *choices: T, required: bool = False) -> T:
+        """One of `choices`, in either case. The first stands for an absent or null one, unless it is `required`."""
+        if (value := self.get(key)) is None:
+            if required:
+                raise ValueError(f"{key} is missing")
+            return choices[0]
+        for choice in choices:
+            if repr(choice).lower() == repr(value).lower():
+                return choice
+        raise ValueError(f"{key} {value!r} is not supported; it must be {' or '.join(map(str, choices))}")
+
+    def refuse(self, key: str) -> None:
+        """An option that must be absent, off or empty."""
+        if self.get(key):
+            raise ValueError(f"{key} is not supported")

@@ -22,6 +22,9 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
 ]
 
 

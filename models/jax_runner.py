@@ -12,15 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import pallas_kernels
+from ..interop.contracts import Ops
 from .batch import Packed, packed_size, padding, unpack
 from .config import ModelConfig
 from .decoder import Params
 from .limits import Bucket
+from .quantized import Formats
 from .runner import Cache, ModelOps, Sampled
 from .step import step
 
 jax.tree_util.register_static(ModelConfig)
 jax.tree_util.register_static(ModelOps)
+jax.tree_util.register_static(Formats)
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # Leave the products to cuBLAS. Tuning them costs compile time, and scratch copies of the weights.
@@ -44,11 +47,17 @@ def _multiply(x: jax.Array, factor: float) -> jax.Array:
     return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
+def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, indices, axis=1)
+
+
 _trace_once = cache(jax.jit)
 
 
 class JaxDevice:
     """JAX's default device. See `Device`."""
+
+    kernels: Ops = pallas_kernels
 
     def __init__(self) -> None:
         try:
@@ -65,6 +74,9 @@ class JaxDevice:
 
     def put(self, array: NDArray[Any]) -> jax.Array:
         return jax.device_put(array, self.handle).block_until_ready()
+
+    def get(self, array: jax.Array) -> NDArray[Any]:
+        return np.array(array)
 
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> jax.Array:
         return _uniform(self.put(np.array(seed, np.int32)), shape, dtype, bound)
@@ -93,7 +105,16 @@ class JaxRunner:
 
     def __init__(self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
         on_gpu = device.handle.platform == "gpu"
-        self.ops = ModelOps(pallas_kernels, on_gpu, _matmul, _multiply, where=jnp.where, trace_once=_trace_once)
+        self.ops = ModelOps(
+            pallas_kernels,
+            on_gpu,
+            _matmul,
+            _multiply,
+            where=jnp.where,
+            hstack=jnp.hstack,
+            take_along_rows=_take_along_rows,
+            trace_once=_trace_once,
+        )
         self.params = params
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
         self._device = device

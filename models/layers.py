@@ -1,16 +1,18 @@
 """The layers that architectures share.
 
 Each is a named tuple of arrays, and so a tree to JAX. `describe` makes one with a `Weight` in place of each array, and
-calling a loaded one runs it.
+calling a loaded one runs it. A `Matrix` may load as a `Quantized` one.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..interop.contracts.checks import Array
 from .batch import Batch
-from .checkpoint import Weight
+from .checkpoint import Matrix, Parts, Weight
 from .config import ModelConfig
+from .quantized import Quantized, quantized_experts
 from .runner import Cache, ModelOps
 
 
@@ -37,7 +39,7 @@ class Linear(NamedTuple):
 
     @staticmethod
     def describe(module: str, inputs: int, has_bias: bool, **outputs: int) -> "Linear":
-        weight = Weight.joined({f"{module}.{name}.weight": (size, inputs) for name, size in outputs.items()})
+        weight = Matrix.joined({f"{module}.{name}.weight": (size, inputs) for name, size in outputs.items()})
         bias = Weight.joined({f"{module}.{name}.bias": (size,) for name, size in outputs.items()})
         return Linear(weight, bias if has_bias else None)
 
@@ -133,16 +135,17 @@ class Experts(NamedTuple):
         assert config.mixture
         count, size, hidden = config.mixture.experts, config.mixture.size, config.hidden_size
 
-        def parts(module: str, names: Sequence[str], rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+        def parts(module: str, names: Sequence[str], rows: int, columns: int) -> Parts:
             matrix = (rows // len(names), columns)
             return {f"{prefix}.{module}.{name}": matrix if "*" in name else (count, *matrix) for name in names}
 
+        routers: list[Parts] = [{f"{prefix}.{s.module}.{s.router}": (count, hidden)} for s in spellings]
+        gate_ups = [parts(s.module, s.gate_up, 2 * size, hidden) for s in spellings]
+        downs = [parts(s.module, [s.down], hidden, size) for s in spellings]
         return Experts(
-            router=Weight((count, hidden), [{f"{prefix}.{s.module}.{s.router}": (count, hidden)} for s in spellings]),
-            gate_up=Weight(
-                (count, 2 * size, hidden), [parts(s.module, s.gate_up, 2 * size, hidden) for s in spellings]
-            ),
-            down=Weight((count, hidden, size), [parts(s.module, [s.down], hidden, size) for s in spellings]),
+            router=Matrix((count, hidden), routers, is_sensitive=True),
+            gate_up=Matrix((count, 2 * size, hidden), gate_ups, experts=prefix),
+            down=Matrix((count, hidden, size), downs, experts=prefix),
         )
 
     def __call__(self, context: Context, x: Array) -> Array:
@@ -155,4 +158,5 @@ class Experts(NamedTuple):
             renormalize=mixture.renormalize,
             is_padding=context.is_padding,
         )
-        return ops.fused_experts(x, self.gate_up, self.down, weights, ids, scale=context.config.branch_scale)
+        layer = partial(quantized_experts, ops) if isinstance(self.down, Quantized) else ops.fused_experts
+        return layer(x, self.gate_up, self.down, weights, ids, scale=context.config.branch_scale)

@@ -17,7 +17,8 @@ from .config import read_generation_config
 from .engine import Engine
 from .folder import Folder
 from .limits import choose_limits
-from .loading import dummy_params, load_params, weight_count
+from .loading import dummy_params, load_params, weight_bytes
+from .quantization import read_quantization
 from .request import Request
 from .sampling import Completion, SamplingParams
 from .tokenizer import TOKENIZER_FILE, Tokenizer
@@ -38,6 +39,8 @@ class LLM:
         model: a folder, or a name on the Hugging Face Hub.
         backend: "jax" or "torch". None takes whichever is installed, preferring one that sees a GPU.
         dtype: "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and elsewhere the checkpoint's.
+        quantization: "fp8", "int8" or "int4" quantizes a float checkpoint while it loads. A quantized checkpoint
+            needs no setting.
         revision: a branch, tag or commit on the Hub.
         load_format: "dummy" makes random weights in place of reading any, for timing.
         max_model_len: the most tokens in a prompt and its completion. None is the model's context, up to 8192.
@@ -59,6 +62,7 @@ class LLM:
         *,
         backend: str | None = None,
         dtype: str = "auto",
+        quantization: str | None = None,
         revision: str | None = None,
         load_format: str = "auto",
         max_model_len: int | None = None,
@@ -71,6 +75,7 @@ class LLM:
         expect_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
         folder = Folder.locate(model, revision)
         self.config = config = read_model_config(folder)
+        scheme = read_quantization(folder, quantization)
         generation = read_generation_config(folder)
         self.default_sampling_params = generation.sampling
         self.tokenizer = Tokenizer(folder) if folder.has(TOKENIZER_FILE) else None
@@ -84,7 +89,7 @@ class LLM:
         self.dtype = dtype
 
         itemsize = np.dtype(NUMPY_DTYPES[dtype]).itemsize
-        weight_bytes = weight_count(config) * itemsize
+        params_bytes = weight_bytes(config, scheme, itemsize)
         token_bytes = 2 * config.layers * config.kv_heads * config.head_size * itemsize
         free = device.free_bytes()
         limits = choose_limits(
@@ -94,17 +99,18 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             block_size=block_size,
             pages=num_gpu_blocks_override,
-            affordable_tokens=int(CACHE_BYTES if free is None else CACHE_SHARE * (free - weight_bytes)) // token_bytes,
+            affordable_tokens=int(CACHE_BYTES if free is None else CACHE_SHARE * (free - params_bytes)) // token_bytes,
         )
         cache_bytes = limits.pages * limits.block_size * token_bytes
-        if free is not None and weight_bytes + cache_bytes > free:
-            needed = f"{weight_bytes / 2**30:.1f} GiB of {dtype} weights and {cache_bytes / 2**30:.1f} GiB of cache"
+        if free is not None and params_bytes + cache_bytes > free:
+            kind = dtype if scheme is None else "quantized"
+            needed = f"{params_bytes / 2**30:.1f} GiB of {kind} weights and {cache_bytes / 2**30:.1f} GiB of cache"
             raise MemoryError(f"{needed} do not fit in the {free / 2**30:.1f} GiB free on {device.name}")
 
         if load_format == "dummy":
-            params = dummy_params(config, device, dtype)
+            params = dummy_params(config, scheme, device, dtype)
         else:
-            params = load_params(folder, config, device, dtype)
+            params = load_params(folder, config, scheme, device, dtype)
         params = params._replace(rope_table=device.put(config.rope.table(limits.max_model_len)))
         cache_shape = CacheShape(limits.pages, limits.block_size, config.kv_heads, config.head_size).axes("NHD")
         self.engine = Engine(device.runner(params, cache_shape, limits.buckets), limits)

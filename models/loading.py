@@ -3,41 +3,67 @@
 import itertools
 import logging
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ..interop.contracts.checks import Array
 from .architectures import describe_params
-from .checkpoint import NUMPY_DTYPES, Checkpoint, Weight, list_weights, map_weights
+from .checkpoint import NUMPY_DTYPES, Checkpoint, Stored, Weight, list_weights, map_weights
 from .config import ModelConfig
 from .decoder import EMBEDDING, HEAD, Params
 from .folder import Folder
+from .quantization.plan import Piece, Unit, plan
+from .quantization.scheme import Quantization
+from .quantization.sources import dummy_piece, read_piece
+from .quantized import Quantized, SideBySide
 from .runner import Device
 
 logger = logging.getLogger(__name__)
 
 
-def weight_count(config: ModelConfig) -> int:
-    """How many numbers the model's parameters hold."""
-    return sum(weight.size for weight in list_weights(describe_params(config, tied=config.tied_embeddings)))
+def weight_bytes(config: ModelConfig, quantization: Quantization | str | None, itemsize: int) -> int:
+    """How much of the device the model's parameters take, by its config alone."""
+    weights = list_weights(describe_params(config, tied=config.tied_embeddings))
+    units = plan(weights, quantization, None)
+    floats = sum(weight.size for weight in _floats(weights, units))
+    return floats * itemsize + sum(piece.nbytes(itemsize) for unit in units for piece in unit)
 
 
-def load_params(folder: Folder, config: ModelConfig, device: Device, dtype: str) -> Params:
+def load_params(
+    folder: Folder, config: ModelConfig, quantization: Quantization | str | None, device: Device, dtype: str
+) -> Params:
     """Check a checkpoint's every header against the config, then read it."""
     checkpoint = Checkpoint(folder)
-    described = describe_params(config, tied=config.tied_embeddings and not checkpoint.differs(HEAD, EMBEDDING))
+    has_head = checkpoint.holds_codes(HEAD) or checkpoint.differs(HEAD, EMBEDDING)
+    described = describe_params(config, tied=config.tied_embeddings and not has_head)
     weights = list_weights(described)
-    checkpoint.check(weights, layers=config.layers, spare=[HEAD])
-    numbers = itertools.count(1)
+    units = plan(weights, quantization, checkpoint)
+    if isinstance(quantization, Quantization) and not units and plan(weights, quantization, None):
+        raise ValueError(f"the config of {folder.path} says {quantization.method}, but no weight is quantized")
 
-    def load(weight: Weight) -> Array:
-        logger.info("Loading weights, %d of %d", next(numbers), len(weights))
-        return device.put(checkpoint.read(weight, dtype))
+    tensors = {
+        name: Stored(shape) for weight in _floats(weights, units) for name, shape in checkpoint.parts(weight).items()
+    }
+    spare = {HEAD}
+    for unit in units:
+        tensors |= unit.tensors()
+        spare |= unit.spare()
+        # AutoGPTQ gave every projection a bias, of zeros if it had none.
+        biases = (piece.tensor_name("bias") for piece in unit)
+        spare |= {name for name in biases if checkpoint.holds_floats(name) and not checkpoint.mapped(name).any()}
+    checkpoint.check(tensors, layers=config.layers, spare=spare)
+    return _fill(
+        described,
+        units,
+        device,
+        floats=lambda weight: device.put(checkpoint.read(weight, dtype)),
+        pieces=lambda piece: read_piece(piece, checkpoint, device, dtype),
+    )
 
-    return map_weights(load, described)
 
-
-def dummy_params(config: ModelConfig, device: Device, dtype: str) -> Params:
+def dummy_params(config: ModelConfig, quantization: Quantization | str | None, device: Device, dtype: str) -> Params:
     """Make random matrices on the device, and vectors of ones: enough to time a model that is not on disk.
 
     Each matrix keeps the size of its input. Random attention averages a sequence's tokens, so with a small embedding
@@ -59,4 +85,39 @@ def dummy_params(config: ModelConfig, device: Device, dtype: str) -> Params:
         deviation = deviations.get(weight, weight.shape[-1] ** -0.5)
         return device.uniform(weight.shape, dtype, math.sqrt(3) * deviation, next(seeds))
 
-    return map_weights(make, described)
+    units = plan(list_weights(described), quantization, None)
+    return _fill(described, units, device, floats=make, pieces=lambda piece: dummy_piece(piece, seeds, device, dtype))
+
+
+def _floats(weights: list[Weight], units: list[Unit]) -> list[Weight]:
+    quantized = {matrix for unit in units for matrix in unit.pieces}
+    return [weight for weight in weights if weight not in quantized]
+
+
+def _fill(
+    described: Params,
+    units: list[Unit],
+    device: Device,
+    *,
+    floats: Callable[[Weight], Array],
+    pieces: Callable[[Piece], Any],
+) -> Params:
+    """Quantized matrices are put together on the host, so that the device never holds one twice."""
+    unit_of: dict[Weight, Unit] = {matrix: unit for unit in units for matrix in unit.pieces}
+    built: dict[Weight, Quantized | SideBySide] = {}
+    numbers, count = itertools.count(1), len(list_weights(described))
+
+    def put(matrix: Any) -> Any:
+        if isinstance(matrix, SideBySide):
+            return SideBySide(list(map(put, matrix.parts)))
+        return matrix.map(device.put) if isinstance(matrix, Quantized) else device.put(matrix)
+
+    def load(weight: Weight) -> Any:
+        logger.info("Loading weights, %d of %d", next(numbers), count)
+        if weight not in unit_of:
+            return floats(weight)
+        if weight not in built:
+            built.update(unit_of[weight].build(pieces))
+        return put(built.pop(weight))
+
+    return map_weights(load, described)

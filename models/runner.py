@@ -10,6 +10,7 @@ from ..interop.contracts import Ops
 from ..interop.contracts.checks import Array
 from .batch import Packed
 from .limits import Bucket
+from .quantized import Quantized, SideBySide, quantized_linear
 
 type Sampled = tuple[list[int], list[float]]  # Each row's token and its logprob.
 
@@ -34,6 +35,8 @@ class ModelOps:
         matmul: `(x, weight, bias)` gives `x @ weight.T + bias`, where `bias` may be None.
         multiply: `(x, factor)` gives their product, computed in float32 and rounded to the dtype of `x`.
         where: as NumPy's.
+        hstack: as NumPy's.
+        take_along_rows: `(x, indices)` gives NumPy's `take_along_axis` on axis 1.
         trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
     """
 
@@ -42,10 +45,17 @@ class ModelOps:
     matmul: Callable[[Array, Array, Array | None], Array]
     multiply: Callable[[Array, float], Array]
     where: Callable[[Array, Array, Array], Array]
+    hstack: Callable[[list[Array]], Array]
+    take_along_rows: Callable[[Array, Array], Array]
     trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""
+        if isinstance(weight, Quantized):
+            return quantized_linear(self.kernels, x, weight, bias)
+        if isinstance(weight, SideBySide):
+            product = self.hstack([self.linear(x, part) for part in weight.parts])
+            return product if bias is None else product + bias[None]
         if self.on_gpu and (len(x) <= SKINNY_ROWS or len(x) * len(weight) <= SKINNY_RESULTS):
             return self.kernels.skinny_matmul(x, weight, bias)
         return self.matmul(x, weight, bias)
@@ -85,12 +95,16 @@ class Device(Protocol):
     name: str
     target: str
     is_cpu: bool
+    kernels: Ops
 
     def free_bytes(self) -> int | None:
         """The memory that can still be allocated, or None if the device does not say."""
 
     def put(self, array: NDArray[Any]) -> Array:
         """Move a host array to the device, and wait until it is there."""
+
+    def get(self, array: Array) -> NDArray[Any]:
+        """Copy an array to the host."""
 
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> Array:
         """Draw values between `-bound` and `bound` on the device."""

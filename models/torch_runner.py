@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from .. import torch_kernels
+from ..interop.contracts import Ops
+from ..interop.contracts.checks import dtype_name
 from .batch import Packed, packed_size, padding, unpack
 from .decoder import Params
 from .limits import Bucket
@@ -20,6 +22,8 @@ from .step import step
 
 class TorchDevice:
     """The current CUDA device, or else the CPU. See `Device`."""
+
+    kernels: Ops = torch_kernels
 
     def __init__(self) -> None:
         self.is_cpu = not torch.cuda.is_available()
@@ -36,6 +40,9 @@ class TorchDevice:
     def put(self, array: NDArray[Any]) -> torch.Tensor:
         # As bytes, because torch does not know NumPy's bfloat16.
         return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(self.handle)
+
+    def get(self, array: torch.Tensor) -> NDArray[Any]:
+        return array.flatten().view(torch.uint8).cpu().numpy().view(dtype_name(array)).reshape(array.shape)
 
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> torch.Tensor:
         values = torch.empty(shape, dtype=getattr(torch, dtype), device=self.handle)
@@ -57,6 +64,8 @@ class EagerRunner:
             matmul=torch.nn.functional.linear,
             multiply=torch.mul,
             where=torch.where,
+            hstack=torch.hstack,
+            take_along_rows=lambda x, indices: x.gather(1, indices.long()),
             trace_once=lambda layer: layer,
         )
         self.params = params

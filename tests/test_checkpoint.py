@@ -199,7 +199,7 @@ def test_a_long_context_model_gets_a_modest_cache(folder, monkeypatch):
         ({"rope_parameters": {"rope_type": "spiral"}}, "config.json: the RoPE kind .* got 'spiral'"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "needs a positive low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "one flat object"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be an integer"),

@@ -55,6 +55,12 @@ def test_raw_completion_and_sampling_options(gemel, folder, has_template):
     assert gemel("generate", folder, "a", *options)[:2] == (0, done.text + "\n")
 
 
+def test_quantization_reaches_the_model(gemel, folder):
+    plain, small = (reference_llm(folder, quantization=name).generate("a", greedy(12))[0] for name in (None, "int4"))
+    assert plain.text != small.text
+    assert gemel("generate", folder, "a", "--raw", "--max-tokens", 12, "--quantization", "int4")[1] == small.text + "\n"
+
+
 def test_model_text_is_not_markup_and_cannot_steer_a_terminal(gemel, folder, monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
@@ -71,6 +77,7 @@ def test_model_text_is_not_markup_and_cannot_steer_a_terminal(gemel, folder, mon
     ("config", "arguments", "message"),
     [
         ({"model_type": "[bold]"}, ["a"], "model_type '[bold]' is not supported"),
+        ({}, ["a", "--quantization", "int3"], "quantization must be one of fp8, int8, int4"),
         ({"architectures": ["FooForCausalLM"]}, ["a"], "architectures ['FooForCausalLM'] is not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, ["a"], "RoPE kind must be one of"),
         ({}, ["a" * 200, "--raw"], "has 201 tokens, but max_model_len is 128"),

@@ -26,7 +26,7 @@ TINY = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
 }
-DENSE, MOE = (model._replace(config=model.config | TINY) for model in decode_step.MODELS)
+DENSE, FP8, INT4, MOE = (model._replace(config=model.config | TINY) for model in decode_step.MODELS)
 
 
 def run(op, *tensors, into=(), **options):
@@ -69,7 +69,7 @@ def rehearsal(monkeypatch):
         "CONTEXT": 24,
         "PROMPT": 16,
         "REPLY": 16,
-        "MODELS": [DENSE, MOE],
+        "MODELS": [DENSE, FP8, INT4, MOE],
         "BACKENDS": {"pallas": "jax"},
         "_peak_bytes": lambda backend: 1,
         "_time_replays": lambda step: 1.0,
@@ -84,6 +84,16 @@ def test_a_chosen_row_is_raced_alone(model):
     name = model.row_name(16)
     [row] = decode_step.race_steps(lambda text: text == f"model: {name}", peer_folder="peer")
     assert (row["name"], row["group"], list(row["us"])) == (name, model.group, ["pallas", "vllm"])
+
+
+@pytest.mark.parametrize("model", [FP8, INT4], ids=lambda model: model.quantization)
+def test_a_quantized_row_is_checked_and_set_against_bfloat16_of_the_same_run(monkeypatch, model):
+    measure = decode_step.measure
+    plain = [decode_step.Measurement(us=1e9, peer_us=1.0, memory_ratio=1.0, bytes=0)]
+    monkeypatch.setattr(decode_step, "measure", lambda each, *rest: measure(each, *rest) if each is model else plain)
+    baseline, row = decode_step.race_steps(lambda text: model.quantization in text, peer_folder="peer")
+    assert (baseline["name"], row["name"], list(row["us"])) == (DENSE.row_name(1), model.row_name(1), ["pallas"])
+    assert row["speedup"] == {"pallas": round(1e9 / row["us"]["pallas"], 3)}
 
 
 def test_each_check_can_fail():

@@ -87,10 +87,11 @@ def edit_tensors(folder, changes):
 
 
 class Oracle:
-    """transformers, in float32 on the CPU."""
+    """transformers, in float32 on the CPU. It takes a checkpoint, or a model that is loaded."""
 
-    def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def __init__(self, model):
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        self.model = model if isinstance(model, torch.nn.Module) else load(model, dtype=torch.float32)
 
     @torch.no_grad()
     def logits(self, token_ids):
@@ -109,11 +110,15 @@ class Oracle:
 
 class ReferenceDevice:
     name, target, is_cpu, free = "NumPy", "reference", True, None
+    kernels = reference
 
     def free_bytes(self):
         return self.free
 
     def put(self, array):
+        return array
+
+    def get(self, array):
         return array
 
     def uniform(self, shape, dtype, bound, seed):
@@ -132,6 +137,8 @@ class ReferenceRunner:
         matmul=lambda x, weight, bias: x @ weight.T if bias is None else x @ weight.T + bias,
         multiply=np.multiply,
         where=np.where,
+        hstack=np.hstack,
+        take_along_rows=lambda x, indices: np.take_along_axis(x, indices, 1),
         trace_once=lambda layer: layer,
     )
 

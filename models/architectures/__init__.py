@@ -58,6 +58,4 @@ def _identify(entries: dict[str, Any]) -> Architecture:
     known, listed = [f"{name.replace('_', '')}forcausallm" for name in MODEL_TYPES], entries.get("architectures")
     if listed and not (isinstance(listed, list) and any(str(name).lower() in known for name in listed)):
         raise ValueError(f"architectures {listed!r} is not supported; Gemel runs causal {', '.join(MODEL_TYPES)}")
-    if entries.get("quantization_config"):
-        raise ValueError("quantization_config is not supported; use the model's unquantized checkpoint")
     return MODEL_TYPES[model_type]

@@ -1,0 +1,146 @@
+"""Which of a model's matrices are quantized, what they need of the checkpoint, and building them in host memory."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...interop.formats import parse
+from ..checkpoint import Checkpoint, Matrix, Stored, Weight
+from ..quantized import Formats, Quantized, SideBySide
+from .fusing import by_rows, fuse, stack_experts
+from .on_load import OnLoad
+from .scheme import Quantization, Scheme
+
+# Tensors that a quantized module may have and Gemel does without: they serve activations that it leaves in floats.
+_SPARE = ("weight_shape", "input_scale", "input_zero_point", "input_global_scale")
+
+
+class Piece(NamedTuple):
+    """One projection, or one expert's.
+
+    Attributes:
+        name: that of the float tensor, whether or not the checkpoint has it.
+        stack: the leading axes of the stored tensors, if they hold all the experts.
+        place: where it is along those.
+        scheme: None if it stays in floats.
+    """
+
+    name: str
+    shape: tuple[int, int]
+    stack: tuple[int, ...]
+    place: tuple[int, ...]
+    scheme: Scheme | OnLoad | None
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    def tensor_name(self, field: str) -> str:
+        """Experts that are stacked in a bare parameter use its name in place of "weight"."""
+        return self.name + field.removeprefix("weight") if field.startswith("weight") else f"{self.module}.{field}"
+
+    def tensors(self) -> dict[str, Stored]:
+        """What the checkpoint must hold, by field."""
+        try:
+            fields = (
+                self.scheme.tensors(*self.shape) if isinstance(self.scheme, Scheme) else {"weight": Stored(self.shape)}
+            )
+        except ValueError as error:
+            raise ValueError(f"{self.module} cannot be {self.shape[0]} by {self.shape[1]}: {error}") from None
+        return {field: stored._replace(shape=(*self.stack, *stored.shape)) for field, stored in fields.items()}
+
+    def nbytes(self, itemsize: int) -> int:
+        """About how much of the device it takes."""
+        if self.scheme is None:
+            return math.prod(self.shape) * itemsize
+        form = parse(self.scheme.formats.weight)
+        block_bytes = (1 if form.element.scale_dtype else itemsize) + form.has_zeros
+        return math.prod(form.codes_shape(*self.shape)) + math.prod(form.scales_shape(*self.shape)) * block_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """What one kernel multiplies by: a projection's matrix, or a layer's two stacks of experts."""
+
+    pieces: dict[Matrix, list[Piece]]
+
+    def __iter__(self) -> Iterator[Piece]:
+        return (piece for pieces in self.pieces.values() for piece in pieces)
+
+    def tensors(self) -> dict[str, Stored]:
+        """What the checkpoint must hold, by name."""
+        return {piece.tensor_name(field): stored for piece in self for field, stored in piece.tensors().items()}
+
+    def spare(self) -> set[str]:
+        """What it may hold besides."""
+        return {piece.tensor_name(field) for piece in self if isinstance(piece.scheme, Scheme) for field in _SPARE}
+
+    def build(self, read: Callable[[Piece], Any]) -> dict[Weight, Quantized | SideBySide]:
+        """Join the pieces, each of which `read` gives as a `Quantized` or a float array in host memory."""
+        read_pieces = [list(map(read, pieces)) for pieces in self.pieces.values()]
+        if len(read_pieces) == 1:
+            return dict.fromkeys(self.pieces, fuse(read_pieces[0]))
+        ups, downs = read_pieces
+        each = len(ups) // len(downs)
+        try:
+            stacks = stack_experts([ups[start : start + each] for start in range(0, len(ups), each)], downs)
+        except ValueError as error:
+            raise ValueError(f"{next(iter(self.pieces)).experts}: {error}") from None
+        return dict(zip(self.pieces, stacks, strict=True))
+
+
+def plan(
+    weights: Sequence[Weight], quantization: Quantization | str | None, checkpoint: Checkpoint | None
+) -> list[Unit]:
+    """The units that have something quantized in them.
+
+    Publishers' skip lists follow no one rule, so with a `checkpoint`, whatever it stores in floats stays in floats.
+    """
+    if quantization is None:
+        return []
+    groups: dict[object, list[Matrix]] = {}
+    for weight in weights:
+        if isinstance(weight, Matrix):
+            groups.setdefault(weight.experts or weight, []).append(weight)
+    units = [_unit(matrices, quantization, checkpoint) for matrices in groups.values()]
+    return [unit for unit in units if any(piece.scheme for piece in unit)]
+
+
+def _unit(matrices: Sequence[Matrix], quantization: Quantization | str, checkpoint: Checkpoint | None) -> Unit:
+    widths, is_sensitive = [matrix.shape[-1] for matrix in matrices], matrices[0].is_sensitive
+
+    def scheme_of(name: str) -> Scheme | OnLoad | None:
+        if isinstance(quantization, str):
+            return None if is_sensitive else OnLoad.choose(quantization, widths)
+        module = name.removesuffix(".weight")
+        stays = checkpoint.holds_floats(name) if checkpoint else is_sensitive or quantization.skips(module)
+        scheme = None if stays else quantization.scheme_of(module)
+        return scheme and _fitted(scheme, math.gcd(*widths))
+
+    def pieces(matrix: Matrix) -> list[Piece]:
+        parts = checkpoint.parts(matrix) if checkpoint else matrix.expand(matrix.spellings[0])
+        return [
+            Piece(name, (outputs, inputs), tuple(stack), place, scheme_of(name))
+            for name, (*stack, outputs, inputs) in parts.items()
+            for place in np.ndindex(*stack)
+        ]
+
+    unit = Unit({matrix: pieces(matrix) for matrix in matrices})
+    if matrices[0].experts:
+        kinds = {piece.scheme and by_rows(piece.scheme.formats): piece.module for piece in unit}
+        if len(kinds) > 1:
+            found = " and ".join(f"{module} is {kind.weight if kind else 'float'}" for kind, module in kinds.items())
+            raise ValueError(f"a layer's experts must all be quantized alike, but {found}")
+    return unit
+
+
+@functools.cache
+def _fitted(scheme: Scheme, width: int) -> Scheme:
+    """Activations stay floats where their groups do not divide the width."""
+    group = scheme.formats.x and parse(scheme.formats.x).columns
+    return dataclasses.replace(scheme, formats=Formats(scheme.formats.weight)) if group and width % group else scheme
