@@ -1,15 +1,19 @@
 """The expert layer: two products, with the activation inside the first."""
 
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from ..interop.contracts import moe as contracts
 from ..interop.contracts.activation import Activation, Formula, Gate, formula
+from ..interop.decoding_plan import Quantization, Scaling
+from ..interop.formats import parse
 from ..interop.matmul_plan import experts_by_vectors
 from . import rows, sorting
 from .matmul import block_size, project_blocks, project_dense, vectors
 from .matmul.projection import Blocks, Projection
+from .quantization import quantize
 from .targets import dispatch
-from .targets.base import Target, output_buffer
+from .targets.base import Buffer, Target, output_buffer
 
 
 def fused_experts(
@@ -31,6 +35,16 @@ def fused_experts(
     beta: float = 0.0,
     weight_on_input: bool = False,
     scale: float = 1.0,
+    weight_format: str | None = None,
+    w1_scales: Array | None = None,
+    w2_scales: Array | None = None,
+    w1_zeros: Array | None = None,
+    w2_zeros: Array | None = None,
+    w1_output_scales: Array | None = None,
+    w2_output_scales: Array | None = None,
+    x_format: str | None = None,
+    x_scale: Array | None = None,
+    inner_scale: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """Sum the experts' results for float `[tokens, hidden]`, by routes `[tokens, top_k]`. Overwrites only `out`."""
@@ -39,6 +53,10 @@ def fused_experts(
         _fused_experts,
         results,
         *(x, w1, w2, weights, ids, w1_bias, w2_bias, expert_map, shared_w1, shared_w2, out),
+        (Scaling(w1_scales, w1_zeros, w1_output_scales), x_scale),
+        (Scaling(w2_scales, w2_zeros, w2_output_scales), inner_scale),
+        weight_format=weight_format,
+        x_format=x_format,
         formula=formula(activation, gate, limit, alpha, beta),
         weight_on_input=bool(weight_on_input),
         scale=float(scale),
@@ -58,31 +76,43 @@ def _fused_experts(
     shared_w1: Array | None,
     shared_w2: Array | None,
     out: Array | None,
+    up_scales: tuple[Scaling, Array | None],
+    down_scales: tuple[Scaling, Array | None],
     *,
+    weight_format: str | None,
+    x_format: str | None,
     formula: Formula,
     weight_on_input: bool,
     scale: float,
 ) -> Array:
-    (tokens, top_k), (experts, hidden, inner), routes = ids.shape, w2.shape, ids.size
+    (tokens, top_k), (experts, hidden, _), routes = ids.shape, w2.shape, ids.size
     if tokens == 0:
         return x
 
     def scratch(count: int, width: int) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((count, width), x.dtype)
 
+    def encoded(job: Projection, scaling: Scaling, x_scale: Array | None) -> Projection:
+        return job if weight_format is None else _quantize_input(job, weight_format, scaling, x_format, x_scale)
+
+    inner: Buffer = scratch(routes, w1.shape[1] // (2 if formula.gate else 1))
+    if x_format and down_scales[1] is None and parse(x_format).rows is None:
+        inner = jnp.zeros_like(inner)  # The rows of dropped routes are not written, and must not enter the scale.
     before, after = (weights, None) if weight_on_input else (None, weights)
-    up = Projection(x, w1, scratch(routes, inner), w1_bias, before, formula=formula, divisor=top_k)
+    up = encoded(Projection(x, w1, inner, w1_bias, before, formula=formula, divisor=top_k), *up_scales)
     down = Projection(up.out, w2, scratch(routes, hidden), w2_bias, after, scale=scale)
     routed_out = out if shared_w1 is None else None
 
     if target.is_gpu and experts_by_vectors(tokens, top_k, experts):
         activated = vectors.project(target, up, vectors.Routing(ids, expert_map, terms=1))
         down = down._replace(x=activated, out=output_buffer(routed_out, x.shape, x.dtype))
-        routed = vectors.project(target, down, vectors.Routing(ids, expert_map, terms=top_k))
+        routed = vectors.project(target, encoded(down, *down_scales), vectors.Routing(ids, expert_map, terms=top_k))
     else:
-        size = block_size(target, routes, up, down)
+        size = block_size(target, routes, up) if weight_format else block_size(target, routes, up, down)
         blocks = Blocks(size, *sorting.block_routes(target, ids, expert_map, experts=experts, block_size=size))
-        results = project_blocks(target, down._replace(x=project_blocks(target, up, blocks)), blocks)
+        results = project_blocks(
+            target, encoded(down._replace(x=project_blocks(target, up, blocks)), *down_scales), blocks
+        )
         routed = rows.sum_routes(
             target, results.reshape(tokens, top_k, hidden), ids, expert_map, routed_out, experts=experts
         )
@@ -94,3 +124,17 @@ def _fused_experts(
     return project_dense(
         target, Projection(activated, shared_w2[None], output_buffer(out, x.shape, x.dtype), addend=routed)
     )
+
+
+def _quantize_input(
+    job: Projection, weight_format: str, scaling: Scaling, x_format: str | None, x_scale: Array | None
+) -> Projection:
+    """`job` on quantized weights, and on its input's codes if there is an `x_format`."""
+    x, x_scaling = job.x, Scaling(None)
+    if x_format is not None and x_scale is not None and parse(x_format).element.kind == "fp4":
+        x, scales, _ = quantize(x, format=x_format, global_scale=x_scale[0])
+        x_scaling = Scaling(scales, divisor=x_scale)
+    elif x_format is not None:
+        x, scales, _ = quantize(x, x_scale, format=x_format)
+        x_scaling = Scaling(scales)
+    return job._replace(x=x, quantization=Quantization.of(weight_format, x_format, x, scaling, x_scaling))

@@ -4,9 +4,12 @@ from torch import Tensor
 
 from ..interop.contracts import moe as contracts
 from ..interop.contracts.activation import Activation, Gate, formula
+from ..interop.decoding_plan import Quantization, Scaling
+from ..interop.formats import parse
 from ..interop.matmul_plan import experts_by_vectors
 from .matmul import blocks, project_dense, vectors
 from .matmul.projection import Projection
+from .quantization import quantize
 from .rows import sum_routes
 from .runtime import allocate, torch_op
 from .sorting import block_routes
@@ -31,6 +34,16 @@ def fused_experts(
     beta: float = 0.0,
     weight_on_input: bool = False,
     scale: float = 1.0,
+    weight_format: str | None = None,
+    w1_scales: Tensor | None = None,
+    w2_scales: Tensor | None = None,
+    w1_zeros: Tensor | None = None,
+    w2_zeros: Tensor | None = None,
+    w1_output_scales: Tensor | None = None,
+    w2_output_scales: Tensor | None = None,
+    x_format: str | None = None,
+    x_scale: Tensor | None = None,
+    inner_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Sum the experts' results for float `[tokens, hidden]`, by routes `[tokens, top_k]`. Overwrites only `out`."""
@@ -52,11 +65,23 @@ def fused_experts(
         beta=beta,
         weight_on_input=weight_on_input,
         scale=scale,
+        weight_format=weight_format,
+        w1_scales=w1_scales,
+        w2_scales=w2_scales,
+        w1_zeros=w1_zeros,
+        w2_zeros=w2_zeros,
+        w1_output_scales=w1_output_scales,
+        w2_output_scales=w2_output_scales,
+        x_format=x_format,
+        x_scale=x_scale,
+        inner_scale=inner_scale,
         out=out,
     )
     out = allocate(total, out, x)
     arrays = (x, w1, w2, weights, ids, w1_bias, w2_bias, expert_map, shared_w1, shared_w2)
-    _fused_experts(*arrays, activation, gate, limit, alpha, beta, bool(weight_on_input), scale, out)
+    scaling = (w1_scales, w2_scales, w1_zeros, w2_zeros, w1_output_scales, w2_output_scales, x_scale, inner_scale)
+    options = (weight_format, x_format, activation, gate, limit, alpha, beta, bool(weight_on_input), scale)
+    _fused_experts(*arrays, *scaling, *options, out)
     return out
 
 
@@ -72,6 +97,16 @@ def _fused_experts(
     expert_map: Tensor | None,
     shared_w1: Tensor | None,
     shared_w2: Tensor | None,
+    w1_scales: Tensor | None,
+    w2_scales: Tensor | None,
+    w1_zeros: Tensor | None,
+    w2_zeros: Tensor | None,
+    w1_output_scales: Tensor | None,
+    w2_output_scales: Tensor | None,
+    x_scale: Tensor | None,
+    inner_scale: Tensor | None,
+    weight_format: str | None,
+    x_format: str | None,
     activation: str,
     gate: str | None,
     limit: float | None,
@@ -81,27 +116,49 @@ def _fused_experts(
     scale: float,
     out: Tensor,
 ) -> None:
-    (tokens, top_k), (experts, hidden, inner), routes = ids.shape, w2.shape, ids.numel()
+    (tokens, top_k), (experts, hidden, _), routes = ids.shape, w2.shape, ids.numel()
     if tokens == 0:
         return
     function = formula(activation, gate, limit, alpha, beta)  # type: ignore[arg-type]
     before, after = (weights, None) if weight_on_input else (None, weights)
     routed = out if shared_w1 is None else x.new_empty(tokens, hidden)
-    up = Projection(x, w1, x.new_empty(routes, inner), w1_bias, before, formula=function, divisor=top_k)
+    inner = x.new_empty(routes, w1.shape[1] // (2 if gate else 1))
+    if x_format and inner_scale is None and parse(x_format).rows is None:
+        inner.zero_()  # The rows of dropped routes are not written, and must not enter the scale.
+    up = Projection(x, w1, inner, w1_bias, before, formula=function, divisor=top_k)
     down = Projection(up.out, w2, routed, w2_bias, after, scale=scale)
 
+    def encoded(job: Projection, scaling: Scaling, x_scale: Tensor | None) -> Projection:
+        return job if weight_format is None else _quantize_input(job, weight_format, scaling, x_format, x_scale)
+
+    up = encoded(up, Scaling(w1_scales, w1_zeros, w1_output_scales), x_scale)
+    down_scaling = Scaling(w2_scales, w2_zeros, w2_output_scales)
     if experts_by_vectors(tokens, top_k, experts):
         vectors.project(up, vectors.Routing(ids, expert_map, terms=1))
-        vectors.project(down, vectors.Routing(ids, expert_map, terms=top_k))
+        vectors.project(encoded(down, down_scaling, inner_scale), vectors.Routing(ids, expert_map, terms=top_k))
     else:
         size = blocks.sorted_block_size(up)
         sorted_routes = blocks.Blocks(*block_routes(ids, expert_map, experts=experts, block_size=size))
         down = down._replace(out=x.new_empty(routes, hidden))
         blocks.project(up, size, sorted_routes)
-        blocks.project(down, size, sorted_routes)
+        blocks.project(encoded(down, down_scaling, inner_scale), size, sorted_routes)
         sum_routes(down.out.view(tokens, top_k, hidden), ids, expert_map, routed, experts=experts)
 
     if shared_w1 is not None and shared_w2 is not None:
         shared_up = Projection(x, shared_w1[None], x.new_empty(tokens, shared_w2.shape[1]), formula=function)
         project_dense(shared_up)
         project_dense(Projection(shared_up.out, shared_w2[None], out, addend=routed))
+
+
+def _quantize_input(
+    job: Projection, weight_format: str, scaling: Scaling, x_format: str | None, x_scale: Tensor | None
+) -> Projection:
+    """`job` on quantized weights, and on its input's codes if there is an `x_format`."""
+    x, x_scaling = job.x, Scaling(None)
+    if x_format is not None and x_scale is not None and parse(x_format).element.kind == "fp4":
+        x, scales, _ = quantize(x, format=x_format, global_scale=x_scale[0])
+        x_scaling = Scaling(scales, divisor=x_scale)
+    elif x_format is not None:
+        x, scales, _ = quantize(x, x_scale, format=x_format)
+        x_scaling = Scaling(scales)
+    return job._replace(x=x, quantization=Quantization.of(weight_format, x_format, x, scaling, x_scaling))

@@ -47,7 +47,7 @@ def project_blocks(target: Target, job: Projection, blocks: Blocks) -> Array:
 def project_dense(target: Target, job: Projection) -> Array:
     """Run a `job` that has one expert on every row."""
     rows = job.x.shape[0]
-    if target.is_gpu and dense_by_vectors(rows, job.weights.shape[1], job.weights.dtype == jnp.float32):
+    if target.is_gpu and dense_by_vectors(rows, job.weights.shape[1], jnp.float32 in (job.x.dtype, job.weights.dtype)):
         return vectors.project(target, job, None)
     return project_blocks(target, job, Blocks(block_size(target, rows, job)))
 

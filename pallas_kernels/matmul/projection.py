@@ -8,9 +8,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts.activation import Formula
+from ...interop.decoding_plan import Quantization
 from ...interop.matmul_plan import BLOCKS_TOGETHER
 from ..activation import activated
 from ..targets.base import Buffer, Program, Ref, Scalar, divide
+from .decoding import IndexedRows
 
 
 class Projection(NamedTuple):
@@ -28,6 +30,7 @@ class Projection(NamedTuple):
     formula: Formula | None = None
     divisor: int = 1
     scale: float = 1.0
+    quantization: Quantization | None = None  # With it, `weights` and perhaps `x` are codes.
 
     @property
     def parts(self) -> int:
@@ -42,7 +45,8 @@ class Projection(NamedTuple):
     @property
     def inputs(self) -> int:
         """The length of each sum."""
-        return self.x.shape[1]
+        x_form = self.quantization and self.quantization.x_form
+        return self.x.shape[1] * (x_form.element.per_byte if x_form else 1)
 
     @property
     def width(self) -> int:
@@ -59,6 +63,17 @@ class Projection(NamedTuple):
         """One part, `[columns, depth]`, of one expert of what `in_parts` gave."""
         depth = expert.shape[2] // 2
         return expert.at[0, :, pl.ds(part * depth, depth)] if self.interleaved else expert.at[part]
+
+    def scalings(self) -> list[Array | None]:
+        """The arrays that `decoding.operands` takes as refs. There are none without quantization."""
+        return [*self.quantization.scaling, *(self.quantization.x_scaling or ())] if self.quantization else []
+
+    def outputs(self, p: Program, expert: Scalar, part: int, column: Scalar) -> IndexedRows:
+        """On a GPU, the rows of weights that give one part of these columns. Those past the end repeat the last."""
+        column = jnp.minimum(column, self.width - 1)
+        return IndexedRows(
+            p, self.inputs, 2 * column + part if self.interleaved else part * self.width + column, expert
+        )
 
     def bias_rows(self) -> Array | None:
         """The bias as `load_bias` takes it, once an expert is chosen."""
@@ -107,3 +122,11 @@ def locate(item: Scalar, blocks: Scalar, across: int) -> tuple[Array, Array]:
     first = divide(item, BLOCKS_TOGETHER * across) * BLOCKS_TOGETHER
     height, rest = jnp.minimum(blocks - first, BLOCKS_TOGETHER), item - first * across
     return first + lax.rem(rest, height), divide(rest, height)
+
+
+def for_each_row(array: Array, down: int, rows: int) -> Array:
+    """Repeat the rows of `[..., blocks, n]`, which each stand for `down` or for all, to `[..., rows, n]`."""
+    *leading, blocks, width = array.shape
+    if blocks in (1, rows):
+        return jnp.broadcast_to(array, (*leading, rows, width))
+    return jnp.repeat(array, down, axis=-2)[..., :rows, :]

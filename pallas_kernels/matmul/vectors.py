@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.matmul_plan import VECTOR_ROWS
-from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, spread
+from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, iota, spread
+from .decoding import IndexedRows, decoded, loadable, operands, rescaled
 from .projection import Projection
 
 # Each of four warps takes a column of the result, and its 32 threads load 8 inputs each.
@@ -29,16 +30,19 @@ class Routing(NamedTuple):
 
 def project(target: Target, job: Projection, routing: Routing | None) -> Array:
     """Run `job`. Without `routing`, every row has the one expert, and a program's few rows share its loads."""
-    (rows, width), experts, shape = job.out.shape, len(job.weights), (_COLUMNS, _DEPTH)
-    column_tiles, terms = pl.cdiv(width, _COLUMNS), routing.terms if routing else 1
+    plan = job.quantization and job.quantization.plan("float32")
+    # With codes, a warp takes several columns, or its inputs would cost more to load than its weights.
+    columns = _COLUMNS * (1 if not plan else 4 if job.width >= 8192 else 2)
+    (rows, width), experts, shape = job.out.shape, len(job.weights), (columns, _DEPTH)
+    column_tiles, terms = pl.cdiv(width, columns), routing.terms if routing else 1
     together = 1 if routing else max(min(rows, VECTOR_ROWS), 1)
     unroll = max(_LOADS_IN_FLIGHT // (terms * job.parts), 1)
 
     def vectors_kernel(p: Program, *refs: Ref) -> None:
-        ids, expert_map, factors, x, weights, bias, addend, out = refs
+        ids, expert_map, factors, x, weights, bias, addend, *scalings, out = refs
         first_row = divide(p.ids[0], column_tiles) * together
         column_tile = lax.rem(jnp.int32(p.ids[0]), column_tiles)
-        in_tile = pl.ds(column_tile * _COLUMNS, _COLUMNS)
+        in_tile = pl.ds(column_tile * columns, columns)
         # A row past the end repeats the last, and is not stored.
         routes = [jnp.minimum(first_row + row, rows - 1) * terms + t for row in range(together) for t in range(terms)]
         chosen = [_expert(ids, expert_map, route, experts) if routing else (0, True) for route in routes]
@@ -46,25 +50,45 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
         def own_rows(array: Ref, expert: Scalar, present: Array | bool) -> list[Ref]:
             # Routes to no expert all read the same few rows, which stay cached. That is cheaper than a mask.
             first = column_tile if present is True else jnp.where(present, column_tile, 0)
-            return [job.part(array.at[expert], part).at[pl.ds(first * _COLUMNS, _COLUMNS)] for part in range(job.parts)]
+            return [job.part(array.at[expert], part).at[pl.ds(first * columns, columns)] for part in range(job.parts)]
 
-        def accumulate(step: Scalar, sums: list[list[Array]]) -> list[list[Array]]:
+        def plain_tiles(step: Scalar) -> tuple[list[list[Array]], list[Array]]:
             def load(ref: Ref) -> Array:
                 return p.load(ref.at[:, pl.ds(step * _DEPTH, _DEPTH)], shape).astype(jnp.float32)
 
-            matrices = [[load(part) for part in own_rows(weights, *expert)] for expert in chosen[:terms]] * together
-            vectors = [load(x.at[pl.ds(divide(route, job.divisor), 1)]) for route in routes]
+            matrices = [[load(part) for part in own_rows(weights, *expert)] for expert in chosen[:terms]]
+            return matrices, [load(x.at[pl.ds(divide(route, job.divisor), 1)]) for route in routes]
+
+        if plan:
+            left, right = operands(plan, x, weights, scalings)
+            x_rows, column = (
+                [IndexedRows(p, job.inputs, divide(r, job.divisor)) for r in routes],
+                in_tile.start + iota(shape, 0),
+            )
+            outputs = [[job.outputs(p, expert, part, column) for part in range(job.parts)] for expert, _ in chosen]
+
+        def decoded_tiles(step: Scalar) -> tuple[list[list[Array]], list[Array]]:
+            matrices = [[decoded(right, part, step * _DEPTH, shape) for part in parts] for parts in outputs[:terms]]
+            return matrices, [decoded(left, row, step * _DEPTH, shape) for row in x_rows]
+
+        def accumulate(step: Scalar, sums: list[list[Array]]) -> list[list[Array]]:
+            matrices, vectors = decoded_tiles(step) if plan else plain_tiles(step)
             return [
                 [total + matrix * vector for total, matrix in zip(totals, parts, strict=True)]
-                for totals, parts, vector in zip(sums, matrices, vectors, strict=True)
+                for totals, parts, vector in zip(sums, matrices * together, vectors, strict=True)
             ]
 
         zeros = [[jnp.zeros(shape, jnp.float32)] * job.parts] * len(routes)
         sums = _fold(pl.cdiv(job.inputs, _DEPTH), unroll, accumulate, zeros)
         results = []
-        for route, (expert, present), totals in zip(routes, chosen, sums, strict=True):
+        for i, (route, (expert, present)) in enumerate(zip(routes, chosen, strict=True)):
+            totals = [spread(jnp.sum(total, axis=1), total) for total in sums[i]]
+            if plan:
+                totals = [
+                    rescaled(total, left, x_rows[i], right, outputs[i][part]) for part, total in enumerate(totals)
+                ]
             result = job.finish(
-                [spread(jnp.sum(total, axis=1), total) for total in totals],
+                totals,
                 None if bias is None else [p.load(part, shape) for part in own_rows(bias, expert, present)],
                 None if factors is None else factors.ref[route],
             )
@@ -80,15 +104,16 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
         routing and routing.expert_map,
         None if job.factors is None else job.factors.reshape(-1),
         job.x,
-        job.in_parts(job.weights),
+        job.weights if plan else job.in_parts(job.weights),
         None if job.bias is None else job.in_parts(job.bias[:, :, None]),
         None if job.addend is None else job.addend[:, :, None],
+        *job.scalings(),
     )
     [out] = target.launch(
         vectors_kernel,
         grid=(pl.cdiv(rows, together) * column_tiles,),
         tile=shape,
-        inputs=[None if array is None else Block(array) for array in inputs],
+        inputs=[None if array is None else Block(array) for array in loadable(target, inputs)],
         outputs=[Block(_as_columns(job.out))],
     )
     return out.reshape(rows, width)

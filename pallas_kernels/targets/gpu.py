@@ -80,7 +80,8 @@ class Access(NamedTuple):
     """Where each element of a tile lies.
 
     `indices` has a scalar or a tile for each axis of `ref`. With `ways` tiles, tile `w` lies `w` elements further on.
-    Along a row, aligned runs of `run` elements are contiguous and share their `mask`.
+    Along a row, aligned runs of `run` elements are contiguous and share their `mask`. In a load, each element of
+    `ref` may fill `repeat` adjacent places of a run, as a byte of packed codes or a group's scale does.
     """
 
     ref: Ref
@@ -89,6 +90,7 @@ class Access(NamedTuple):
     mask: Array | None
     run: int
     ways: int
+    repeat: int = 1
 
 
 class GpuProgram(Program):

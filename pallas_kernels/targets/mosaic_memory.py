@@ -26,19 +26,22 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types), return_type=[tile_type] * access.ways)
     def load(_: Any, ref: ir.Value, where: Any) -> list[mgpu.FragmentedArray]:
-        element = ref.type.element_type
+        element, itemsize = _as_llvm(ref.type.element_type), access.ref.dtype.itemsize
         registers = np.empty((access.ways, *fragments.registers_shape(access.shape)), dtype=object)
         for place in np.ndindex(registers.shape[1:]):
             elements = []
             for offset, valid, run in runs_of(access, fragments, ref, where, place):
-                run_type = ir.VectorType.get((run,), element)
+                count = max(run // access.repeat, 1)
+                run_type = ir.VectorType.get((count,), element)
                 # A masked run reads element 0 instead. With no branch, all of a thread's loads are in flight at once.
                 offset = offset if valid is None else arith.select(valid, offset, mgpu.c(0, offset.type))
-                loaded = llvm.load(run_type, pointer_to(ref, offset), alignment=run * access.ref.dtype.itemsize)
+                loaded = llvm.load(run_type, pointer_to(ref, offset), alignment=count * itemsize)
                 loaded = loaded if valid is None else arith.select(valid, loaded, mgpu.c(0, run_type))
-                elements += [lane_of(loaded, lane) for lane in range(run)]
+                elements += [lane_of(loaded, lane // access.repeat) for lane in range(run)]
             for way in range(access.ways):
-                registers[way][place] = vector_of(elements[way :: access.ways])
+                packed = vector_of(elements[way :: access.ways])
+                as_stored = ir.VectorType.get(packed.type.shape, ref.type.element_type)
+                registers[way][place] = packed if packed.type == as_stored else vector.bitcast(as_stored, packed)
         signed = mgpu.utils.is_signed(access.ref.dtype)
         return [mgpu.FragmentedArray(_registers=way, _layout=fragments, _is_signed=signed) for way in registers]
 
@@ -131,4 +134,9 @@ def vector_of(elements: list[ir.Value]) -> ir.Value:
 
 def pointer_to(ref: ir.Value, offset: ir.Value) -> ir.Value:
     """The address of an element."""
-    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [offset], ref.type.element_type)
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [offset], _as_llvm(ref.type.element_type))
+
+
+def _as_llvm(element: ir.Type) -> ir.Type:
+    """LLVM knows fp8 only as bytes."""
+    return ir.IntegerType.get_signless(8) if mgpu.utils.bitwidth(element) == 8 else element

@@ -1,6 +1,6 @@
 """Listed rows on their way to and from Hopper's tensor cores. The copy engine cannot follow a list, so threads do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,30 +11,29 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, nvvm
+from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
 from . import mosaic_memory
 from .base import Listed, Ref, iota
 from .gpu import View
 from .mosaic import MosaicProgram, swizzled
 
-# In 16-bit elements: what a thread moves at once, and a row of the 128-byte swizzle.
-_RUN, _SWIZZLE = 8, 64
+# What a thread moves at once, and a row of the swizzle.
+_RUN_BYTES, _SWIZZLE_BYTES = 16, 128
 _QUAD = 4
 
 
 def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, Ref, Array], None]:
-    """Look up 16-bit rows once, and return `copy(first column, ring, barriers, slot)`.
+    """Look up 8- or 16-bit rows once, and return `copy(first column, ring, barriers, slot)`.
 
     That starts copying `depth` columns of each into a slot of a `swizzled` ring. The warpgroup arrives at the slot's
     barrier when they have landed. A row that the list does not name keeps its old contents.
     """
     shape = (rows.count, depth)
-    copier = MosaicProgram((), (rows.count, _SWIZZLE))
+    itemsize = source.dtype.itemsize
+    copier = MosaicProgram((), (rows.count, _SWIZZLE_BYTES // itemsize), _RUN_BYTES // itemsize)
     access, layout = copier.listed(source.at[:, :depth], rows, shape), copier.layout
-    row, column = iota(shape, 0), iota(shape, 1)
-    tile = (row >> 3) * (depth // _SWIZZLE) + (column >> 6)
-    swizzled_offset = (tile * 8 + (row & 7)) * _SWIZZLE + ((column & (_SWIZZLE - 1)) ^ ((row & 7) * _RUN))
+    swizzled_offset = _swizzled_offsets(shape, itemsize)
     where, where_types = mosaic_memory.operands_of(access, layout)
     scalar = plgpu.Layout.WG_SPLAT(())
 
@@ -62,6 +61,32 @@ def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, 
     return copy
 
 
+def stage(p: MosaicProgram, ring: Ref, first_row: Array, tile: Array) -> None:
+    """Write a tile in the layout of `p` into a `swizzled` ring, whose slots' rows count as one axis."""
+    itemsize, depth = ring.dtype.itemsize, tile.shape[1]
+    ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
+
+    @plgpu.inline_mgpu(arg_types=(ring_type, p.layout, p.layout))
+    def write(_: Any, near: ir.Value, offsets: mgpu.FragmentedArray, tile: mgpu.FragmentedArray) -> None:
+        length = tile.layout.vector_length
+        words = ir.VectorType.get((length * itemsize // 4,), ir.IntegerType.get_signless(32))
+        for place in np.ndindex(tile.registers.shape):
+            packed = vector.bitcast(words, tile.registers[place])
+            for lane in range(0, length, _RUN_BYTES // itemsize):
+                pointer = mosaic_memory.pointer_to(near, mosaic_memory.element_of(offsets, place, lane))
+                run = [mosaic_memory.lane_of(packed, lane * itemsize // 4 + word) for word in range(_RUN_BYTES // 4)]
+                llvm.store(mosaic_memory.vector_of(run), pointer, alignment=_RUN_BYTES)
+
+    write(ring, first_row * depth + _swizzled_offsets(tile.shape, itemsize), tile.astype(ring.dtype))
+
+
+def _swizzled_offsets(shape: Sequence[int], itemsize: int) -> Array:
+    """Where each element of a tile lies in a `swizzled` buffer of its width."""
+    row, column, width = iota(shape, 0), iota(shape, 1), _SWIZZLE_BYTES // itemsize
+    tile = (row >> 3) * (shape[1] // width) + (column >> width.bit_length() - 1)
+    return (tile * 8 + (row & 7)) * width + ((column & (width - 1)) ^ ((row & 7) * (_RUN_BYTES // itemsize)))
+
+
 def order_after_copies() -> None:
     """Make rows that threads copied visible to the tensor cores, which read shared memory by another path."""
     _emit("fence.proxy.async.shared::cta;")
@@ -74,7 +99,7 @@ def finish_copies() -> None:
 
 def row_storer(out: View, rows: Listed, columns: int) -> Callable[[Array, Array], None]:
     """Look up rows once, and return `store(first column, tile)` for tiles as the tensor cores leave them."""
-    widened = out.dtype.itemsize == 2 and columns % (_QUAD * _RUN) == 0
+    widened = out.dtype.itemsize == 2 and columns % (_QUAD * _RUN_BYTES // 2) == 0
     storer = MosaicProgram((), None)
     if widened:
         storer.layout = plgpu.Layout.WGMMA_UPCAST_4X

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .data import BF16, F16, F32, bits, is_poison
+from .data import BF16, F16, F32, bits, is_poison, poison
 
 # (atol, rtol), which are also what torch.testing allows each dtype.
 TOLERANCES = {F32: (1e-5, 1.3e-6), BF16: (1e-3, 1.6e-2), F16: (1e-3, 1e-3)}
@@ -57,3 +57,18 @@ def summed(got, want, roundings=1):
 def summed_twice(got, want):
     """Sums whose terms were themselves rounded to the result's dtype."""
     summed(got, want, roundings=2)
+
+
+def summed_in_fp8(got, want):
+    """Hopper's fp8 tensor cores keep some 14 bits of a sum, and truncate. That is bfloat16's error in any dtype."""
+    as_bfloat16 = np.where(is_poison(want), poison(want.shape, BF16), want.astype(BF16))
+    summed_twice(np.where(is_poison(got), poison(got.shape, BF16), got.astype(BF16)), as_bfloat16)
+
+
+def requantized(got, want):
+    """Sums of codes that were made on the way. A term near a tie takes either code, so a few rows are further off."""
+    errors, values = got.astype(np.float32) - want.astype(np.float32), want.astype(np.float32)
+    typical = np.sqrt(np.mean(np.square(values)))
+    # Leaving the codes unrounded would be off by 3% in fp8.
+    assert np.sqrt(np.mean(np.square(errors))) <= 0.015 * typical
+    assert np.abs(errors).max() <= 0.25 * typical

@@ -1,9 +1,12 @@
 """Cases of the expert layer. Few routes take the vector kernel on a GPU, and the others are sorted."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
-from .compare import summed_twice
+from .codes import encoded
+from .compare import requantized, summed_twice
 from .data import BF16, F16, F32, INT32_MAX, normal
 
 
@@ -55,6 +58,32 @@ def hostile(arguments):
     arguments["w1"][unused] = arguments["w2"][unused] = np.nan
 
 
+def quantized(case, weight_format, x_format=None, *, static=False, output_scales=False, **storage):
+    """The layer with its weights as codes. Experts that were NaN get NaN scales, if their dtype has any."""
+
+    def encode(arguments):
+        rng = np.random.default_rng(abs(arguments["ids"][0]) % 1024)
+        for name in ("w1", "w2"):
+            shape, unused = arguments[name].shape, np.isnan(arguments[name][:, 0, 0])
+            size = shape[-1] ** -0.5
+            codes, scales, zero_points = encoded(
+                rng, shape, weight_format, size=1 if output_scales else size, **storage
+            )
+            scales[unused] = 255 if scales.dtype == np.uint8 else np.nan
+            arguments |= {name: codes, f"{name}_scales": scales, f"{name}_zeros": zero_points}
+            if output_scales:
+                arguments[f"{name}_output_scales"] = (rng.uniform(0.5, 1, shape[:2]) * size).astype(F32)
+        if static:
+            scales = (200, 100) if x_format == "nvfp4" else (0.04, 0.09)
+            arguments["x_scale"], arguments["inner_scale"] = (np.full((1, 1), scale, F32) for scale in scales)
+        if x_format:
+            arguments["x"] = np.nan_to_num(arguments["x"].astype(F32)).astype(arguments["x"].dtype)
+        arguments |= {"weight_format": weight_format, "x_format": x_format}
+
+    case = edited(label(weight_format, x=x_format, static=static), case, encode)
+    return replace(case, compare=(requantized,)) if x_format else case
+
+
 def one_expert(arguments):
     arguments["ids"][:] = 2
 
@@ -83,6 +112,15 @@ CASES = [
     edited("in_place", layer(1, 2, 4, 64, 64, BF16), in_place),
     edited("in_place", layer(6, 2, 4, 64, 64, F32, shared=16), in_place),
     layer(0, 2, 4, 64, 64, BF16, shared=64),
+    thorough(quantized(roughed(19, 4, 6, 192, 64, BF16, **GPT_OSS), "mxfp4")),
+    quantized(roughed(1, 4, 6, 96, 32, BF16, **GPT_OSS), "mxfp4"),
+    quantized(roughed(2, 3, 24, 128, 64, F16, ranks=2), "uint4:32:asymmetric", scales_dtype=F16),
+    quantized(layer(9, 2, 4, 128, 72, F32, shared=16), "fp8:128x128"),
+    quantized(roughed(21, 3, 5, 256, 128, BF16), "fp8:128x128", "fp8:128"),
+    quantized(roughed(1, 3, 5, 128, 128, BF16), "fp8:row", "fp8:row"),
+    quantized(roughed(9, 3, 5, 128, 128, BF16, ranks=2), "int8:tensor", "int8:tensor"),
+    quantized(layer(9, 2, 3, 128, 128, BF16, biases=True), "fp8:tensor", "fp8:tensor", static=True),
+    quantized(layer(9, 2, 3, 64, 64, BF16), "nvfp4", "nvfp4", static=True, output_scales=True),
     *(on_gpu(roughed(tokens, 8, 32, 2048, 768, BF16)) for tokens in (1, 64, 2000)),
     # Enough blocks that each program takes several tiles.
     on_gpu(roughed(8192, 8, 16, 1536, 512, BF16, biases=True)),
@@ -100,6 +138,7 @@ HUGE = [
 SWEEPS = [Sweep(lambda tokens: layer(tokens, 2, 16, 64, 64, BF16), kernels=24)]
 
 GOOD = layer(3, 2, 4, 16, 8, F32)
+CODED = quantized(GOOD, "int8:row")
 BAD_CALLS = [
     BadCall(GOOD, {"w1": zeros(4, 8, 16)}, ValueError, "w1 must have shape [4, 16, 16]"),
     BadCall(GOOD, {"w2": zeros(4, 8, 16)}, ValueError, "w2 must have shape [experts, 16, inner]"),
@@ -110,5 +149,9 @@ BAD_CALLS = [
     BadCall(GOOD, {"w1_bias": zeros(4, 8)}, ValueError, "w1_bias must have shape [4, 16]"),
     BadCall(GOOD, {"shared_w1": zeros(16, 16)}, ValueError, "must be given together"),
     BadCall(GOOD, {"activation": "swish"}, ValueError, "activation must be one of"),
+    BadCall(GOOD, {"x_format": "fp8:row"}, ValueError, "need a weight_format"),
+    BadCall(CODED, {"w2_scales": zeros(4, 32, 1)}, ValueError, "w2_scales must have shape [4, 16, 1]"),
+    BadCall(CODED, {"x_format": "int8:32"}, ValueError, "groups of 32 must divide"),
+    BadCall(CODED, {"x_scale": zeros(1, 1)}, ValueError, "need an x_format that is by tensor"),
     BadCall(GOOD, {"scale": float("nan")}, ValueError, "scale must be finite"),
 ]

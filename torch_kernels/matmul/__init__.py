@@ -34,7 +34,7 @@ def grouped_matmul(
 def project_dense(job: Projection) -> None:
     """Run a `job` that has one expert on every row."""
     rows = len(job.x)
-    if dense_by_vectors(rows, job.weights.shape[1], job.weights.dtype == torch.float32):
+    if dense_by_vectors(rows, job.weights.shape[1], torch.float32 in (job.x.dtype, job.weights.dtype)):
         vectors.project(job, None)
     else:
         blocks.project(job, blocks.block_size(job, rows), None)

@@ -3,15 +3,18 @@
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ...interop.decoding_plan import Plan, Scaling
 from ...interop.matmul_plan import BLOCKS_TOGETHER, tiles_per_item
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs
-from .projection import Projection, finish, load_routed, weight_rows
+from .decoding import DTYPES, code_range, decoded, plan_for_tensor_cores, rescaled, scales_at
+from .projection import Projection, finish, load_routed, output_of, weight_rows
 
 _TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
 
@@ -36,7 +39,8 @@ class Tiling(NamedTuple):
 
 def block_size(job: Projection, routes: float) -> int:
     """The size of block for experts that each get up to about `routes`. Padding costs as much as they do."""
-    return min(max(triton.next_power_of_2(math.ceil(routes)), 16), 128 if job.weights.itemsize == 2 else 32)
+    in_float32 = torch.float32 in (job.x.dtype, job.weights.dtype)
+    return min(max(triton.next_power_of_2(math.ceil(routes)), 16), 32 if in_float32 else 128)
 
 
 def sorted_block_size(job: Projection) -> int:
@@ -67,18 +71,39 @@ def choose_tiling(job: Projection, blocks: int, rows: int) -> Tiling:
     return Tiling(outputs, depth, warps=4, stages=6 if outputs == 16 and device.capability == 90 else 3)
 
 
+def choose_quantized_tiling(job: Projection, plan: Plan, blocks: int, rows: int) -> Tiling:
+    """As `choose_tiling`. Decoded tiles and partial sums take registers, which bounds the tile."""
+    device, all_outputs, x_bytes = device_of(job.x), job.weights.shape[1], max(job.x.itemsize, plan.itemsize)
+    if device.capability == 0 or plan.itemsize == 4:
+        tiling = choose_tiling(job, blocks, rows) if device.capability == 0 else Tiling(64, 32, warps=4, stages=3)
+        return tiling._replace(depth=plan.step or tiling.depth)
+    is_plain = plan.weights.as_stored and not plan.step
+    outputs = 256 if rows == 128 and is_plain and device.capability == 90 else 128
+    while outputs > 32 and (blocks * all_outputs < outputs * device.processors or outputs >= 2 * all_outputs):
+        outputs //= 2
+    depth = plan.step or min(2**14 // (rows * x_bytes), 2**15 // outputs if is_plain else 2**14 // outputs)
+    depth = min(depth, max(triton.next_power_of_2(job.inputs), 32))
+    stage_bytes = depth * (rows * x_bytes + outputs * plan.weights.bits // 8)
+    # With few rows, two programs share a processor.
+    room = (192 if rows == 128 and device.capability == 90 else 72) * 1024
+    return Tiling(outputs, depth, 8 if rows * outputs >= 2**14 else 4, stages=min(max(room // stage_bytes, 2), 5))
+
+
 def project(job: Projection, size: int, blocks: Blocks | None) -> None:
     """Run `job` in blocks of `size` routes. Without `blocks`, the routes are the rows in order, of the one expert."""
     count = len(blocks.experts) if blocks else triton.cdiv(len(job.out), size)
-    tiling = choose_tiling(job, min(count, len(job.weights) + len(job.out) // size), size)
+    likely = min(count, len(job.weights) + len(job.out) // size)
+    plan = job.quantization and plan_for_tensor_cores(job.quantization)
+    tiling = choose_quantized_tiling(job, plan, likely, size) if plan else choose_tiling(job, likely, size)
     columns, parts = tiling.outputs // job.parts, job.in_parts(job.weights)
-    by_copy_engine = size == 128 and device_of(job.x).capability == 90 and _is_aligned(parts)
+    as_stored = plan.weights.as_stored if plan else parts.itemsize == 2
+    by_copy_engine = size == 128 and device_of(job.x).capability == 90 and as_stored and _is_aligned(parts)
     launch(
         _blocks_kernel,
         (count * triton.cdiv(job.width, columns) // tiling.tiles,),
         warps=tiling.warps,
         stages=tiling.stages,
-        **job.arguments(),
+        **job.arguments(plan),
         descriptor=TensorDescriptor.from_tensor(parts, [1, job.parts, columns, tiling.depth])
         if by_copy_engine
         else None,
@@ -88,6 +113,7 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
         COLUMNS=columns,
         DEPTH=tiling.depth,
         TILES=tiling.tiles,
+        OPERANDS=plan and DTYPES[plan.dtype],
     )
 
 
@@ -95,7 +121,7 @@ def _is_aligned(weights: Tensor) -> bool:
     """Whether the copy engine can read them: dense rows that start on 16 bytes."""
     *outer, inner = weights.stride()
     offsets = [weights.data_ptr(), *(stride * weights.itemsize for stride in outer)]
-    return weights.itemsize == 2 and inner == 1 and all(offset and offset % 16 == 0 for offset in offsets)
+    return inner == 1 and all(offset and offset % 16 == 0 for offset in offsets)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -106,10 +132,14 @@ def _blocks_kernel(
     factors: Strided | None,
     addend: Strided | None,
     out: Strided,
+    x_scaling: Scaling | None,
+    scaling: Scaling | None,
     descriptor: tl.tensor_descriptor | None,
     blocks: Blocks | None,
     rows: int,
     FORMULA: tl.constexpr,
+    X_HOW: tl.constexpr,
+    HOW: tl.constexpr,
     SCALE: tl.constexpr,
     DIVISOR: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -120,6 +150,7 @@ def _blocks_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TILES: tl.constexpr,
+    OPERANDS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     across = tl.cdiv(WIDTH, COLUMNS) // TILES
@@ -142,16 +173,23 @@ def _blocks_kernel(
         # Columns past the end repeat the last, which spares the loop a mask.
         weight_row = tl.minimum(weight_row, WIDTH - 1)
 
-        sums = tl.zeros([ROWS, PARTS * COLUMNS], tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            depth = start + tl.arange(0, DEPTH)[None, :]
-            inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
-            tile = tl.load(at(x, (route // DIVISOR, depth)), present & inside, 0.0)
-            if descriptor is not None:
-                matrix = descriptor.load([expert, 0, column_tile * COLUMNS, start]).reshape(PARTS * COLUMNS, DEPTH)
-            else:
-                matrix = tl.load(at(weights, (expert, part[:, None], weight_row[:, None], depth)), inside, 0.0)
-            sums = tl.dot(tile.to(matrix.dtype), tl.trans(matrix), sums, input_precision="ieee")
+        if HOW is None:
+            sums = tl.zeros([ROWS, PARTS * COLUMNS], tl.float32)
+            for start in range(0, INPUTS, DEPTH):
+                depth = start + tl.arange(0, DEPTH)[None, :]
+                inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
+                tile = tl.load(at(x, (route // DIVISOR, depth)), present & inside, 0.0)
+                if descriptor is not None:
+                    matrix = descriptor.load([expert, 0, column_tile * COLUMNS, start]).reshape(PARTS * COLUMNS, DEPTH)
+                else:
+                    matrix = tl.load(at(weights, (expert, part[:, None], weight_row[:, None], depth)), inside, 0.0)
+                sums = tl.dot(tile.to(matrix.dtype), tl.trans(matrix), sums, input_precision="ieee")
+        else:
+            row, output = tl.minimum(route, rows - 1) // DIVISOR, output_of(part, weight_row, FORMULA, WIDTH)
+            left = (x, x_scaling, row, present)
+            right = (weights, scaling, descriptor, expert, part, weight_row, output, column_tile * COLUMNS)
+            sums = _quantized_sums(left, right, X_HOW, HOW, OPERANDS, INPUTS, DEPTH)
+            sums = rescaled(sums, x_scaling, scaling, (row, expert, output[None, :]), X_HOW, HOW)
 
         offset = None if bias is None else tl.load(at(bias, (expert, part, weight_row)))[None, :]
         result = finish(sums, offset, factor, FORMULA, SCALE, PARTS)
@@ -160,3 +198,52 @@ def _blocks_kernel(
         if addend is not None:
             result += tl.load(at(addend, (route, column)), stored).to(tl.float32)
         tl.store(at(out, (route, column)), result, stored)
+
+
+@triton.jit
+def _quantized_sums(
+    left: tl.tuple,
+    right: tl.tuple,
+    X_HOW: tl.constexpr,
+    HOW: tl.constexpr,
+    OPERANDS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """One tile's sums, `[routes, weight rows]`, with the scales of groups applied."""
+    x, x_scaling, row, present = left
+    weights, scaling, descriptor, expert, part, weight_row, output, first_column = right
+    X_IN_STEPS: tl.constexpr = X_HOW is not None and X_HOW.stage == "step"
+    IN_STEPS: tl.constexpr = X_IN_STEPS or HOW.stage == "step"
+    PRODUCTS: tl.constexpr = tl.int32 if tl.int8 == OPERANDS else tl.float32
+    # Only the left operand of Hopper's tensor cores may come from registers, so decoded weights go there.
+    SWAPPED: tl.constexpr = not HOW.as_stored
+    sums = tl.zeros([row.shape[0], output.shape[0]], tl.float32 if IN_STEPS else PRODUCTS)
+    if SWAPPED:
+        sums = sums.trans()
+
+    for start in range(0, INPUTS, DEPTH):
+        column, inside = code_range(start, DEPTH, INPUTS, X_HOW)
+        tile = tl.load(at(x, (row, column)), present & inside, 0.0)
+        if X_HOW is not None and not X_HOW.as_stored:
+            tile = decoded(tile, x_scaling, (0, row, start), X_HOW, INPUTS).to(OPERANDS)
+        if descriptor is not None:
+            matrix = descriptor.load([expert, 0, first_column, start]).reshape(output.shape[0], DEPTH)
+        else:
+            column, inside = code_range(start, DEPTH, INPUTS, HOW)
+            matrix = tl.load(at(weights, (expert, part[:, None], weight_row[:, None], column)), inside, 0.0)
+        if SWAPPED:
+            a, b = decoded(matrix, scaling, (expert, output[:, None], start), HOW, INPUTS).to(OPERANDS), tile.trans()
+        else:
+            a, b = tile, matrix.trans()
+
+        if IN_STEPS:
+            scale = tl.full([1, 1], 1, tl.float32)
+            if X_IN_STEPS:
+                scale *= scales_at(x_scaling, 0, row, start, X_HOW)
+            if HOW.stage == "step":
+                scale *= scales_at(scaling, expert, output[None, :], start, HOW)
+            sums += tl.dot(a, b, out_dtype=PRODUCTS).to(tl.float32) * (scale.trans() if SWAPPED else scale)
+        else:
+            sums = tl.dot(a, b, sums, input_precision="ieee", out_dtype=PRODUCTS)
+    return sums.trans() if SWAPPED else sums

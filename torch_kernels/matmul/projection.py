@@ -7,9 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts.activation import Formula
+from ...interop.decoding_plan import Plan, Quantization
 from ..activation import activated, as_constant
 from ..runtime import Strided, fixed_strides, strided
 from ..tiles import at
+from .decoding import loadable, scaling_argument
 
 
 class Projection(NamedTuple):
@@ -27,6 +29,7 @@ class Projection(NamedTuple):
     formula: Formula | None = None
     divisor: int = 1
     scale: float = 1.0
+    quantization: Quantization | None = None  # With it, `weights` and perhaps `x` are codes.
 
     @property
     def parts(self) -> int:
@@ -36,7 +39,8 @@ class Projection(NamedTuple):
     @property
     def inputs(self) -> int:
         """The length of each sum."""
-        return self.x.shape[1]
+        x_form = self.quantization and self.quantization.x_form
+        return self.x.shape[1] * (x_form.element.per_byte if x_form else 1)
 
     @property
     def width(self) -> int:
@@ -49,17 +53,21 @@ class Projection(NamedTuple):
             return array.unflatten(1, (self.width, 2)).transpose(1, 2)
         return array.unflatten(1, (self.parts, self.width))
 
-    def arguments(self) -> dict[str, Any]:
-        """What both kernels take."""
+    def arguments(self, plan: Plan | None) -> dict[str, Any]:
+        """What both kernels take. A quantized product has a `plan`."""
         return {
-            "x": strided(self.x),
-            "weights": fixed_strides(self.in_parts(self.weights)),
+            "x": strided(loadable(self.x)),
+            "weights": fixed_strides(self.in_parts(loadable(self.weights))),
             "bias": None if self.bias is None else strided(self.in_parts(self.bias)),
             "factors": strided(self.factors),
             "addend": strided(self.addend),
             "out": strided(self.out),
+            "x_scaling": self.quantization and scaling_argument(self.quantization.x_scaling),
+            "scaling": self.quantization and scaling_argument(self.quantization.scaling),
             "rows": len(self.out),
             "FORMULA": self.formula and as_constant(self.formula),
+            "X_HOW": plan and plan.x,
+            "HOW": plan and plan.weights,
             "SCALE": self.scale,
             "DIVISOR": self.divisor,
             "PARTS": self.parts,
@@ -73,6 +81,12 @@ def weight_rows(column_tile: tl.tensor, PARTS: tl.constexpr, COLUMNS: tl.constex
     """The part and the column of each row of weights in a tile, which has one part's columns and then the other's."""
     row = tl.arange(0, PARTS * COLUMNS)
     return row // COLUMNS, column_tile * COLUMNS + row % COLUMNS
+
+
+@triton.jit
+def output_of(part: tl.tensor, column: tl.tensor, FORMULA: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """The row of the whole weight that gives this part of this column."""
+    return 2 * column + part if FORMULA is not None and FORMULA.gate == "interleaved" else part * WIDTH + column
 
 
 @triton.jit

@@ -6,10 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...interop.decoding_plan import Scaling
 from ...interop.matmul_plan import VECTOR_ROWS
 from ..runtime import Strided, device_of, launch, strided
 from ..tiles import at, await_inputs, padded_range
-from .projection import Projection, finish, load_routed, weight_rows
+from .decoding import code_range, decoded, rescaled
+from .projection import Projection, finish, load_routed, output_of, weight_rows
 
 
 class Tiling(NamedTuple):
@@ -34,9 +36,13 @@ def choose_tiling(job: Projection, routing: Routing | None) -> Tiling:
     terms, inputs = triton.next_power_of_2(routing.terms if routing else 1), triton.next_power_of_2(job.inputs)
     if device_of(job.x).capability == 0:
         # The interpreter's cost is by the operation, whatever its size.
-        depth = min(inputs, 1024)
+        depth = min(max(inputs, 16 if job.quantization else 1), 1024)
         return Tiling(min(triton.next_power_of_2(job.width), 2**17 // (depth * terms)), depth, warps=4)
     per_warp, results = 32 * 16 // job.weights.itemsize, triton.cdiv(len(job.out), _together(job, routing)) * job.width
+    if job.quantization:
+        # Several rows of weights share each input, which would otherwise cost more to load than their codes do.
+        columns, warps = 8 if results >= 4096 else 4, 4
+        return Tiling(columns, min(max(inputs, 16), per_warp * max(warps // terms, 1)), warps, unroll=2)
     if terms > 1:
         columns, warps = 8 if results >= 4096 else 2, 8
     elif routing and results >= 4096:
@@ -60,7 +66,7 @@ def project(job: Projection, routing: Routing | None) -> None:
         _vectors_kernel,
         (triton.cdiv(rows, together) * triton.cdiv(job.width, tiling.columns),),
         warps=tiling.warps,
-        **job.arguments(),
+        **job.arguments(job.quantization and job.quantization.plan("float32")),
         ids=routing and strided(routing.ids),
         expert_map=routing and strided(routing.expert_map),
         MAPPED=len(routing.expert_map) if routing and routing.expert_map is not None else 0,
@@ -81,10 +87,14 @@ def _vectors_kernel(
     factors: Strided | None,
     addend: Strided | None,
     out: Strided,
+    x_scaling: Scaling | None,
+    scaling: Scaling | None,
     ids: Strided | None,
     expert_map: Strided | None,
     rows: int,
     FORMULA: tl.constexpr,
+    X_HOW: tl.constexpr,
+    HOW: tl.constexpr,
     SCALE: tl.constexpr,
     DIVISOR: tl.constexpr,
     MAPPED: tl.constexpr,
@@ -119,21 +129,41 @@ def _vectors_kernel(
         has_expert = present
     factor = load_routed(factors, route, present, TOP_K)
 
+    if HOW is not None:
+        # A route to no expert reads the first, and is dropped at the end.
+        chosen = tl.zeros([1, 1], tl.int32) if ids is None else tl.where(present, expert, 0).to(tl.int32)
+        x_row = tl.where(present, route // DIVISOR, 0)
+        experts, parts, weight_columns = _flat(chosen.trans(), part[:, None], weight_row[:, None])
+        outputs = output_of(parts, weight_columns, FORMULA, WIDTH)
+
     # Tiles are [weight rows, routes, inputs]. A thread sums its own 8 inputs, and the warps meet only at the end.
     RUN: tl.constexpr = min(8, DEPTH)
     sums = tl.zeros([PARTS * COLUMNS, place.shape[0], DEPTH // RUN], tl.float32)
     for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        depth = start + tl.arange(0, DEPTH)[None, None, :]
-        inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
-        vector = tl.load(at(x, (route // DIVISOR, depth)), present & inside, 0.0)
-        matrix = tl.load(
-            at(weights, (expert, part[:, None, None], weight_row[:, None, None], depth)), has_expert & inside, 0.0
-        )
+        if HOW is None:
+            depth = start + tl.arange(0, DEPTH)[None, None, :]
+            inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
+            vector = tl.load(at(x, (route // DIVISOR, depth)), present & inside, 0.0)
+            matrix = tl.load(
+                at(weights, (expert, part[:, None, None], weight_row[:, None, None], depth)), has_expert & inside, 0.0
+            )
+        else:
+            column, inside = code_range(start, DEPTH, INPUTS, X_HOW)
+            vector = tl.load(at(x, (x_row, column)), present & inside, 0.0)
+            vector = decoded(vector, x_scaling, (0, x_row, start), X_HOW, INPUTS)[None, :, :]
+            column, inside = code_range(start, DEPTH, INPUTS, HOW)
+            matrix = tl.load(at(weights, (experts, parts, weight_columns, column)), inside, 0.0)
+            matrix = decoded(matrix, scaling, (experts, outputs, start), HOW, INPUTS)
+            matrix = matrix.reshape(PARTS * COLUMNS, experts.shape[0] // (PARTS * COLUMNS), DEPTH)
         products = matrix.to(tl.float32) * vector.to(tl.float32)
         sums += tl.sum(tl.reshape(products, sums.shape[0], sums.shape[1], DEPTH // RUN, RUN), 3)
 
     offset = None if bias is None else tl.load(at(bias, (expert, part[None, :], weight_row[None, :])), has_expert, 0.0)
-    result = finish(tl.trans(tl.sum(sums, 2)), offset, factor, FORMULA, SCALE, PARTS)
+    totals = tl.trans(tl.sum(sums, 2))
+    if HOW is not None:
+        output = output_of(part, weight_row, FORMULA, WIDTH)[None, :]
+        totals = rescaled(totals, x_scaling, scaling, (x_row, chosen, output), X_HOW, HOW)
+    result = finish(totals, offset, factor, FORMULA, SCALE, PARTS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     stored = column < WIDTH
     if ids is None:
@@ -143,3 +173,11 @@ def _vectors_kernel(
     if addend is not None:
         result += tl.load(at(addend, (row, column)), stored).to(tl.float32)
     tl.store(at(out, (row, column)), result, stored)
+
+
+@triton.jit
+def _flat(expert: tl.tensor, part: tl.tensor, column: tl.tensor) -> tl.tuple:
+    """Broadcast indices to `[weight rows, experts]`, and make each one column."""
+    expert, part = tl.broadcast(expert, part)
+    column = column.broadcast_to(expert.shape)
+    return tl.ravel(expert)[:, None], tl.ravel(part)[:, None], tl.ravel(column)[:, None]
