@@ -15,7 +15,6 @@ SWIZZLE_ROWS, SWIZZLE_GROUPS = 128, 4
 LEAST_SCALE = 2.0**-110
 # A signed range narrower than this share of its magnitude is widened to include 0, which bounds the zero point.
 LEAST_RANGE = 2.0**-13
-LEAST_UE8M0 = 1e-10
 
 
 class Element(NamedTuple):
@@ -68,7 +67,7 @@ ELEMENTS = {
 MODIFIERS = {
     "asymmetric": "There are zero points, shaped as the scales.",
     "additive": "As asymmetric, but a value is `code * scale + zero`.",
-    "ue8m0": "Scales are rounded up to a power of two, from at least 1e-10.",
+    "ue8m0": "Scales are rounded up to a power of two.",
     "truncated": "Integer codes are rounded toward zero.",
     "packed": "As ue8m0, but the scales are exponent bytes in words of four: uint8 `[rows, words, 4]`, padded with 0.",
     "swizzled": "fp4's scales are padded with 0 to tiles of 128 rows by 4, each in the order that Blackwell reads.",
@@ -76,7 +75,7 @@ MODIFIERS = {
 # Modifiers that carry a number, as in "fp8:128:min_amax=1e-6".
 LIMITS = {
     "min_amax": "The least magnitude that a scale is made for: 1e-10 for groups, else 0.",
-    "min_scale": "The least scale: `1 / (448 * 512)` for fp8 by row, else 0.",
+    "min_scale": "The least scale: `1 / (448 * 512)` for fp8 by row, else 1e-10 if it is a power of two, else 0.",
     "min_code": "The least code, if not the element's.",
     "max_code": "The greatest code, which the largest magnitude is mapped to.",
 }
@@ -151,9 +150,10 @@ class Format(NamedTuple):
         elif element.kind == "fp8" and by_row and not static:
             scaling = "quotient"
         shift = element.zero if self.has_zeros else 0
+        power_of_two = "ue8m0" in self.modifiers or "packed" in self.modifiers
         limits = {
             "min_amax": 1e-10 if self.columns and scales == "amax" else 0.0,
-            "min_scale": 1 / (448 * 512) if element.kind == "fp8" and by_row else 0.0,
+            "min_scale": 1 / (448 * 512) if element.kind == "fp8" and by_row else 1e-10 if power_of_two else 0.0,
             "min_code": element.limits[0] + shift,
             "max_code": element.limits[1] + shift,
         }
@@ -163,7 +163,7 @@ class Format(NamedTuple):
             "given" if static else scales,  # type: ignore[arg-type]
             scaling,  # type: ignore[arg-type]
             zero=element.zero - shift,
-            power_of_two="ue8m0" in self.modifiers or "packed" in self.modifiers,
+            power_of_two=power_of_two,
             truncated="truncated" in self.modifiers,
             **limits | dict(self.limits),
         )

@@ -6,7 +6,7 @@ import numpy as np
 from ..contracts import quantization as contract
 from ..contracts.activation import Activation, Formula, Gate
 from ..contracts.checks import Result, Results
-from ..formats import FP8, LEAST_RANGE, LEAST_SCALE, LEAST_UE8M0, SWIZZLE_GROUPS, SWIZZLE_ROWS, Format, Rule, parse
+from ..formats import FP8, LEAST_RANGE, LEAST_SCALE, SWIZZLE_GROUPS, SWIZZLE_ROWS, Format, Rule, parse
 from .activation import activated
 from .norm import unit_rms
 from .precision import Array, widened
@@ -144,13 +144,13 @@ def _encoded(
             amax = np.maximum(amax.clip(None, max_amax), _F32(rule.min_amax))
             scales = np.maximum((amax / _F32(rule.max_code)).clip(None, max_scale), _F32(rule.min_scale))
             if rule.power_of_two:
-                scales = 2 ** np.ceil(np.log2(widened(scales.clip(_F32(LEAST_UE8M0)))))
+                scales = 2 ** np.ceil(np.log2(widened(scales)))
             stored = _storable(scales, "float32" if form.layout == "packed" else dtype)
             factors = _reciprocal(scales := stored.astype(_F32))
             if rule.scaling == "ratio" and max_scale is None:
                 factors = np.where(scales > 0, _F32(rule.max_code) / amax, 0)
             if form.layout == "packed":
-                stored = (np.log2(scales) + 127).astype(np.uint8)
+                stored = (np.log2(scales) + 127).clip(0).astype(np.uint8)
 
     scaled = x * factors[block_of]
     if rule.scaling == "quotient" and scales is not None:

@@ -9,7 +9,6 @@ LARGEST = tl.constexpr(3.4028234663852886e38)
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
 _LEAST_SCALE = tl.constexpr(formats.LEAST_SCALE)
 _LEAST_RANGE = tl.constexpr(formats.LEAST_RANGE)
-_LEAST_UE8M0 = tl.constexpr(formats.LEAST_UE8M0)
 # Added to a number of at most 2**22, this leaves the nearest integer in the low bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _REACH = tl.constexpr(2**22 - 256)
@@ -48,8 +47,7 @@ def symmetric_scale(
         scale = tl.minimum(scale, max_scale)
     scale = tl.maximum(scale, RULE.min_scale)
     if RULE.power_of_two:
-        bits = tl.maximum(scale, _LEAST_UE8M0).to(tl.int32, bitcast=True)
-        scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     scale = _storable(scale, DTYPE)
     if RULE.scaling == "ratio" and max_scale is None:
         factor = tl.where(scale > 0, divided(RULE.max_code, amax), 0.0)
