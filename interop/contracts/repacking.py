@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-from ..formats import FP8
+from ..formats import FP8, SWIZZLE_GROUPS, SWIZZLE_ROWS
 from .checks import INDICES, Array, Results, dtype_name, expect, expect_choice, expect_count, output
 from .rows import COPYABLE
-
-# A swizzled matrix of scales is made of tiles of this many rows and columns.
-SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 
 
 class Packing(NamedTuple):
@@ -73,8 +70,9 @@ def repack(
     Args:
         packed: int32 in `layout`, or a stack of such matrices. The "compressed" layouts may also be uint8, with
             `n = 8 / bits`.
-        order: int `[inputs]`. Input `i` of the result is input `order[i]`, clamped to those that exist. For activation
-            order it is the stable `argsort` of `g_idx`, and `gather_columns` puts the activations in the same order.
+        order: int, an entry for each input of the result. Input `i` is then the source's `order[i]`, clamped to those
+            that exist. For activation order it is the stable `argsort` of `g_idx`, and `gather_columns` puts the
+            activations in the same order.
         layout: one of the above.
         bits: 2, 3, 4 or 8. "awq" has 4 or 8.
         to: "codes", "zeros" or "exllama".
@@ -95,7 +93,7 @@ def repack(
         raise ValueError(f"to must be 'zeros' for the layout {layout!r}, got {to!r}")
     outputs, inputs = source.matrix_shape(packed, bits)
     if order is not None:
-        expect("order", order, (inputs,), INDICES)
+        (inputs,) = expect("order", order, ("inputs" if inputs else 0,), INDICES)
     if to == "zeros":
         return (output(out, (*shape[:-2], outputs, inputs), "int32" if source.increment and bits == 8 else "uint8"),)
     field, word = (bits, 32) if to == "exllama" else (bits + (bits == 3), 8)
@@ -149,7 +147,7 @@ def unswizzle_scales(
         `[rows, columns]`, in the dtype of `scales`.
     """
     height, columns = expect("scales", scales, ("padded rows", "columns"), (FP8, "uint8"))
-    if height % SWIZZLE_ROWS or columns % SWIZZLE_COLUMNS:
+    if height % SWIZZLE_ROWS or columns % SWIZZLE_GROUPS:
         raise ValueError(f"scales must be made of whole 128x4 tiles, got shape {[height, columns]}")
     expect_count("rows", rows)
     if offsets is not None or counts is not None or scale_offsets is not None:

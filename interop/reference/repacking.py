@@ -18,7 +18,7 @@ def repack(
     """See `contracts.repacking.repack`."""
     [result] = contract.repack(**locals())
     assert result
-    if not packed.size:
+    if 0 in result.shape:
         return np.zeros(result.shape, result.dtype)
     source = contract.packing(layout, bits)
     streams = packed if source.packed_axis else packed.swapaxes(-1, -2)
