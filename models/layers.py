@@ -98,8 +98,8 @@ class Mlp(NamedTuple):
 
     def __call__(self, context: Context, x: Array) -> Array:
         ops = context.ops
-        activated = ops.gated_activation(ops.linear(x, *self.gate_up))
-        return ops.scaled(ops.linear(activated, *self.down), context.config.branch_scale)
+        gate_up = ops.linear(x, *self.gate_up)
+        return ops.scaled(ops.gated_linear(gate_up, *self.down), context.config.branch_scale)
 
 
 class ExpertNames(NamedTuple):

@@ -35,7 +35,7 @@ class Quantized(NamedTuple):
     zeros: Array | None = None
     output_scales: Array | None = None
     x_scale: Array | None = None  # [1, 1], if the activations' scale was fixed by calibration
-    order: Array | None = None  # The input that each column multiplies, if the columns are out of order
+    order: Array | None = None  # The input that each column multiplies, if they are reordered. Only under floats.
 
     def map(self, function: Callable[[Array], Array]) -> "Quantized":
         """A copy with `function` applied to each array."""
@@ -48,13 +48,16 @@ class SideBySide(NamedTuple):
     parts: list[Quantized | Array]
 
 
-def quantized_linear(ops: Ops, x: Array, weight: Quantized, bias: Array | None) -> Array:
-    """`x @ weight.T + bias`, in the dtype of `x`."""
+def quantized_linear(ops: Ops, x: Array, weight: Quantized, bias: Array | None, *, gated: bool = False) -> Array:
+    """`x @ weight.T + bias`, in the dtype of `x`. With `gated`, `x` first goes through `gated_activation`."""
     dtype, x_format, x_scales = dtype_name(x), weight.formats.of_x(x), None
-    if weight.order is not None:
-        x = ops.gather_columns(x, weight.order)
-    if x_format:
+    if x_format and gated:
+        x, x_scales = ops.activate_and_quantize(x, weight.x_scale, format=x_format)
+    elif x_format:
         x, x_scales, _ = ops.quantize(x, weight.x_scale, format=x_format)
+    else:
+        x = ops.gated_activation(x) if gated else x
+        x = x if weight.order is None else ops.gather_columns(x, weight.order)
     return ops.quantized_matmul(
         x,
         weight.codes,

@@ -60,6 +60,12 @@ class ModelOps:
             return self.kernels.skinny_matmul(x, weight, bias)
         return self.matmul(x, weight, bias)
 
+    def gated_linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        """`linear` of `gated_activation(x)`. The activation's kernel also quantizes, if the product needs that."""
+        if isinstance(weight, Quantized):
+            return quantized_linear(self.kernels, x, weight, bias, gated=True)
+        return self.linear(self.kernels.gated_activation(x), weight, bias)
+
     def scaled(self, x: Array, factor: float) -> Array:
         """`x * factor`, which launches nothing if the factor is 1."""
         return x if factor == 1 else self.multiply(x, factor)

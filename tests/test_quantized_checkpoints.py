@@ -301,6 +301,7 @@ def compressed(weights=(), stored="pack-quantized", **settings):
         (compressed({"num_bits": 5}), "num_bits 5 is not supported"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config is not supported"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config is not supported"),
+        (compressed(config_groups={"0": {"targets": ["Embedding"], "weights": _int(4)}}), "target 'Embedding' is not"),
         (compressed(config_groups=None), "config_groups is missing"),
     ],
 )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from quantized_models import FP8, PROMPTS, expected_logits, float_model, projections, round_inputs_to_fp8
+from quantized_models import FP8, MODELS, PROMPTS, expected_logits, float_model, projections, round_inputs_to_fp8
 from tiny_models import (
     Oracle,
     ReferenceDevice,
@@ -71,6 +71,12 @@ def test_fp8_leaves_a_small_steps_activations_in_floats(tmp_path, kind):
     oracle = Oracle(rounded_model(tmp_path, kind, "fp8"))
     llm = reference_llm(tmp_path, quantization="fp8", max_num_batched_tokens=on_load.FLOAT_ROWS)
     oracle.assert_greedy(PROMPTS[:2], llm.generate(PROMPTS[:2], greedy(3)), atol=1e-3)
+
+
+def test_stacked_experts_quantize_as_single_ones_do(tmp_path):
+    single, stacked = (save_model(tmp_path / str(form), as_published=form, **MODELS["moe"]) for form in (True, False))
+    found, expected = (logits_of_every_token(reference_llm(f, quantization="int4"), PROMPTS) for f in (stacked, single))
+    np.testing.assert_array_equal(found, expected)
 
 
 @each_backend

@@ -49,6 +49,9 @@ def read(entries: Entries) -> Quantization:
     for group in map(groups.section, groups):
         group["format"] = group.get("format") or entries.get("format")
         targets |= dict.fromkeys(group.names("targets"), _scheme(group) if group.get("weights") else None)
+    for target, scheme in targets.items():
+        if scheme and not (target in ("Linear", "lm_head") or target.startswith(("re:", "model."))):
+            raise ValueError(f"the target {target!r} is not supported; it must be Linear, a module's name or a pattern")
     patterns = {regex(target[3:]): targets[target] for target in sorted(targets) if target.startswith("re:")}
 
     def scheme_of(module: str) -> Scheme | None:
