@@ -33,10 +33,11 @@ def _hadamard_transform(target: Target, x: Array) -> Array:
         if down == 1:
             return p.dot(tile, _signs(tile.shape, tile.dtype), transpose_b=True)
         rest, products = p.dot(_signs((len(tile), len(tile)), tile.dtype), tile), []
-        for _ in range(terms):
-            term = rest.astype(jnp.bfloat16)
-            products.append(p.dot(term, _signs(tile.shape, jnp.bfloat16), transpose_b=True))
-            rest -= term.astype(jnp.float32)
+        for i in range(terms):
+            # A mask is cheaper than a conversion there and back. The last term is rounded.
+            term = rest if i == terms - 1 else (rest.view(jnp.int32) & -65536).view(jnp.float32)
+            products.append(p.dot(term.astype(jnp.bfloat16), _signs(tile.shape, jnp.bfloat16), transpose_b=True))
+            rest -= term
         return sum(products[1:], products[0])
 
     def hadamard_transform_kernel(p: Program, x: Ref, out: Ref) -> None:

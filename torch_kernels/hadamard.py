@@ -62,10 +62,11 @@ def _transform(tile: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr, TERMS:
         total = tl.dot(tile, _signs(ACROSS, tile.dtype))
     else:
         rest, total = tl.dot(_signs(DOWN, tile.dtype), tile), tl.zeros(tile.shape, tl.float32)
-        for _ in tl.static_range(TERMS):
-            term = rest.to(tl.bfloat16)
-            total = tl.dot(term, _signs(ACROSS, tl.bfloat16), total)
-            rest -= term.to(tl.float32)
+        for i in tl.static_range(TERMS):
+            # A mask is cheaper than a conversion there and back. The last term is rounded.
+            term = rest if i == TERMS - 1 else (rest.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            total = tl.dot(term.to(tl.bfloat16), _signs(ACROSS, tl.bfloat16), total)
+            rest -= term
     return total
 
 

@@ -99,7 +99,7 @@ def rows_of(backend: Ops, packed: Tensor, bits: int) -> Tensor:
 def layout_by_shape(name: str, weight: Tensor, outputs: int, inputs: int, bits: int) -> str:
     """Which layout a matrix, or a stack, is in: "marlin" from our own repacking, "bytes", "gptq" or "awq"."""
     shape = expect(name, weight, None, ("int32", "uint8", "int8", FP8))[-2:]
-    layouts = {(outputs, inputs * bits / 8): "bytes"}
+    layouts: dict[tuple[float, ...], str] = {(outputs, inputs * bits / 8): "bytes"}
     if weight.itemsize > 1:
         layouts = {
             (inputs / 16, outputs * bits / 2): "marlin",

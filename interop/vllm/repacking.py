@@ -49,7 +49,7 @@ class RepackingOps(Family):
         """Put `q_weight` in exllama's order, in place. The older `(q_weight, q_perm, bit)` also reorders its inputs."""
         self._shuffle(q_weight, None, bit)
 
-    def _from_gptq(
+    def _repack_gptq(
         self, b_q_weight: Tensor, perm: Tensor | None, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool = False
     ) -> Tensor:
         _expect_marlin_sizes(size_k, num_bits)
@@ -58,20 +58,20 @@ class RepackingOps(Family):
             expect("perm", perm, (size_k,), INDICES)
         return _in_marlins_shape(self.backend.repack(b_q_weight, perm, layout="gptq", bits=num_bits), size_k)
 
-    @also_as(_from_gptq)
+    @also_as(_repack_gptq)
     def gptq_marlin_repack(self, b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int) -> Tensor:
         """Prepare GPTQ's weights for `marlin_gemm`. The older form, with `perm` and `is_a_8bit`, works too."""
-        return self._from_gptq(b_q_weight, None, size_k, size_n, num_bits)
+        return self._repack_gptq(b_q_weight, None, size_k, size_n, num_bits)
 
-    def _from_awq(self, b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool) -> Tensor:
+    def _repack_awq(self, b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool) -> Tensor:
         _expect_marlin_sizes(size_k, num_bits)
         expect("b_q_weight", b_q_weight, (size_k, size_n * num_bits // 32), ("int32",))
         return _in_marlins_shape(self.backend.repack(b_q_weight, layout="awq", bits=num_bits), size_k)
 
-    @also_as(_from_awq)
+    @also_as(_repack_awq)
     def awq_marlin_repack(self, b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int) -> Tensor:
         """Prepare AWQ's weights for `marlin_gemm`. The older form, with `is_a_8bit`, works too."""
-        return self._from_awq(b_q_weight, size_k, size_n, num_bits, False)
+        return self._repack_awq(b_q_weight, size_k, size_n, num_bits, False)
 
     def marlin_int4_fp8_preprocess(self, qweight: Tensor, qzeros_or_none: Tensor | None, inplace: bool) -> Tensor:
         """Return the same codes, since our product reads them as they are under any activations."""

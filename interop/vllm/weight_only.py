@@ -36,7 +36,7 @@ class WeightOnlyOps(Family):
         self, _kernel: Tensor, _scaling_factors: Tensor, _zeros: Tensor, split_k_iters: int, thx: int, thy: int
     ) -> Tensor:
         """Return the weights `[inputs, outputs]`, in the dtype of the scales."""
-        codes, scales, zeros, form = self._from_awq(_kernel, _scaling_factors, _zeros, "inputs")
+        codes, scales, zeros, form = self._awq_weights(_kernel, _scaling_factors, _zeros, "inputs")
         weights = scales.new_empty(len(_kernel), len(codes))
         self.backend.dequantize(codes, scales, zeros, format=form, out_dtype=dtype_name(scales), out=weights.T)
         return weights
@@ -46,10 +46,10 @@ class WeightOnlyOps(Family):
     ) -> Tensor:
         """Return `_in_feats` times the weights that `awq_dequantize` gives."""
         _, inputs = expect("_in_feats", _in_feats, ("tokens", "inputs"), FLOATS)
-        codes, scales, zeros, form = self._from_awq(_kernel, _scaling_factors, _zeros, inputs)
+        codes, scales, zeros, form = self._awq_weights(_kernel, _scaling_factors, _zeros, inputs)
         return self.backend.quantized_matmul(_in_feats, codes, scales, weight_format=form, weight_zeros=zeros)
 
-    def _from_awq(
+    def _awq_weights(
         self, packed: Tensor, scales: Tensor, zeros: Tensor, inputs: int | str
     ) -> tuple[Tensor, Tensor, Tensor, str]:
         inputs, words = expect("_kernel", packed, (inputs, "outputs / 8"), ("int32",))
