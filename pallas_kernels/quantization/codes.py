@@ -72,8 +72,7 @@ def encoded(exact: Exact, scaled: Sequence[Array], zero: Array | None, rule: Rul
     if rule.kind == "fp8" and exact.is_hopper:
         if rule.min_code > -448 or rule.max_code < 448:  # Else the conversion saturates.
             scaled = [_clamped(tile, rule.min_code, rule.max_code) for tile in scaled]
-        pairs = [exact.fp8_pair(*pair) for pair in zip(scaled[::2], scaled[1::2] or scaled, strict=True)]
-        return [code for pair in pairs for code in pair][: len(scaled)]
+        return exact.fp8_bytes(scaled)
     codes, per_byte = [_code(tile, zero, rule) for tile in scaled], 8 // rule.bits
     if per_byte == 1:
         return codes

@@ -44,8 +44,7 @@ class _Plan(NamedTuple):
         return pl.cdiv(self.all_groups, self.groups)
 
 
-def _plan(target: Target, job: Job, elements: int) -> _Plan:
-    hopper = isinstance(target, MosaicGpu)
+def _plan(job: Job, elements: int, hopper: bool) -> _Plan:
     group = job.group or (job.width if job.whole_rows else min(job.width, _TILE))
     # Pallas-Triton finds its own vectors.
     ways = math.gcd(_WAYS, job.width, group, job.form.columns or 0) if hopper else job.form.element.per_byte
@@ -179,7 +178,7 @@ class _GpuTile(Tile):
 
 def run(target: Target, job: Job, body: Body, operands: Operands, buffers: Outputs) -> list[Array | None]:
     """Run `body` on every tile, and return the results as matrices."""
-    plan = _plan(target, job, _TILE)
+    plan = _plan(job, _TILE, isinstance(target, MosaicGpu))
     # The padding of swizzled scales has programs too.
     padded = job.form.layout == "swizzled" and operands.offsets is None
     down = pl.cdiv(job.form.padded_scales_shape(job.rows, job.width)[0] if padded else job.rows, plan.rows)
@@ -192,7 +191,6 @@ def run(target: Target, job: Job, body: Body, operands: Operands, buffers: Outpu
         first, across = _split(p.ids[0], plan.across)
         if counts is None:
             return body(_GpuTile(target, p, job, plan, refs, (0, first, across, None)))
-        assert job.counts is not None
         count = jnp.clip(counts[first], 0, pl.cdiv(job.rows, job.rows_per_count or 1)) * job.rows_per_count
         count = jnp.minimum(count, job.rows)
 
@@ -228,7 +226,7 @@ def run(target: Target, job: Job, body: Body, operands: Operands, buffers: Outpu
 
 def maxima(target: Target, job: Job, x: Array) -> Array:
     """The largest magnitudes of some parts that cover `x`."""
-    plan = _plan(target, job, _MAXIMA_TILE)
+    plan = _plan(job, _MAXIMA_TILE, isinstance(target, MosaicGpu))
     tiles = pl.cdiv(job.rows, plan.rows) * plan.across
     programs = min(tiles, _MAXIMA)
 

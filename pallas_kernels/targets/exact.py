@@ -13,11 +13,12 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import triton as pltriton
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
 
 from .base import Program, Target
 from .mosaic import MosaicProgram
-from .mosaic_memory import element_of, vector_of
+from .mosaic_memory import element_of, lane_of, vector_of
 
 # A product, corrected by its exact remainder. The bound keeps an overflow from becoming NaN.
 _QUOTIENT = """{
@@ -28,6 +29,12 @@ _QUOTIENT = """{
     fma.rn.f32 remainder, estimate, $2, negated;
     neg.f32 negated, $3;
     fma.rn.f32 $0, remainder, negated, estimate;
+}"""
+_FP8_WORD = """{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
 }"""
 
 
@@ -46,6 +53,9 @@ class Exact:
 
     def rounded(self, tile: Array, dtype: Any) -> Array:
         """The nearest values in `dtype`, as float32."""
+        if self.is_hopper and dtype == jnp.bfloat16:
+            # The upper of a pair is already a float32. Converting one alone would run at a quarter of the rate.
+            return self._ptx("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", [tile])
         return self.held(tile.astype(dtype)).astype(jnp.float32)
 
     def divided(self, dividend: Array | float, divisor: Array | float) -> Array:
@@ -64,29 +74,43 @@ class Exact:
             return self._ptx(_QUOTIENT, [x, scale, inverse])
         return jnp.where(inverse == 0, x * inverse, self.divided(x, scale))
 
-    def fp8_pair(self, first: Array, second: Array) -> tuple[Array, Array]:
-        """Two tiles as saturated fp8, each in the low byte of an integer. Only Hopper has this."""
-        pair = self._ptx("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;", [first, second], jnp.uint16)
-        return pair, pair >> 8
+    def fp8_bytes(self, tiles: Sequence[Array]) -> list[Array]:
+        """Tiles as saturated fp8. Four at a time make the word that a store of adjacent columns needs. Hopper only."""
+        fours = ([*tiles[i : i + 4], *[tiles[i]] * 3][:4] for i in range(0, len(tiles), 4))
+        return [tile for four in fours for tile in self._on_hopper(_FP8_WORD, four, jnp.uint8)][: len(tiles)]
 
-    def _ptx(self, code: str, tiles: Sequence[Array], dtype: Any = jnp.float32) -> Array:
-        constraints, shape = ("=f" if dtype == jnp.float32 else "=h") + ",f" * len(tiles), tiles[0].shape
-        if not isinstance(self._p, MosaicProgram):
-            results = [jax.ShapeDtypeStruct(shape, dtype)]
-            return pltriton.elementwise_inline_asm(
-                code, args=tiles, constraints=constraints, pack=1, result_shape_dtypes=results
-            )[0]
+    def _ptx(self, code: str, tiles: Sequence[Array]) -> Array:
+        if self.is_hopper:
+            return self._on_hopper(code, tiles, jnp.float32)[0]
+        constraints, results = "=f" + ",f" * len(tiles), [jax.ShapeDtypeStruct(tiles[0].shape, jnp.float32)]
+        return pltriton.elementwise_inline_asm(
+            code, args=tiles, constraints=constraints, pack=1, result_shape_dtypes=results
+        )[0]
 
-        def each_element(_: Any, *tiles: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            layout, element = tiles[0].layout, mgpu.utils.dtype_to_ir_type(dtype)
-            registers = np.empty_like(tiles[0].registers)
-            for place in np.ndindex(registers.shape):
-                lanes = ([element_of(tile, place, lane) for tile in tiles] for lane in range(layout.vector_length))
-                registers[place] = vector_of([llvm.inline_asm(element, lane, code, constraints) for lane in lanes])
-            return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=mgpu.utils.is_signed(dtype))
+    def _on_hopper(self, code: str, tiles: Sequence[Array], dtype: Any) -> list[Array]:
+        """Run PTX that makes one word from an element of each tile, and cut the words into tiles of `dtype`."""
+        assert isinstance(self._p, MosaicProgram)
+        layout, parts = self._p.layout, 4 // jnp.dtype(dtype).itemsize
+        result = plgpu.ShapeDtypeStruct(tiles[0].shape, dtype, layout=layout)
 
-        result = plgpu.ShapeDtypeStruct(shape, dtype, layout=self._p.layout)
-        return plgpu.inline_mgpu(arg_types=(self._p.layout,) * len(tiles), return_type=result)(each_element)(*tiles)
+        @plgpu.inline_mgpu(arg_types=(layout,) * len(tiles), return_type=[result] * parts)
+        def each_element(_: Any, *tiles: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+            def word(place: tuple[int, ...], lane: int) -> ir.Value:
+                elements = [element_of(tile, place, lane) for tile in tiles]
+                bits = llvm.inline_asm(ir.IntegerType.get_signless(32), elements, code, "=r" + ",f" * len(tiles))
+                return vector.bitcast(
+                    ir.VectorType.get((parts,), mgpu.utils.dtype_to_ir_type(dtype)), vector_of([bits])
+                )
+
+            fragments, signed = tiles[0].layout, mgpu.utils.is_signed(dtype)
+            registers = np.empty((parts, *tiles[0].registers.shape), dtype=object)
+            for place in np.ndindex(registers.shape[1:]):
+                words = [word(place, lane) for lane in range(fragments.vector_length)]
+                for part in range(parts):
+                    registers[part][place] = vector_of([lane_of(each, part) for each in words])
+            return [mgpu.FragmentedArray(_registers=part, _layout=fragments, _is_signed=signed) for part in registers]
+
+        return each_element(*tiles)
 
 
 def _literal(number: float) -> str:

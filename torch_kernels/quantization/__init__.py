@@ -16,7 +16,9 @@ from .epilogue import MAXIMA, Operands, Plan
 
 # The elements of a tile, unless a scale or a norm needs more, and how many of them a thread takes.
 _TILE, _PER_THREAD = 2048, 16
-# The same for the search of a whole tensor, whose few programs must keep memory busy.
+# A thread's adjacent elements make one store of codes. A residual's are fewer, or they would go through shared memory.
+_RUN, _RESIDUAL_RUN = 16, 8
+# The tile of the search of a whole tensor, whose few programs must keep memory busy.
 _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
@@ -189,7 +191,9 @@ def _norm_and_quantize(
     zero_centered: bool,
     round_twice: bool,
 ) -> None:
-    plan = _plan(format, out, static=scales is not None, whole_rows=True)
+    plan = _plan(
+        format, out, static=scales is not None, whole_rows=True, run=_RUN if residual is None else _RESIDUAL_RUN
+    )
     _launch(
         kernels.norm_kernel,
         plan,
@@ -244,6 +248,7 @@ def _plan(
     *,
     static: bool,
     whole_rows: bool = False,
+    run: int = _RUN,
     offsets: Tensor | None = None,
     unused_scale: float | None = None,
 ) -> Plan:
@@ -265,6 +270,7 @@ def _plan(
         groups,
         block=(form.rows, form.columns),
         tile=(max(_TILE // (tile_groups * tile_width), 1), tile_groups, tile_width),
+        run=run,
         experts=0 if offsets is None else len(offsets) - 1,
         unused_scale=unused_scale,
         # Before Hopper, Triton has no fp8 or rounds to it twice.

@@ -15,7 +15,7 @@ _REACH = tl.constexpr(2**22 - 256)
 
 
 @triton.jit
-def divided(x: tl.tensor | float, divisor: tl.tensor | float) -> tl.tensor:
+def divided(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """`x / divisor`. Triton's own `/` may be two units off."""
     return tl.div_rn(tl.cast(x, tl.float32), tl.cast(divisor, tl.float32))
 

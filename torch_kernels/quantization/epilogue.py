@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ...interop.formats import Rule
+from ..runtime import Strided
 from ..tiles import at
 from . import codes
 
@@ -23,6 +24,7 @@ class Plan:
         groups: how many a row has, with the padding of the layout.
         block: the rows and columns that share a given scale, where None is all of them.
         tile: powers of two.
+        run: the most adjacent elements that a thread takes.
         has_fp8: whether the device converts float32 to fp8.
     """
 
@@ -33,6 +35,7 @@ class Plan:
     groups: int
     block: tuple[int | None, int | None]
     tile: tuple[int, int, int]
+    run: int
     experts: int
     unused_scale: float | None
     has_fp8: bool
@@ -73,7 +76,7 @@ def tile_at(expert: tl.tensor, down: tl.tensor, across: tl.tensor, rows: tl.tens
     """One of the tiles of an expert that has this many `rows`."""
     row = down * PLAN.tile[0] + tl.arange(0, PLAN.tile[0])[:, None, None]
     group = across * PLAN.tile[1] + tl.arange(0, PLAN.tile[1])[None, :, None]
-    place = tl.arange(0, PLAN.tile[2])[None, None, :]
+    place = _places(PLAN.tile[2], PLAN.run)
     column = group * PLAN.group + place
     return Tile(expert, row, group, column, row < rows, (row < rows) & (place < PLAN.group) & (column < PLAN.width))
 
@@ -96,11 +99,12 @@ def load_given(operands: Operands, tile: Tile, PLAN: tl.constexpr) -> tl.tensor:
 def quantize_tile(values: tl.tensor, given: tl.tensor, operands: Operands, tile: Tile, PLAN: tl.constexpr) -> None:
     """Store the codes and new scales of float32 `values`, which are 0 outside the matrix."""
     RULE: tl.constexpr = PLAN.rule
-    owner, wanted = 0, tile.wanted
+    EXPERTS: tl.constexpr = PLAN.experts
+    owner, wanted = tl.full((), 0, tl.int32), tile.wanted
     if operands.offsets is not None:
-        owner = _expert_of(operands.offsets, tile.row, PLAN.experts)
+        owner = _expert_of(operands.offsets, tile.row, EXPERTS)
         wanted &= tile.row >= tl.load(operands.offsets.base)
-        wanted &= tile.row < tl.load(at(operands.offsets, (PLAN.experts,)))
+        wanted &= tile.row < tl.load(at(operands.offsets, (EXPERTS,)))
 
     zero = None
     if RULE.scales == "given":
@@ -138,7 +142,12 @@ def quantize_tile(values: tl.tensor, given: tl.tensor, operands: Operands, tile:
 
 
 @triton.jit
-def _load_blocks(array: Any, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def _places(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    return tl.max_contiguous(tl.arange(0, SIZE), min(RUN, SIZE))[None, None, :]
+
+
+@triton.jit
+def _load_blocks(array: Strided, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     if ROWS is None:
         blocks = tl.load(array.base)
     elif COLUMNS is None:
@@ -149,7 +158,7 @@ def _load_blocks(array: Any, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 
 @triton.jit
-def _expert_of(offsets: Any, row: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+def _expert_of(offsets: Strided, row: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
     """The last expert that starts at or before each row, by bisection."""
     expert = tl.zeros_like(row)
     for bit in tl.static_range(_bit_length(EXPERTS - 1) - 1, -1, -1):
@@ -164,13 +173,13 @@ def _bit_length(count: int) -> int:
 
 
 @triton.jit
-def _store_codes(out: Any, fields: tl.tensor, tile: Tile, wanted: tl.tensor, PLAN: tl.constexpr) -> None:
+def _store_codes(out: Strided, fields: tl.tensor, tile: Tile, wanted: tl.tensor, PLAN: tl.constexpr) -> None:
     BITS: tl.constexpr = PLAN.rule.bits
     PER_BYTE: tl.constexpr = 8 // BITS
     if PER_BYTE > 1:
         fields = fields.reshape(PLAN.tile[0], PLAN.tile[1], PLAN.tile[2] // PER_BYTE, PER_BYTE)
         fields = tl.sum((fields & ((1 << BITS) - 1)) << (tl.arange(0, PER_BYTE) * BITS), 3)
-    place = tl.arange(0, PLAN.tile[2] // PER_BYTE)[None, None, :]
+    place = _places(PLAN.tile[2] // PER_BYTE, PLAN.run // PER_BYTE)
     byte = tile.group * (PLAN.group // PER_BYTE) + place
     inside = wanted & (place < PLAN.group // PER_BYTE) & (byte < PLAN.width // PER_BYTE)
     tl.store(at(out, (tile.expert, tile.row, byte)), fields.to(tl.uint8), inside)
