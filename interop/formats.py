@@ -177,7 +177,7 @@ def parse(text: str, name: str = "format") -> Format:
     if kind not in ELEMENTS:
         raise ValueError(f"{name} must start with one of {', '.join(ELEMENTS)}, got {text!r}")
     element = ELEMENTS[kind]
-    granularity = str(element.group) if element.group else words.pop(0) if words else ""
+    granularity, *words = [str(element.group), *words] if element.group else words or [""]
     sizes = granularity.split("x")
     if granularity not in ("tensor", "row") and (len(sizes) > 2 or not all(s.isdecimal() and int(s) for s in sizes)):
         raise ValueError(f"{name} must go on with :tensor, :row, a group as :128 or a block as :128x128, got {text!r}")

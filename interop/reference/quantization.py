@@ -141,8 +141,9 @@ def _encoded(
             zeros = np.rint(_F32(rule.min_code) - np.where(scales > 0, low / scales, 0))
             zeros = zeros.clip(0, rule.max_code).astype(np.uint8) if rule.kind == "unsigned" else zeros.astype(np.int32)
         else:
-            amax = np.maximum(amax.clip(None, max_amax), _F32(rule.min_amax))
-            scales = np.maximum((amax / _F32(rule.max_code)).clip(None, max_scale), _F32(rule.min_scale))
+            amax = np.maximum(amax if max_amax is None else np.minimum(amax, max_amax), _F32(rule.min_amax))
+            scales = np.minimum(amax / _F32(rule.max_code), _LARGEST if max_scale is None else max_scale)
+            scales = np.maximum(scales, _F32(rule.min_scale))
             if rule.power_of_two:
                 scales = 2 ** np.ceil(np.log2(widened(scales)))
             stored = _storable(scales, "float32" if form.layout == "packed" else dtype)
@@ -213,7 +214,7 @@ def _stored(
     if form.layout != "swizzled":
         return codes, _merged(scales, written, out_scales, results[1])
 
-    row, group = np.indices(scales.shape)
+    row, group = np.mgrid[: len(scales), : scales.shape[1]]
     first, swizzled = np.zeros_like(row), np.zeros(results[1].shape, scales.dtype)
     if offsets is not None and scale_offsets is not None:
         expert = _expert_of(offsets, len(scales))[:, None]

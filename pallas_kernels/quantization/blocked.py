@@ -101,8 +101,11 @@ def run(target: Target, job: Job, body: Body, operands: Operands, buffers: Outpu
     inputs = Operands(
         operands.x.reshape(rows, operands.x.shape[-1]),
         operands.weight,
-        *map(for_each_lane, (operands.scales, operands.zeros)),
-        *map(for_each_row, (operands.global_scale, operands.max_amax, operands.max_scale)),
+        for_each_lane(operands.scales),
+        for_each_lane(operands.zeros),
+        for_each_row(operands.global_scale),
+        for_each_row(operands.max_amax),
+        for_each_row(operands.max_scale),
         maxima=operands.maxima,
     )
     _, groups = form.scales_shape(rows, job.width)

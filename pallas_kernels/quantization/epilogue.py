@@ -81,7 +81,7 @@ class Tile(abc.ABC):
 
     @abc.abstractmethod
     def load(self, ref: Ref, start: int = 0, step: int = 1) -> list[Array]:
-        """The float32 values, 0 outside the matrix, of `step` times the columns from `start`. One row stands for all."""
+        """Float32 values from column `start` on, `step` for each column, and 0 outside. One row stands for all."""
 
     @abc.abstractmethod
     def store(self, ref: Ref, ways: Sequence[Array]) -> None:

@@ -91,7 +91,8 @@ class _GpuTile(Tile):
             self.place < plan.group // plan.ways if self.span * plan.ways > plan.group else None,
             self.lane < job.width // plan.ways if covered > job.width else None,
         )
-        self.wanted, self.owner = self.exists, 0
+        self.wanted = self.exists
+        self.owner: Scalar = 0
         if (offsets := self.operands.offsets) is not None:
             self.owner, ends = self._owner(offsets), [self._read(offsets, i) for i in (0, offsets.shape[0] - 1)]
             self.wanted = _all(self.exists, self.row >= ends[0], self.row < ends[1])
@@ -135,7 +136,8 @@ class _GpuTile(Tile):
             self._write(ref, (row, group), _all(self.wanted, self.leads), [groups])
         else:
             # The scale of a block of zeros is 0, as the padding must be.
-            first, stored = 0, self.leads
+            stored = self.leads
+            first: Scalar = 0
             if self.operands.scale_offsets is not None:
                 row -= self.load_number(self.operands.offsets)
                 first, stored = self.load_number(self.operands.scale_offsets), _all(stored, self.wanted, is_real)
@@ -156,9 +158,10 @@ class _GpuTile(Tile):
             self.place == 0 if self.span > 1 else None, self.group < self.plan.all_groups if overhangs else None
         )
 
-    def _owner(self, offsets: Ref) -> Any:
+    def _owner(self, offsets: Ref) -> Scalar:
         """The last expert that starts at or before each row, by bisection."""
-        last, expert = offsets.shape[0] - 2, 0
+        last = offsets.shape[0] - 2
+        expert: Scalar = 0
         for bit in reversed(range(last.bit_length())):
             probe = jnp.minimum(expert + (1 << bit), last)
             expert = jnp.where(self._read(offsets, probe) <= self.row, probe, expert)

@@ -93,16 +93,15 @@ class Exact:
         layout, parts = self._p.layout, 4 // jnp.dtype(dtype).itemsize
         result = plgpu.ShapeDtypeStruct(tiles[0].shape, dtype, layout=layout)
 
-        @plgpu.inline_mgpu(arg_types=(layout,) * len(tiles), return_type=[result] * parts)
         def each_element(_: Any, *tiles: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
-            def word(place: tuple[int, ...], lane: int) -> ir.Value:
+            def word(place: tuple[int, ...], lane: int) -> Any:
                 elements = [element_of(tile, place, lane) for tile in tiles]
                 bits = llvm.inline_asm(ir.IntegerType.get_signless(32), elements, code, "=r" + ",f" * len(tiles))
                 return vector.bitcast(
                     ir.VectorType.get((parts,), mgpu.utils.dtype_to_ir_type(dtype)), vector_of([bits])
                 )
 
-            fragments, signed = tiles[0].layout, mgpu.utils.is_signed(dtype)
+            fragments, signed = layout.to_mgpu(), mgpu.utils.is_signed(dtype)
             registers = np.empty((parts, *tiles[0].registers.shape), dtype=object)
             for place in np.ndindex(registers.shape[1:]):
                 words = [word(place, lane) for lane in range(fragments.vector_length)]
@@ -110,7 +109,7 @@ class Exact:
                     registers[part][place] = vector_of([lane_of(each, part) for each in words])
             return [mgpu.FragmentedArray(_registers=part, _layout=fragments, _is_signed=signed) for part in registers]
 
-        return each_element(*tiles)
+        return plgpu.inline_mgpu(arg_types=(layout,) * len(tiles), return_type=[result] * parts)(each_element)(*tiles)
 
 
 def _literal(number: float) -> str:

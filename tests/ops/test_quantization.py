@@ -14,9 +14,9 @@ from gemel.pallas_kernels.quantization import gpu
 from gemel.pallas_kernels.targets import mosaic, triton
 
 from .harness import BACKENDS, TORCH_DEVICE, call, check, jax_array, numpy_array, over, run, torch_tensor
-from .test_absent_hardware import compiled_kernels
+from .test_absent_hardware import compiled_kernels, has_tokens
 
-SMALL = [case for case in CASES if not case.gpu]
+SMALL = [case for case in CASES if not case.gpu and has_tokens(case)]
 everywhere = pytest.mark.parametrize("backend", ["reference", *BACKENDS])
 
 
@@ -111,6 +111,7 @@ def test_hoppers_tiles_in_the_simulator(case, monkeypatch):
     targets.selection._jitted.cache_clear()
     with targets.use("triton_simulator"):
         check(case, pallas_kernels, jax_array)
+    assert units
     targets.selection._jitted.cache_clear()
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
+
 from cases.compare import same_bits
 from cases.data import poison
 from cases.quantization import near_codes, near_scales
-from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
-
 from gemel.interop import reference
 from gemel.interop.formats import FP8
 from gemel.interop.vllm import VllmOps
