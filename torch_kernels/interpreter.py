@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 _LOCK = threading.Lock()
 _patch_language = interpreter._patch_lang
 _cast = interpreter.InterpreterBuilder.cast_impl
+_binary_op = interpreter.InterpreterBuilder.binary_op
 _dot = interpreter.InterpreterBuilder.create_dot
 _convert = interpreter.InterpreterBuilder.create_fp_to_fp
 # The floats that the interpreter holds as integers, by Triton's names.
@@ -49,6 +50,9 @@ def _mended() -> Iterator[None]:
             create_fp_to_fp=_convert_rounding,
             create_dot=_dot_widening,
             create_fma=_fma_rounding_once,
+            binary_op=_binary_op_widening,
+            get_bf16=_bfloat16_constant,
+            create=True,
         ),
     ):
         yield
@@ -82,6 +86,16 @@ def _convert_rounding(builder: Any, source: Any, target: Any, rounding: Any) -> 
     if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
         return _convert(builder, source, target, rounding)
     return _cast_rounding(builder, source, target)
+
+
+def _binary_op_widening(builder: Any, a: Any, b: Any, op: Any) -> Any:
+    result = _binary_op(builder, _widened(a), _widened(b), op)
+    is_narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+    return _cast_rounding(builder, result, tl.bfloat16) if is_narrow else result
+
+
+def _bfloat16_constant(builder: Any, value: float) -> Any:
+    return _cast_rounding(builder, builder.get_fp32(value), tl.bfloat16)
 
 
 def _dot_widening(builder: Any, a: Any, b: Any, *rest: Any) -> Any:

@@ -31,8 +31,8 @@ def quantized_matmul(
     """Compute `x @ weight.T * output_scales + bias` from quantized weights, which are decoded inside the kernel.
 
     8-bit activations run on the 8-bit tensor cores with weights of their own type, or with integers of up to 4 bits.
-    Any other weights are rounded to the dtype of a float `x`, or else both operands are rounded to bfloat16. As the one
-    exception, int4 weights with fp8 scales under fp8 activations are rounded to fp8.
+    Other weights and their scales may be rounded to the dtype of a float `x`, or else both operands to bfloat16. As the
+    one exception, int4 weights with fp8 scales under fp8 activations are rounded to fp8.
 
     With `offsets` or `ids` there is a weight for each of at most 1024 groups, and the arguments marked `[G, ...]` have
     that first axis. Without either, they lack it.
@@ -44,7 +44,8 @@ def quantized_matmul(
         bias: float `[G, outputs]`.
         weight_format: such as "fp8:row", "fp8:128x128", "uint4:128:asymmetric" or "nvfp4". A group's size must be a
             multiple of 16.
-        weight_zeros: uint8, int32 or float, shaped as `weight_scales`, if the format has zero points.
+        weight_zeros: uint8, int32 or float, shaped as `weight_scales`, if the format has zero points. Each
+            is between 0 and `2 ** bits`, unless the format is additive.
         output_scales: float32 `[G, outputs]` or `[G, 1]`. For nvfp4, 1 over the product of the global scales.
         x_format: fp8 or int8 by "tensor", "row" or a group, or "nvfp4" or "mxfp4".
         x_scales: `[1 or rows, groups across]`, float32 unless the format says otherwise. It comes with `x_format`.

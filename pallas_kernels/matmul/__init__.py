@@ -9,7 +9,7 @@ from .. import sorting
 from ..targets import dispatch
 from ..targets.base import Target, output_buffer
 from ..targets.mosaic import MosaicGpu
-from . import hopper, portable, vectors
+from . import hopper, hopper_schedule, portable, vectors
 from .projection import Blocks, Projection
 
 
@@ -33,7 +33,7 @@ def block_size(target: Target, routes: int, *jobs: Projection) -> int:
     """The size of block that suits all of `jobs`, which have the same experts."""
     routes_per_expert = routes / len(jobs[0].weights)
     if all(_on_hopper(target, job) for job in jobs):
-        return hopper.block_size(routes_per_expert)
+        return hopper_schedule.block_size(routes_per_expert)
     return portable.block_size(target, routes_per_expert)
 
 
@@ -53,7 +53,7 @@ def project_dense(target: Target, job: Projection) -> Array:
 
 
 def _on_hopper(target: Target, job: Projection) -> bool:
-    return isinstance(target, MosaicGpu) and hopper.supports(job)
+    return isinstance(target, MosaicGpu) and hopper_schedule.supports(job)
 
 
 def _skinny_matmul(

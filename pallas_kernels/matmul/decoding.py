@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...interop.decoding_plan import Decoding, Plan, Scaling
+from ..targets import mosaic_pairs
 from ..targets.base import Listed, Program, Ref, Scalar, Target, iota
 from ..targets.gpu import Access, GpuProgram
+from ..targets.mosaic import MosaicProgram
 from ..targets.triton import Triton
 
 type Shape = tuple[int, ...]
 
 
 class Operand(NamedTuple):
-    """One side of a product, as a kernel sees it. A float `x` has neither of the last two."""
+    """One side of a product, as a kernel sees it. Floats have neither of the last two."""
 
     codes: Ref
     scaling: Scaling | None
@@ -27,6 +30,8 @@ class Operand(NamedTuple):
 
 class Rows(abc.ABC):
     """Some rows of an operand, and the way to their entries in each of its arrays."""
+
+    p: Program | None = None
 
     @abc.abstractmethod
     def codes(self, ref: Ref, start: Scalar, shape: Shape, per_byte: int) -> Array:
@@ -44,9 +49,11 @@ class Rows(abc.ABC):
 class IndexedRows(Rows):
     """On a GPU. `row` is a scalar or a tile, and in range. `matrix` indexes the arrays' leading axis, if any."""
 
+    p: GpuProgram
+
     def __init__(self, p: Program, inputs: int, row: Scalar, *matrix: Scalar) -> None:
         assert isinstance(p, GpuProgram)
-        self._p, self._inputs, self._row, self._matrix = p, inputs, row, matrix
+        self.p, self._inputs, self._row, self._matrix = p, inputs, row, matrix
 
     @staticmethod
     def listed(p: Program, inputs: int, x: Ref, rows: Listed, shape: Shape) -> "IndexedRows":
@@ -68,12 +75,15 @@ class IndexedRows(Rows):
         return self._gather(ref, shape, (_divided(self._row, down), _divided(column, across or 1)), None, run, run)
 
     def for_sums(self, ref: Ref, shape: Shape, down: int = 1, group: Scalar = 0) -> Array:
-        return self._gather(ref, shape, (_divided(self._row, down), group), None, run=1, repeat=1)
+        # Rows that were looked up for a narrower tile serve each stretch of this one.
+        own = jnp.shape(self._row) or shape
+        entries = self._gather(ref, own, (_divided(self._row, down), group), None, run=1, repeat=1)
+        return entries if own == shape else jnp.concatenate([entries] * (shape[1] // own[1]), 1)
 
     def _gather(self, ref: Ref, shape: Shape, index: tuple[Any, Any], mask: Any, run: int, repeat: int) -> Array:
         # An axis of 1 stands for all.
         indices = tuple(0 if size == 1 else i for size, i in zip(ref.shape, (*self._matrix, *index), strict=True))
-        return self._p.gather(Access(ref.ref, (shape[0], shape[1]), indices, mask, run, 1, repeat))[0]
+        return self.p.gather(Access(ref.ref, (shape[0], shape[1]), indices, mask, run, 1, repeat))[0]
 
 
 class WholeRows(Rows):
@@ -107,16 +117,21 @@ def loadable(target: Target, arrays: Any) -> Any:
 
 
 def decoded(operand: Operand, rows: Rows, start: Scalar, shape: Shape) -> Array:
-    """The float32 values of a tile of inputs, less the scales of a later stage."""
+    """The values of a tile of inputs, less the scales of a later stage. Codes become float32, or 16-bit pairs."""
     codes, scaling, how = operand
     if how is None or scaling is None:
-        return rows.codes(codes, start, shape, 1).astype(jnp.float32)
-    values = _numbers(rows.codes(codes, start, shape, 8 // how.bits), how)
+        return rows.codes(codes, start, shape, 1)
+    tile = rows.codes(codes, start, shape, 8 // how.bits)
     zeros = None if scaling.zeros is None else _floats(rows.entries(scaling.zeros, start, shape, how.rows, how.group))
-    if zeros is not None and not how.additive:
-        values -= zeros
+    if how.pairs and isinstance(rows.p, MosaicProgram) and rows.p.layout != plgpu.Layout.WGMMA:
+        values = mosaic_pairs.spread_nibbles(rows.p, tile, how.pairs, jnp.dtype(how.pairs.dtype))
+        offset = how.pairs.offset if zeros is None else (how.pairs.offset + zeros).astype(values.dtype)
+        values = values - offset if how.pairs.offset else values * how.pairs.factor
+    else:
+        values = _numbers(tile, how) if zeros is None or how.additive else _numbers(tile, how) - zeros
     if how.stage == "code":
-        values *= _as_scales(rows.entries(scaling.scales, start, shape, how.rows, how.group), scaling.scales.dtype)
+        scales = _as_scales(rows.entries(scaling.scales, start, shape, how.rows, how.group), scaling.scales.dtype)
+        values *= scales.astype(values.dtype)
     if how.additive:
         values += zeros
     return _rounded_to_fp8(values) if how.to_fp8 else values
@@ -142,15 +157,19 @@ def rescaled(sums: Array, x: Operand, x_rows: Rows, weights: Operand, outputs: R
         excess = excess if x_scaling.offsets is None else excess * x_rows.for_sums(x_scaling.offsets, sums.shape)
         sums -= excess.astype(sums.dtype)
     sums = sums.astype(jnp.float32)
-    if (scales := scales_of("sum", [(x, x_rows), (weights, outputs)], sums.shape)) is not None:
-        sums *= scales
+    # One side at a time: their product would be worked out early, and take as many registers as the sums.
+    for side in (x, x_rows), (weights, outputs):
+        if (scales := scales_of("sum", [side], sums.shape)) is not None:
+            sums *= scales
     if scaling.output_scales is not None:
         sums *= outputs.for_sums(scaling.output_scales, sums.shape)
     return sums if x_scaling.divisor is None else sums / x_rows.for_sums(x_scaling.divisor, sums.shape)
 
 
-def operands(plan: Plan, x: Ref, weights: Ref, scalings: Sequence[Ref]) -> tuple[Operand, Operand]:
+def operands(plan: Plan | None, x: Ref, weights: Ref, scalings: Sequence[Ref]) -> tuple[Operand, Operand]:
     """Both sides, from a kernel's refs. `scalings` has the fields of the weights' `Scaling`, then of that of `x`."""
+    if plan is None:
+        return Operand(x, None, None), Operand(weights, None, None)
     fields = len(Scaling._fields)
     x_scaling = Scaling(*scalings[fields:]) if plan.x else None
     return Operand(x, x_scaling, plan.x), Operand(weights, Scaling(*scalings[:fields]), plan.weights)
@@ -180,6 +199,9 @@ def _numbers(codes: Array, how: Decoding) -> Array:
 def _as_scales(entries: Array, stored: Any) -> Array:
     if stored == jnp.uint8:
         return _from_bits(entries.astype(jnp.int32) << 23)
+    if entries.dtype == jnp.float8_e4m3fn:
+        # The compiler sees that a group's copies of a scale are equal only through integer arithmetic.
+        entries, stored = lax.bitcast_convert_type(entries, jnp.int8), jnp.int8
     return _small_floats(entries.astype(jnp.int32) & 255, 8) if stored == jnp.int8 else entries.astype(jnp.float32)
 
 

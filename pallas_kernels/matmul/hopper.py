@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,256 +10,255 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...interop.decoding_plan import Plan
-from ...interop.matmul_plan import tiles_per_item
 from ..targets import mosaic_rows
 from ..targets.base import Block, Listed, Ref, divide, iota
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, swizzled
-from .decoding import IndexedRows, Rows, decoded, operands, rescaled, scales_of
+from .decoding import IndexedRows, Operand, Rows, decoded, operands, rescaled, scales_of
+from .hopper_schedule import WGMMA_ROWS, Schedule, choose_schedule
 from .projection import Blocks, Projection, locate
 
-WGMMA_ROWS = 64
-_SHARED_BYTES, _MAX_STAGES = 225 * 1024, 8
+# A warpgroup's work on one tile, given how many steps came before it and its place among the column tiles.
+type Visit = Callable[[Array, Array], None]
+
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 _DECODED_RUN = 32  # A thread's adjacent codes: 16 bytes of 4-bit ones.
 
 
-class Tiling(NamedTuple):
-    """Launch settings: the rows of weights in a tile (both parts of a gate), a stage's inputs, and an item's tiles."""
+class Ring(NamedTuple):
+    """The stages in shared memory, and the barriers that say when each has been filled and read."""
 
-    outputs: int
-    depth: int
-    tiles: int
-
-
-def supports(job: Projection) -> bool:
-    """The tensor cores read operands of 8 or 16 bits, in tiles of 8 rows by 128 bytes."""
-    if job.quantization:
-        return job.width % 8 == 0 and _plan(job) is not None
-    dtype = job.weights.dtype
-    return job.x.dtype == dtype and dtype.itemsize == 2 and job.inputs % 64 == 0 and job.width % 8 == 0
+    x: Ref
+    weights: Ref
+    arrived: Ref
+    released: Ref
 
 
-def _plan(job: Projection) -> Plan | None:
-    """The narrowest plan whose sums and steps are whole tiles, if there is one."""
-    plans = (job.quantization.plan("8-bit"), job.quantization.plan("bfloat16")) if job.quantization else ()
-    fits = (plan for plan in plans if plan.itemsize <= 2 and math.gcd(job.inputs, plan.step) * plan.itemsize % 128 == 0)
-    return next(fits, None)
+@dataclasses.dataclass(frozen=True)
+class Warpgroup:
+    """What every warpgroup of a program sees. `role` counts the consumers, then the producers."""
+
+    p: MosaicProgram
+    job: Projection
+    schedule: Schedule
+    ring: Ring
+    role: Array
+    x: Operand
+    weights: Operand
+
+    @property
+    def columns(self) -> int:
+        """A tile's columns of the result."""
+        return self.schedule.outputs // self.job.parts
+
+    @property
+    def steps(self) -> int:
+        """The stages that a tile takes."""
+        return self.job.inputs // self.schedule.depth
 
 
-def _decodes(plan: Plan | None) -> tuple[bool, bool]:
-    """Whether the producer's threads decode `x`, and the weights."""
-    return bool(plan and plan.x and not plan.x.as_stored), bool(plan and not plan.weights.as_stored)
+class Producer(Warpgroup):
+    """Fills stages: by the copy engine, by its threads' copies of listed rows, or by decoding."""
+
+    def prepare(self, listed: Listed, expert: Array) -> Visit:
+        """Look up an item's rows."""
+        job, schedule, ring = self.job, self.schedule, self.ring
+        fetch_x = (self._x_decoder if schedule.decodes_x else self._x_copier)(listed._replace(divisor=job.divisor))
+        fetch_weights = self._decode_weights if schedule.decodes_weights else self._copy_weights
+
+        def fetch(before: Array, column_tile: Array) -> None:
+            # Counted from the program's first step, this producer takes every `producers`-th.
+            turn = self.role - schedule.consumers
+            first = (
+                lax.rem(turn + (schedule.producers - 1) * before, schedule.producers) if schedule.producers > 1 else 0
+            )
+
+            @pl.loop(first, self.steps, step=schedule.producers)
+            def _(step: Array) -> None:
+                slot, start = lax.rem(before + step, schedule.stages), step * schedule.depth
+                pl.when(before + step >= schedule.stages)(lambda: plgpu.barrier_wait(ring.released.at[slot]))
+                fetches = [lambda: fetch_weights(expert, column_tile, start, slot), lambda: fetch_x(start, slot)]
+                # Copies start first, and run while the other operand is decoded.
+                for each in reversed(fetches) if schedule.decodes_weights else fetches:
+                    each()
+                if schedule.decodes:
+                    plgpu.commit_smem()
+                    plgpu.barrier_arrive(ring.arrived.at[slot])
+
+        return fetch
+
+    def _x_copier(self, listed: Listed) -> Callable[[Array, Array], None]:
+        copy = mosaic_rows.row_copier(self.x.codes, listed, self.schedule.depth)
+        return lambda start, slot: copy(start, self.ring.x, self.ring.arrived, slot)
+
+    def _x_decoder(self, listed: Listed) -> Callable[[Array, Array], None]:
+        shape = (listed.count, self.schedule.depth)
+        p = MosaicProgram((), shape, _DECODED_RUN)
+        rows = IndexedRows.listed(p, self.job.inputs, self.x.codes, listed, shape)
+        return lambda start, slot: mosaic_rows.stage(
+            p, self.ring.x, slot * shape[0], decoded(self.x, rows, start, shape)
+        )
+
+    def _copy_weights(self, expert: Array, column_tile: Array, start: Array, slot: Array) -> None:
+        for part in range(self.job.parts):
+            source = self.job.part(self.weights.codes.ref.at[expert], part)
+            plgpu.copy_gmem_to_smem(
+                source.at[pl.ds(column_tile * self.columns, self.columns), pl.ds(start, self.schedule.depth)],
+                self.ring.weights.at[slot, pl.ds(part * self.columns, self.columns)],
+                self.ring.arrived.at[slot],
+            )
+
+    def _decode_weights(self, expert: Array, column_tile: Array, start: Array, slot: Array) -> None:
+        shape = (self.columns, self.schedule.depth)
+        p = MosaicProgram((), shape, _DECODED_RUN)
+        for part in range(self.job.parts):
+            rows = self.job.outputs(p, expert, part, column_tile * self.columns + iota(shape, 0), self.columns)
+            first_row = slot * self.schedule.outputs + part * self.columns
+            mosaic_rows.stage(p, self.ring.weights, first_row, decoded(self.weights, rows, start, shape))
 
 
-def block_size(routes_per_expert: float) -> int:
-    """64 routes for each consumer warpgroup."""
-    return WGMMA_ROWS if routes_per_expert <= 64 else 2 * WGMMA_ROWS
+class Consumer(Warpgroup):
+    """Multiplies 64 of a block's routes, and stores them."""
 
+    def prepare(self, bias: Ref, factors: Ref, addend: Ref, out: Ref, listed: Listed, expert: Array) -> Visit:
+        """Look up this consumer's rows of an item."""
+        p, job, shape = self.p, self.job, (WGMMA_ROWS, self.columns)
+        listed = listed._replace(first=listed.first + self.role * WGMMA_ROWS, count=WGMMA_ROWS)
+        factor = None if factors is None else p.load_listed(factors, listed, self.columns)
+        store = mosaic_rows.row_storer(out, listed, self.columns)
+        x_rows = job.quantization and IndexedRows.listed(
+            p, job.inputs, self.x.codes, listed._replace(divisor=job.divisor), (WGMMA_ROWS, 16)
+        )
 
-def choose_tiling(job: Projection, blocks: Blocks, processors: int) -> Tiling:
-    """The widest tile that leaves work for every processor. A narrow one goes deeper, to keep as much in flight."""
-    likely_blocks = min(blocks.most(job), len(job.weights) + job.out.shape[0] // blocks.size)
-    all_outputs, large = job.weights.shape[1], blocks.size > WGMMA_ROWS
-    plan = _plan(job)
-    # Decoding and partial sums both take registers from the accumulator.
-    outputs = 256 if large and not (plan and (plan.step or any(_decodes(plan)))) else 128
-    while outputs > 16 * job.parts and (
-        likely_blocks * all_outputs < outputs * processors or outputs >= 2 * all_outputs
-    ):
-        outputs //= 2
-    depth = math.gcd(job.inputs, 64 if large else 128 if outputs > 32 else 256)
-    if plan:
-        depth = plan.step or math.gcd(job.inputs, 128 if large or outputs > 64 else 256)
-    column_tiles = pl.cdiv(all_outputs, outputs)
-    most_tiles = min(3072 // job.inputs, 8) if large else 1
-    return Tiling(outputs, depth, tiles_per_item(column_tiles, most_tiles, likely_blocks, processors))
+        def compute(before: Array, column_tile: Array) -> None:
+            first = column_tile * self.columns
+            sums = self._scaled_sums(x_rows, expert, before, first) if x_rows else self._sums(before, self.steps)
+            offsets = None if bias is None else job.load_bias(p, bias.at[expert], column_tile, shape)
+            result = job.finish(sums, offsets, factor)
+            if addend is not None:
+                result += p.load_listed(addend.at[:, pl.ds(first, self.columns)], listed).astype(jnp.float32)
+            store(first, result)
+
+        if self.schedule.consumers == 1:
+            return compute
+        # An expert's last block is often half padding, which then leaves the tensor cores alone.
+        _, has_rows = listed.row(listed.entry(0))
+        return functools.partial(lax.cond, has_rows, compute, self._pass_over)
+
+    def _sums(self, before: Array, steps: int) -> list[Array]:
+        """Each part's sums over the next `steps` stages."""
+        ring, schedule = self.ring, self.schedule
+        # One product runs while the next is started, unless the producers are the slower and need the stage back.
+        running = 1 if schedule.producers == 1 else 0
+
+        def multiply(total: Ref) -> Array:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                slot = lax.rem(before + step, schedule.stages)
+                plgpu.barrier_wait(ring.arrived.at[slot])
+                mosaic_rows.order_after_copies()
+                own_rows = ring.x.at[slot, pl.ds(self.role * WGMMA_ROWS, WGMMA_ROWS)]
+                plgpu.wgmma(total, own_rows, ring.weights.at[slot].transpose((1, 0)))
+                plgpu.wgmma_wait(running)
+                pl.when(step > running - 1)(lambda: self._release(before + step - running))
+
+            sums = total[...]
+            if running:
+                self._release(before + steps - 1)
+            return sums
+
+        dtype = jnp.int32 if schedule.dtype == jnp.int8 else jnp.float32
+        sums = pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, schedule.outputs), dtype))
+        return [sums[:, part * self.columns : (part + 1) * self.columns] for part in range(self.job.parts)]
+
+    def _scaled_sums(self, x_rows: Rows, expert: Array, before: Array, first: Array) -> list[Array]:
+        """Each part's sums of quantized operands, in the tile whose first column is `first`."""
+        job, plan, columns, shape = self.job, self.schedule.plan, self.columns, (WGMMA_ROWS, self.columns)
+        assert plan
+
+        def outputs(column: Array) -> list[IndexedRows]:
+            return [job.outputs(self.p, expert, part, column, columns) for part in range(job.parts)]
+
+        each_column = outputs(first + iota(shape, 1))
+        # A part that lies in one block of weights has one scale a step.
+        is_aligned = job.parts == 1 or (job.width % columns == 0 and not job.interleaved)
+        scaled = outputs(first) if is_aligned and plan.weights.rows % columns == 0 else each_column
+
+        def add_step(step: Array, totals: list[Array]) -> list[Array]:
+            start = step * self.schedule.depth
+            scales = [scales_of("step", [(self.x, x_rows), (self.weights, part)], shape, start) for part in scaled]
+            terms = zip(totals, self._sums(before + step, 1), scales, strict=True)
+            return [total + sums.astype(jnp.float32) * scale for total, sums, scale in terms]
+
+        zeros = [jnp.zeros(shape, jnp.float32)] * job.parts
+        totals = lax.fori_loop(0, self.steps, add_step, zeros) if plan.step else self._sums(before, self.steps)
+        return [rescaled(total, self.x, x_rows, self.weights, each_column[part]) for part, total in enumerate(totals)]
+
+    def _pass_over(self, before: Array, column_tile: Array) -> None:
+        @pl.loop(0, self.steps)
+        def _(step: Array) -> None:
+            plgpu.barrier_wait(self.ring.arrived.at[lax.rem(before + step, self.schedule.stages)])
+            self._release(before + step)
+
+    def _release(self, step: Array) -> None:
+        plgpu.barrier_arrive(self.ring.released.at[lax.rem(step, self.schedule.stages)])
 
 
 def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
-    """Run `job` with a producer warpgroup that fetches for one or two consumers."""
-    tiling = choose_tiling(job, blocks, target.processors)
-    rows, depth, columns = blocks.size, tiling.depth, tiling.outputs // job.parts
-    consumers, column_tiles, steps = rows // WGMMA_ROWS, pl.cdiv(job.width, columns), job.inputs // depth
-    across = column_tiles // tiling.tiles
+    """Run `job` with producer warpgroups that fetch for one or two consumers."""
+    schedule = choose_schedule(job, blocks, target.processors)
+    rows, consumers, steps = blocks.size, schedule.consumers, job.inputs // schedule.depth
+    across = pl.cdiv(job.width, schedule.outputs // job.parts) // schedule.tiles
     # Bound by memory, programs stay and take turns at the items, so that loads never pause. Bound by the tensor cores,
     # each takes one item: turn by turn they would drift apart, and stop sharing what is in L2.
     programs = min(blocks.most(job) * across, target.processors) if consumers == 1 else blocks.most(job) * across
-    plan = _plan(job)
-    (decodes_x, decodes_weights), dtype = _decodes(plan), jnp.dtype(plan.dtype if plan else job.x.dtype)
-    decodes = decodes_x or decodes_weights
-    stages = min(_SHARED_BYTES // (dtype.itemsize * depth * (rows + tiling.outputs)), _MAX_STAGES)
+    lends_registers = consumers > 1 and not schedule.decodes
 
     def blocks_kernel(p: MosaicProgram, routes: Ref, experts: Ref, used: Ref, x: Ref, weights: Ref, *refs: Ref) -> None:
         bias, factors, addend, *scalings, out = refs
-        if plan:
-            left, right = operands(plan, x, weights, scalings)
         blocks_used = blocks.most(job) if used is None else divide(used[0], rows)
 
-        def each_tile(prepare: Callable[[Listed, Array], Callable[[Array, Array], None]]) -> None:
-            """Call `prepare(routes, expert)` for each item, and its result with each tile's first step and place."""
-
+        def each_tile(prepare: Callable[[Listed, Array], Visit]) -> None:
             @pl.loop(0, divide(blocks_used * across - p.ids[0] + programs - 1, programs))
             def _(turn: Array) -> None:
                 block, place = locate(p.ids[0] + turn * programs, blocks_used, across)
                 expert = jnp.int32(0) if experts is None else experts[block]
                 visit = prepare(Listed(routes, block * rows, rows, job.out.shape[0]), expert)
 
-                @pl.loop(0, tiling.tiles)
+                @pl.loop(0, schedule.tiles)
                 def _(tile: Array) -> None:
-                    visit((turn * tiling.tiles + tile) * steps, place * tiling.tiles + tile)
+                    visit((turn * schedule.tiles + tile) * steps, place * schedule.tiles + tile)
 
-        def assign_roles(x_ring: Ref, weight_ring: Ref, arrived: Ref, released: Ref) -> None:
+        def assign_roles(*ring: Ref) -> None:
             role = lax.axis_index(WARPGROUP_AXIS)
-
-            def produce(listed: Listed, expert: Array) -> Callable[[Array, Array], None]:
-                listed = listed._replace(divisor=job.divisor)
-                x_decoder, decoder = (MosaicProgram((), (size, depth), _DECODED_RUN) for size in (rows, columns))
-                if decodes_x:
-                    x_rows = IndexedRows.listed(x_decoder, job.inputs, x, listed, (rows, depth))
-                else:
-                    copy_rows = mosaic_rows.row_copier(x, listed, depth)
-
-                def decode(column_tile: Array, start: Array, slot: Array) -> None:
-                    if decodes_x:
-                        mosaic_rows.stage(x_decoder, x_ring, slot * rows, decoded(left, x_rows, start, (rows, depth)))
-                    for part in range(job.parts if decodes_weights else 0):
-                        outputs = job.outputs(decoder, expert, part, column_tile * columns + iota((columns, depth), 0))
-                        tile = decoded(right, outputs, start, (columns, depth))
-                        mosaic_rows.stage(decoder, weight_ring, slot * tiling.outputs + part * columns, tile)
-                    plgpu.commit_smem()
-                    plgpu.barrier_arrive(arrived.at[slot])
-
-                def fetch(before: Array, column_tile: Array) -> None:
-                    @pl.loop(0, steps)
-                    def _(step: Array) -> None:
-                        slot = lax.rem(before + step, stages)
-                        pl.when(before + step >= stages)(lambda: plgpu.barrier_wait(released.at[slot]))
-                        for part in range(0 if decodes_weights else job.parts):
-                            source = job.part(weights.ref.at[expert], part)
-                            plgpu.copy_gmem_to_smem(
-                                source.at[pl.ds(column_tile * columns, columns), pl.ds(step * depth, depth)],
-                                weight_ring.at[slot, pl.ds(part * columns, columns)],
-                                arrived.at[slot],
-                            )
-                        if not decodes_x:
-                            copy_rows(step * depth, x_ring, arrived, slot)
-                        if decodes:
-                            decode(column_tile, step * depth, slot)
-
-                return fetch
-
-            def release(step: Array) -> None:
-                plgpu.barrier_arrive(released.at[lax.rem(step, stages)])
-
-            def start_product(step: Array, total: Ref) -> None:
-                slot = lax.rem(step, stages)
-                plgpu.barrier_wait(arrived.at[slot])
-                mosaic_rows.order_after_copies()
-                own_rows = x_ring.at[slot, pl.ds(role * WGMMA_ROWS, WGMMA_ROWS)]
-                plgpu.wgmma(total, own_rows, weight_ring.at[slot].transpose((1, 0)))
-
-            def multiply(before: Array, count: int = steps) -> list[Array]:
-                """Each part's sums over `count` steps."""
-
-                def into(total: Ref) -> Array:
-                    @pl.loop(0, count)
-                    def _(step: Array) -> None:
-                        start_product(before + step, total)
-                        plgpu.wgmma_wait(1)
-                        pl.when(step > 0)(lambda: release(before + step - 1))
-
-                    sums = total[...]
-                    release(before + count - 1)
-                    return sums
-
-                total = plgpu.WGMMAAccumulatorRef(
-                    (WGMMA_ROWS, tiling.outputs), jnp.int32 if dtype == "int8" else jnp.float32
-                )
-                sums = pl.run_scoped(into, total)
-                return [sums[:, part * columns : (part + 1) * columns] for part in range(job.parts)]
-
-            def multiply_codes(plan: Plan, x_rows: Rows, expert: Array, before: Array, first: Array) -> list[Array]:
-                shape, parts = (WGMMA_ROWS, columns), range(job.parts)
-                outputs = [job.outputs(p, expert, part, first + iota(shape, 1)) for part in parts]
-                # A part that lies in one block of weights has one scale a step.
-                is_aligned = job.parts == 1 or (job.width % columns == 0 and not job.interleaved)
-                in_one_block = is_aligned and plan.weights.rows % columns == 0
-                scaled = [job.outputs(p, expert, part, first) for part in parts] if in_one_block else outputs
-
-                def add_step(step: Array, totals: list[Array]) -> list[Array]:
-                    scales = [
-                        scales_of("step", [(left, x_rows), (right, part)], shape, step * depth) for part in scaled
-                    ]
-                    terms = zip(totals, multiply(before + step, 1), scales, strict=True)
-                    return [total + sums.astype(jnp.float32) * scale for total, sums, scale in terms]
-
-                zeros = [jnp.zeros(shape, jnp.float32)] * job.parts
-                totals = lax.fori_loop(0, steps, add_step, zeros) if plan.step else multiply(before)
-                return [rescaled(totals[part], left, x_rows, right, outputs[part]) for part in parts]
-
-            def pass_over(before: Array, column_tile: Array) -> None:
-                @pl.loop(0, steps)
-                def _(step: Array) -> None:
-                    plgpu.barrier_wait(arrived.at[lax.rem(before + step, stages)])
-                    release(before + step)
-
-            def consume(listed: Listed, expert: Array) -> Callable[[Array, Array], None]:
-                listed = listed._replace(first=listed.first + role * WGMMA_ROWS, count=WGMMA_ROWS)
-                factor = None if factors is None else p.load_listed(factors, listed, columns)
-                store = mosaic_rows.row_storer(out, listed, columns)
-                if plan:
-                    x_rows = IndexedRows.listed(
-                        p, job.inputs, x, listed._replace(divisor=job.divisor), (WGMMA_ROWS, columns)
-                    )
-
-                def compute(before: Array, column_tile: Array) -> None:
-                    result = job.finish(
-                        multiply_codes(plan, x_rows, expert, before, column_tile * columns)
-                        if plan
-                        else multiply(before),
-                        None if bias is None else job.load_bias(p, bias.at[expert], column_tile, (WGMMA_ROWS, columns)),
-                        factor,
-                    )
-                    if addend is not None:
-                        in_tile = addend.at[:, pl.ds(column_tile * columns, columns)]
-                        result += p.load_listed(in_tile, listed).astype(jnp.float32)
-                    store(column_tile * columns, result)
-
-                if consumers == 1:
-                    return compute
-                # An expert's last block is often half padding, which then leaves the tensor cores alone.
-                _, has_rows = listed.row(listed.entry(0))
-                return functools.partial(lax.cond, has_rows, compute, pass_over)
+            shared = (p, job, schedule, Ring(*ring), role, *operands(schedule.plan, x, weights, scalings))
 
             @pl.when(role < consumers)
             def _() -> None:
-                if consumers > 1 and not decodes:
+                if lends_registers:
                     plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-                each_tile(consume)
+                each_tile(functools.partial(Consumer(*shared).prepare, bias, factors, addend, out))
 
-            @pl.when(role == consumers)
+            @pl.when(role == consumers if schedule.producers == 1 else role >= consumers)
             def _() -> None:
-                if consumers > 1 and not decodes:
+                if lends_registers:
                     plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-                each_tile(produce)
+                each_tile(Producer(*shared).prepare)
                 mosaic_rows.finish_copies()
 
+        arrivals = (0 if schedule.decodes_weights else job.parts) + (not schedule.decodes_x) + schedule.decodes
         pl.run_scoped(
             assign_roles,
-            swizzled((stages, rows, depth), dtype),
-            swizzled((stages, tiling.outputs, depth), dtype),
-            plgpu.Barrier(
-                num_arrivals=(0 if decodes_weights else job.parts) + (not decodes_x) + decodes, num_barriers=stages
-            ),
-            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+            swizzled((schedule.stages, rows, schedule.depth), schedule.dtype),
+            swizzled((schedule.stages, schedule.outputs, schedule.depth), schedule.dtype),
+            plgpu.Barrier(num_arrivals=arrivals, num_barriers=schedule.stages),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=schedule.stages),
             collective_axes=WARPGROUP_AXIS,
         )
 
     factors = None if job.factors is None else job.factors.reshape(-1, 1)
-    weights = job.weights if decodes_weights else job.in_parts(job.weights)
+    weights = job.weights if schedule.decodes_weights else job.in_parts(job.weights)
     inputs = (job.x, weights, job.bias_rows(), factors, job.addend, *job.scalings())
-    [out] = dataclasses.replace(target, warpgroups=consumers + 1).launch(
+    [out] = dataclasses.replace(target, warpgroups=consumers + schedule.producers).launch(
         blocks_kernel,
         grid=(programs,),
         tile=None,

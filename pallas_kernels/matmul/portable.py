@@ -64,7 +64,7 @@ def project(target: Target, job: Projection, blocks: Blocks) -> Array:
 
         def outputs(part: int, shape: tuple[int, int], axis: int) -> Rows:
             if target.is_gpu:
-                return job.outputs(p, expert, part, column_tile * columns + iota(shape, axis))
+                return job.outputs(p, expert, part, column_tile * columns + iota(shape, axis), columns)
             return WholeRows(lambda ref: p.load(job.part(ref, part)), across_sums=True)
 
         def decoded_sums(plan: Plan) -> list[Array]:

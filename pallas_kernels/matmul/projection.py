@@ -68,9 +68,9 @@ class Projection(NamedTuple):
         """The arrays that `decoding.operands` takes as refs. There are none without quantization."""
         return [*self.quantization.scaling, *(self.quantization.x_scaling or ())] if self.quantization else []
 
-    def outputs(self, p: Program, expert: Scalar, part: int, column: Scalar) -> IndexedRows:
-        """On a GPU, the rows of weights that give one part of these columns. Those past the end repeat the last."""
-        column = jnp.minimum(column, self.width - 1)
+    def outputs(self, p: Program, expert: Scalar, part: int, column: Scalar, tile: int) -> IndexedRows:
+        """On a GPU, the rows of weights that give one part of these columns, which lie in a tile of width `tile`."""
+        column = jnp.minimum(column, self.width - 1) if self.width % tile else column
         return IndexedRows(
             p, self.inputs, 2 * column + part if self.interleaved else part * self.width + column, expert
         )

@@ -109,7 +109,7 @@ def _dequantize(
 ) -> Array:
     height, width, how = len(codes), codes.shape[1] * form.element.per_byte, decoding_in_full(form)
     depth = min(max(next_power_of_2(width), 16), 512) if target.is_gpu else width
-    shape = rows, _ = (4096 // depth if target.is_gpu else min(height, 32)), depth
+    shape = rows, _ = (4096 // depth if target.is_gpu else target.rows_per_program(height, width)), depth
 
     def dequantize_kernel(p: Program, codes: Ref, scales: Ref, zeros: Ref, out: Ref) -> None:
         own: Rows = WholeRows(p.load, across_sums=False)

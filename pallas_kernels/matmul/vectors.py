@@ -10,8 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from ...interop.decoding_plan import Plan
 from ...interop.matmul_plan import VECTOR_ROWS
+from ..targets import mosaic_pairs
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, iota, spread
+from ..targets.mosaic import MosaicGpu, MosaicProgram
 from .decoding import IndexedRows, decoded, loadable, operands, rescaled
 from .projection import Projection
 
@@ -30,7 +33,8 @@ class Routing(NamedTuple):
 
 def project(target: Target, job: Projection, routing: Routing | None) -> Array:
     """Run `job`. Without `routing`, every row has the one expert, and a program's few rows share its loads."""
-    plan = job.quantization and job.quantization.plan("float32")
+    plan = _plan(target, job)
+    in_pairs = bool(plan and plan.weights.pairs)
     # With codes, a warp takes several columns, or its inputs would cost more to load than its weights.
     columns = _COLUMNS * (1 if not plan else 4 if job.width >= 8192 else 2)
     (rows, width), experts, shape = job.out.shape, len(job.weights), (columns, _DEPTH)
@@ -65,16 +69,23 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
                 [IndexedRows(p, job.inputs, divide(r, job.divisor)) for r in routes],
                 in_tile.start + iota(shape, 0),
             )
-            outputs = [[job.outputs(p, expert, part, column) for part in range(job.parts)] for expert, _ in chosen]
+            outputs = [
+                [job.outputs(p, expert, part, column, columns) for part in range(job.parts)] for expert, _ in chosen
+            ]
 
         def decoded_tiles(step: Scalar) -> tuple[list[list[Array]], list[Array]]:
             matrices = [[decoded(right, part, step * _DEPTH, shape) for part in parts] for parts in outputs[:terms]]
             return matrices, [decoded(left, row, step * _DEPTH, shape) for row in x_rows]
 
+        def add_products(total: Array, matrix: Array, vector: Array) -> Array:
+            if in_pairs and isinstance(p, MosaicProgram):
+                return mosaic_pairs.add_products(p, total, matrix, vector.astype(matrix.dtype))
+            return total + matrix * vector.astype(jnp.float32)
+
         def accumulate(step: Scalar, sums: list[list[Array]]) -> list[list[Array]]:
             matrices, vectors = decoded_tiles(step) if plan else plain_tiles(step)
             return [
-                [total + matrix * vector for total, matrix in zip(totals, parts, strict=True)]
+                [add_products(total, matrix, vector) for total, matrix in zip(totals, parts, strict=True)]
                 for totals, parts, vector in zip(sums, matrices * together, vectors, strict=True)
             ]
 
@@ -82,7 +93,8 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
         sums = _fold(pl.cdiv(job.inputs, _DEPTH), unroll, accumulate, zeros)
         results = []
         for i, (route, (expert, present)) in enumerate(zip(routes, chosen, strict=True)):
-            totals = [spread(jnp.sum(total, axis=1), total) for total in sums[i]]
+            terms_of_sums = map(mosaic_pairs.products_in, sums[i]) if in_pairs else sums[i]
+            totals = [spread(jnp.sum(total, axis=1), total) for total in terms_of_sums]
             if plan:
                 totals = [
                     rescaled(total, left, x_rows[i], right, outputs[i][part]) for part, total in enumerate(totals)
@@ -117,6 +129,14 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
         outputs=[Block(_as_columns(job.out))],
     )
     return out.reshape(rows, width)
+
+
+def _plan(target: Target, job: Projection) -> Plan | None:
+    """16-bit operands where Mosaic GPU can decode in pairs, and else float32."""
+    if job.quantization is None:
+        return None
+    narrow = job.quantization.plan("bfloat16")
+    return narrow if isinstance(target, MosaicGpu) and narrow.weights.pairs else job.quantization.plan("float32")
 
 
 def _expert(ids: Ref, expert_map: Ref | None, route: Scalar, experts: int) -> tuple[Array, Array]:

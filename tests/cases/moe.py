@@ -122,6 +122,8 @@ CASES = [
     quantized(layer(9, 2, 3, 128, 128, BF16, biases=True), "fp8:tensor", "fp8:tensor", static=True),
     quantized(layer(9, 2, 3, 64, 64, BF16), "nvfp4", "nvfp4", static=True, output_scales=True),
     *(on_gpu(roughed(tokens, 8, 32, 2048, 768, BF16)) for tokens in (1, 64, 2000)),
+    *(on_gpu(quantized(roughed(tokens, 4, 8, 1024, 512, BF16), "mxfp4")) for tokens in (1, 40, 600)),
+    on_gpu(quantized(roughed(600, 4, 8, 1024, 512, BF16), "fp8:128x128", "fp8:128")),
     # Enough blocks that each program takes several tiles.
     on_gpu(roughed(8192, 8, 16, 1536, 512, BF16, biases=True)),
     on_gpu(layer(500, 4, 4, 2880, 2880, BF16, **GPT_OSS)),

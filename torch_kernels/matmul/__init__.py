@@ -34,7 +34,13 @@ def grouped_matmul(
 def project_dense(job: Projection) -> None:
     """Run a `job` that has one expert on every row."""
     rows = len(job.x)
-    if dense_by_vectors(rows, job.weights.shape[1], torch.float32 in (job.x.dtype, job.weights.dtype)):
+    # Only the block kernel decodes in pairs.
+    in_pairs = job.quantization and job.quantization.plan("bfloat16").weights.pairs
+    if in_pairs and 0 < rows <= 8 and job.inputs % 256 == 0:
+        blocks.project(job, 4 if rows <= 4 else 8, None)  # Cut into slices, they fill the least tile.
+    elif not in_pairs and dense_by_vectors(
+        rows, job.weights.shape[1], torch.float32 in (job.x.dtype, job.weights.dtype)
+    ):
         vectors.project(job, None)
     else:
         blocks.project(job, blocks.block_size(job, rows), None)

@@ -53,9 +53,9 @@ def _gcd(a: int, b: int) -> int:
 
 @triton.jit
 def code_range(start: tl.tensor, DEPTH: tl.constexpr, INPUTS: tl.constexpr, HOW: tl.constexpr) -> tl.tuple:
-    """The columns `[1, n]` of an operand's array that hold `DEPTH` inputs from `start`, and whether each exists."""
+    """The columns of an operand's array that hold `DEPTH` inputs from `start`, and whether each exists."""
     PER_BYTE: tl.constexpr = 1 if HOW is None else 8 // HOW.bits
-    column = tl.multiple_of(start // PER_BYTE, DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)[None, :]
+    column = start // DEPTH * (DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)[None, :]
     return column, tl.full(column.shape, True, tl.int1) if INPUTS % DEPTH == 0 else column < INPUTS // PER_BYTE
 
 
@@ -63,14 +63,14 @@ def code_range(start: tl.tensor, DEPTH: tl.constexpr, INPUTS: tl.constexpr, HOW:
 def decoded(
     codes: tl.tensor, scaling: Scaling | None, where: tl.tuple, HOW: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
-    """The float32 values of a tile of codes, less the scales of a later stage.
+    """The values of a tile of codes, less the scales of a later stage. They are float32 unless decoded in pairs.
 
     `where` is the matrix and the row of each of the tile's rows, as columns, and its first input.
     """
     if HOW is None:
         values = codes.to(tl.float32)
     else:
-        values = _numbers(codes, HOW)
+        values = _numbers(codes, HOW) if HOW.pairs is None else _numbers_in_pairs(codes, HOW)
         if HOW.stage == "code" or scaling.zeros is not None:
             matrix, row, start = where
             RUN: tl.constexpr = _gcd(HOW.group, values.shape[1])
@@ -78,11 +78,11 @@ def decoded(
             # Runs past the end take the last scale, and meet zeros in the other operand.
             first = tl.minimum(start + RUN * tl.arange(0, runs.shape[1])[None, :], INPUTS - 1)
             if scaling.zeros is not None:
-                zeros = _block_entries(scaling.zeros, matrix, row, first, HOW).to(tl.float32)[:, :, None]
+                zeros = _block_entries(scaling.zeros, matrix, row, first, HOW).to(runs.dtype)[:, :, None]
                 if not HOW.additive:
                     runs -= zeros
             if HOW.stage == "code":
-                runs *= scales_at(scaling, matrix, row, first, HOW)[:, :, None]
+                runs *= scales_at(scaling, matrix, row, first, HOW).to(runs.dtype)[:, :, None]
             if HOW.additive:
                 runs += zeros
             values = runs.reshape(values.shape)
@@ -98,7 +98,7 @@ def scales_at(scaling: Scaling, matrix: tl.tensor, row: tl.tensor, first: tl.ten
     if scales.dtype == tl.uint8:
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.int8:
-        scales = _small_floats(scales.to(tl.int32), 8)
+        scales = _small_floats(scales.to(tl.int32) & 255, 8)
     return scales.to(tl.float32)
 
 
@@ -156,15 +156,24 @@ def _numbers(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _numbers_in_pairs(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    """`_numbers`, for both codes of a byte at once."""
+    BITS: tl.constexpr = HOW.pairs
+    both = codes.to(tl.int32) * 0x1001
+    pairs = (both << BITS.shift & BITS.mask) ^ (both << 12 & BITS.signs) ^ BITS.base
+    halves = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    numbers = halves.to(tl.bfloat16 if BITS.dtype == "bfloat16" else tl.float16, bitcast=True)
+    return numbers - BITS.offset if BITS.offset != 0 else numbers * BITS.factor
+
+
+@triton.jit
 def _small_floats(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """e4m3 or E2M1, from the low bits of int32."""
+    """e4m3 or E2M1, from int32 that hold nothing else."""
     MANTISSA: tl.constexpr = 3 if BITS == 8 else 1
     BIAS: tl.constexpr = 7 if BITS == 8 else 1
-    shifted = (fields & ((1 << (BITS - 1)) - 1)) << (23 - MANTISSA)
-    normal = (shifted + ((127 - BIAS) << 23)).to(tl.float32, bitcast=True)
-    # A subnormal has twice the exponent's value and no leading 1, which is the smaller only there.
-    magnitude = tl.minimum(normal, 2 * normal - 2.0 ** (1 - BIAS))
-    return (magnitude.to(tl.int32, bitcast=True) | (fields >> (BITS - 1) << 31)).to(tl.float32, bitcast=True)
+    # Under float32's sign and lowest exponents, a code is its value times a power of two, even if it is subnormal.
+    magnitude = (fields << (23 - MANTISSA)) & (((1 << (BITS - 1)) - 1) << (23 - MANTISSA))
+    return (magnitude | (fields >> (BITS - 1) << 31)).to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
 
 
 @triton.jit

@@ -1,0 +1,90 @@
+"""Which products Hopper's own body takes, and how it divides them. `docs/kernels.md` has the reasons."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from ...interop.decoding_plan import Plan
+from ...interop.matmul_plan import tiles_per_item
+from .projection import Blocks, Projection
+
+WGMMA_ROWS = 64
+_SHARED_BYTES, _MAX_STAGES = 225 * 1024, 8
+_DECODING_PRODUCERS = 3
+
+
+class Schedule(NamedTuple):
+    """Launch settings.
+
+    Attributes:
+        outputs: the rows of weights in a tile, both parts of a gate.
+        depth: the inputs in a stage.
+        tiles: the tiles in an item of work, which share one look-up of their routes.
+        dtype: that of the operands in shared memory.
+        decodes_x: whether the producers' threads decode `x`, rather than copy it.
+        decodes_weights: likewise.
+    """
+
+    outputs: int
+    depth: int
+    tiles: int
+    stages: int
+    producers: int
+    consumers: int
+    plan: Plan | None
+    dtype: Any
+    decodes_x: bool
+    decodes_weights: bool
+
+    @property
+    def decodes(self) -> bool:
+        """Whether either operand is decoded."""
+        return self.decodes_x or self.decodes_weights
+
+
+def supports(job: Projection) -> bool:
+    """The tensor cores read operands of 8 or 16 bits, in tiles of 8 rows by 128 bytes."""
+    if job.quantization:
+        return job.width % 8 == 0 and _plan(job) is not None
+    dtype = job.weights.dtype
+    return job.x.dtype == dtype and dtype.itemsize == 2 and job.inputs % 64 == 0 and job.width % 8 == 0
+
+
+def block_size(routes_per_expert: float) -> int:
+    """64 routes for each consumer warpgroup."""
+    return WGMMA_ROWS if routes_per_expert <= 64 else 2 * WGMMA_ROWS
+
+
+def choose_schedule(job: Projection, blocks: Blocks, processors: int) -> Schedule:
+    """The widest tile that leaves work for every processor. A narrow one goes deeper, to keep as much in flight."""
+    likely_blocks = min(blocks.most(job), len(job.weights) + job.out.shape[0] // blocks.size)
+    all_outputs, large, plan = job.weights.shape[1], blocks.size > WGMMA_ROWS, _plan(job)
+    decodes = bool(plan and plan.x and not plan.x.as_stored), bool(plan and not plan.weights.as_stored)
+    # Decoding and partial sums both take registers from the accumulator.
+    outputs = 256 if large and not (plan and (plan.step or any(decodes))) else 128
+    while outputs > 16 * job.parts and (
+        likely_blocks * all_outputs < outputs * processors or outputs >= 2 * all_outputs
+    ):
+        outputs //= 2
+    if plan:
+        depth = plan.step or math.gcd(job.inputs, 128 if large or outputs > 32 or decodes[0] else 256)
+    else:
+        depth = math.gcd(job.inputs, 64 if large else 128 if outputs > 32 else 256)
+    most_tiles = min(3072 // job.inputs, 8) if large else 1
+    tiles = tiles_per_item(pl.cdiv(all_outputs, outputs), most_tiles, likely_blocks, processors)
+
+    dtype = jnp.dtype(plan.dtype if plan else job.x.dtype)
+    stages = min(_SHARED_BYTES // (dtype.itemsize * depth * (blocks.size + outputs)), _MAX_STAGES)
+    # A producer that decodes waits for its own loads, so several take turns. Each keeps to its own stages.
+    producers = _DECODING_PRODUCERS if any(decodes) and not large else 1
+    stages -= stages % producers
+    return Schedule(outputs, depth, tiles, stages, producers, blocks.size // WGMMA_ROWS, plan, dtype, *decodes)
+
+
+def _plan(job: Projection) -> Plan | None:
+    """The narrowest plan whose sums and steps are whole tiles, if there is one."""
+    plans = (job.quantization.plan("8-bit"), job.quantization.plan("bfloat16")) if job.quantization else ()
+    fits = (plan for plan in plans if plan.itemsize <= 2 and math.gcd(job.inputs, plan.step) * plan.itemsize % 128 == 0)
+    return next(fits, None)
