@@ -99,7 +99,7 @@ def test_each_scheme_generates_in_16_bits_on_a_gpu(tmp_path, kind, scheme, backe
     expected = oracle.logprobs(prompt, done.token_ids)
     drawn = expected[np.arange(24), done.token_ids]
     # Medians, since rounding sends the odd token to another expert.
-    assert np.median(abs(drawn - done.logprobs)) < 0.15 and np.median(expected.max(1) - drawn) < 0.05
+    assert np.median(abs(drawn - done.logprobs)) < 0.1 and np.median(expected.max(1) - drawn) < 0.05
 
 
 @each_scheme
