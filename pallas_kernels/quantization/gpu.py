@@ -132,7 +132,8 @@ class _GpuTile(Tile):
         if job.group is None:
             self._write(ref, (0, 0), (row == 0) & (self.lane == 0), [groups])
         elif job.form.layout != "swizzled":
-            groups = jnp.where(is_real, groups, 0) if job.form.layout == "packed" else groups
+            if job.form.layout == "packed":
+                groups = jnp.where(jnp.broadcast_to(is_real, self.shape), groups, 0)
             self._write(ref, (row, group), _all(self.wanted, self.leads), [groups])
         else:
             # The scale of a block of zeros is 0, as the padding must be.

@@ -120,6 +120,7 @@ CASES = [
     quantize("fp8:128", (0, 128)),
     quantize("fp8:96:ue8m0:min_code=-200:max_code=224", (3, 288)),
     quantize("fp8:32:packed", (7, 160), buffers=True),
+    quantize("fp8:512:packed", (1, 1024)),
     quantize("fp8:4x48", (9, 100), F16, static=True),
     quantize("int8:tensor", (3, 64), arrays={"max_amax": [0.7]}),
     edited("ties", quantize("int8:row", (33, 256), F32, static=True), ties),

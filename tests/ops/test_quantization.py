@@ -14,9 +14,10 @@ from gemel.pallas_kernels.quantization import gpu
 from gemel.pallas_kernels.targets import mosaic, triton
 
 from .harness import BACKENDS, TORCH_DEVICE, call, check, jax_array, numpy_array, over, run, torch_tensor
-from .test_absent_hardware import compiled_kernels, has_tokens
+from .test_absent_hardware import compiled_kernels
 
-SMALL = [case for case in CASES if not case.gpu and has_tokens(case)]
+# One case for each way in which Hopper cuts a matrix.
+CUTS = ("fp8:tensor-37x131", "fp8:96", "fp8:512", "fp8:4x48", "uint4", "nvfp4:swizzled-150", "fp8:64", "fp8:128-21x")
 everywhere = pytest.mark.parametrize("backend", ["reference", *BACKENDS])
 
 
@@ -94,7 +95,7 @@ def test_column_major_scales_leave_their_padding_alone():
 
 
 @pytest.mark.no_gpu
-@over(SMALL)
+@over(next(case for case in CASES if case.name.startswith(cut)) for cut in CUTS)
 def test_hoppers_tiles_in_the_simulator(case, monkeypatch):
     """Mosaic GPU cuts a matrix in its own way, and pads a tile to its layout."""
     plan, units = gpu._plan, []
