@@ -77,15 +77,15 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
             matrices = [[decoded(right, part, step * _DEPTH, shape) for part in parts] for parts in outputs[:terms]]
             return matrices, [decoded(left, row, step * _DEPTH, shape) for row in x_rows]
 
-        def add_products(total: Array, matrix: Array, vector: Array) -> Array:
+        def product(matrix: Array, vector: Array) -> Array:
             if in_pairs and isinstance(p, MosaicProgram):
-                return mosaic_pairs.add_products(p, total, matrix, vector.astype(matrix.dtype))
-            return total + matrix * vector.astype(jnp.float32)
+                return mosaic_pairs.multiply(p, matrix, vector.astype(matrix.dtype))
+            return matrix * vector.astype(jnp.float32)
 
         def accumulate(step: Scalar, sums: list[list[Array]]) -> list[list[Array]]:
             matrices, vectors = decoded_tiles(step) if plan else plain_tiles(step)
             return [
-                [add_products(total, matrix, vector) for total, matrix in zip(totals, parts, strict=True)]
+                [total + product(matrix, vector) for total, matrix in zip(totals, parts, strict=True)]
                 for totals, parts, vector in zip(sums, matrices * together, vectors, strict=True)
             ]
 
@@ -93,7 +93,7 @@ def project(target: Target, job: Projection, routing: Routing | None) -> Array:
         sums = _fold(pl.cdiv(job.inputs, _DEPTH), unroll, accumulate, zeros)
         results = []
         for i, (route, (expert, present)) in enumerate(zip(routes, chosen, strict=True)):
-            terms_of_sums = map(mosaic_pairs.products_in, sums[i]) if in_pairs else sums[i]
+            terms_of_sums = map(mosaic_pairs.wanted_terms, sums[i]) if in_pairs else sums[i]
             totals = [spread(jnp.sum(total, axis=1), total) for total in terms_of_sums]
             if plan:
                 totals = [

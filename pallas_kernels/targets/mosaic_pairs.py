@@ -50,21 +50,22 @@ def spread_nibbles(p: MosaicProgram, codes: Array, bits: PairBits, dtype: Any) -
     return spread(codes)
 
 
-def add_products(p: MosaicProgram, total: Array, a: Array, b: Array) -> Array:
-    """Add `a * b` to a float32 `total` that only `products_in` can read. All rows of `b` are the same.
+def multiply(p: MosaicProgram, a: Array, b: Array) -> Array:
+    """A float32 tile that stands for `a * b` in sums, until `wanted_terms`. All rows of `b` are the same.
 
     A warp has an even number of whole rows, 8 columns a thread. The tensor cores multiply every 32 columns of two rows
     of `a` by every 32 of `b`, and only the diagonal is wanted. That is still far fewer instructions than multiplying.
     """
+    assert a.shape[1] == 32 * _RUN
     kind = "bf16" if a.dtype == jnp.bfloat16 else "f16"
     instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-    result = plgpu.ShapeDtypeStruct(total.shape, total.dtype, layout=p.layout)
+    result = plgpu.ShapeDtypeStruct(a.shape, jnp.float32, layout=p.layout)
 
-    @plgpu.inline_mgpu(arg_types=(p.layout,) * 3, return_type=result)
-    def add(_: Any, total: mgpu.FragmentedArray, a: mgpu.FragmentedArray, b: mgpu.FragmentedArray) -> Any:
-        f32, registers, inputs = total.mlir_dtype, [], _words(b.registers.flat[0])
-        for totals, rows in zip(total.registers.reshape(-1, 2), a.registers.reshape(-1, 2), strict=True):
-            sums, (upper, lower) = [lane_of(row, lane) for row in totals for lane in range(2)], map(_words, rows)
+    @plgpu.inline_mgpu(arg_types=(p.layout, p.layout), return_type=result)
+    def products(_: Any, a: mgpu.FragmentedArray, b: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        f32, registers, inputs = ir.F32Type.get(), [], _words(b.registers.flat[0])
+        for rows in a.registers.reshape(-1, 2):
+            sums, (upper, lower) = [mgpu.c(0, f32)] * 4, map(_words, rows)
             for i in range(0, len(inputs), 2):
                 summed = llvm.inline_asm(
                     llvm.StructType.get_literal([f32] * 4),
@@ -74,16 +75,16 @@ def add_products(p: MosaicProgram, total: Array, a: Array, b: Array) -> Array:
                     has_side_effects=False,
                 )
                 sums = [llvm.extractvalue(f32, summed, [lane]) for lane in range(4)]
-            registers += [vector_of([*two, *[mgpu.c(0, f32)] * (_RUN - 2)]) for two in (sums[:2], sums[2:])]
-        shaped = np.fromiter(registers, object).reshape(total.registers.shape)
-        return mgpu.FragmentedArray(_registers=shaped, _layout=total.layout, _is_signed=None)
+            # Adding -0 changes nothing, so the compiler drops it.
+            registers += [vector_of([*two, *[mgpu.c(-0.0, f32)] * (_RUN - 2)]) for two in (sums[:2], sums[2:])]
+        shaped = np.fromiter(registers, object).reshape(a.registers.shape)
+        return mgpu.FragmentedArray(_registers=shaped, _layout=a.layout, _is_signed=None)
 
-    assert total.shape[1] == 32 * _RUN
-    return add(total, a, b)
+    return products(a, b)
 
 
-def products_in(total: Array) -> Array:
-    """A tile whose rows sum to those of all that `add_products` was given."""
+def wanted_terms(total: Array) -> Array:
+    """From a sum of `multiply`'s results, a tile whose rows add up to the rows of the true products."""
     column = iota(total.shape, 1)
     lane, element = column >> 3, column & 7
     # A thread holds columns `2 * (lane % 4)` and the next, of row `lane // 4`.
