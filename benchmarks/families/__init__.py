@@ -4,7 +4,37 @@ Beside its `ROWS`, a module has what they are raced against. `plain_<op>` is the
 the options that the rows use and no more. `vllm_<op>` does the set-up that vLLM does once a step, and returns the call.
 """
 
-from . import activation, attention, cache, matmul, moe, norm, rope, routing, sampling, sorting
+from . import (
+    activation,
+    attention,
+    cache,
+    hadamard,
+    matmul,
+    moe,
+    norm,
+    quantization,
+    quantized_products,
+    repacking,
+    rope,
+    routing,
+    sampling,
+    sorting,
+)
 
-FAMILIES = (norm, rope, activation, cache, attention, sampling, routing, sorting, matmul, moe)
+FAMILIES = (
+    norm,
+    rope,
+    activation,
+    cache,
+    attention,
+    sampling,
+    routing,
+    sorting,
+    matmul,
+    moe,
+    quantization,
+    hadamard,
+    repacking,
+    quantized_products,
+)
 ROWS = [row for family in FAMILIES for row in family.ROWS]

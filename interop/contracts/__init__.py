@@ -11,9 +11,13 @@ from .activation import activate, gated_activation
 from .attention import paged_attention
 from .cache import write_cache
 from .checks import Results
+from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
+from .quantization import activate_and_quantize, norm_and_quantize, quantize
+from .quantized_products import dequantize, quantized_matmul
+from .repacking import gather_columns, repack, unswizzle_scales
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
 from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
@@ -44,6 +48,15 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         skinny_matmul,
         grouped_matmul,
         fused_experts,
+        quantize,
+        norm_and_quantize,
+        activate_and_quantize,
+        hadamard_transform,
+        repack,
+        unswizzle_scales,
+        gather_columns,
+        quantized_matmul,
+        dequantize,
     )
 }
 

@@ -7,9 +7,13 @@ overwritten, the reference returns a new array with what the buffer would then h
 from .activation import activate, gated_activation
 from .attention import paged_attention
 from .cache import write_cache
+from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
+from .quantization import activate_and_quantize, norm_and_quantize, quantize
+from .quantized_products import dequantize, quantized_matmul
+from .repacking import gather_columns, repack, unswizzle_scales
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
 from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
@@ -18,18 +22,26 @@ from .sorting import align_batches, align_routes, describe_groups, sort_routes
 
 __all__ = [
     "activate",
+    "activate_and_quantize",
     "add_rms_norm",
     "align_batches",
     "align_routes",
     "apply_rope",
     "combine_rows",
+    "dequantize",
     "describe_groups",
     "fused_experts",
     "gated_activation",
+    "gather_columns",
     "gather_rows",
     "grouped_matmul",
+    "hadamard_transform",
+    "norm_and_quantize",
     "paged_attention",
     "qk_norm_rope",
+    "quantize",
+    "quantized_matmul",
+    "repack",
     "rms_norm",
     "rope_and_cache",
     "route",
@@ -37,5 +49,6 @@ __all__ = [
     "scatter_rows",
     "skinny_matmul",
     "sort_routes",
+    "unswizzle_scales",
     "write_cache",
 ]

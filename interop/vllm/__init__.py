@@ -1,11 +1,37 @@
 """vLLM's op names and schemas, mapped onto any backend that takes torch tensors. There is no arithmetic here."""
 
-from . import activation, attention, cache, matmul, norm, rope, routing, sorting
+from . import (
+    activation,
+    attention,
+    cache,
+    hadamard,
+    matmul,
+    norm,
+    quantization,
+    quantized_products,
+    repacking,
+    rope,
+    routing,
+    sorting,
+)
 
 # Each Gemel op, with the vLLM names that run on it.
 REPLACES: dict[str, tuple[str, ...]] = {
     op: names
-    for family in (norm, rope, activation, cache, attention, routing, sorting, matmul)
+    for family in (
+        norm,
+        rope,
+        activation,
+        cache,
+        attention,
+        routing,
+        sorting,
+        matmul,
+        quantization,
+        hadamard,
+        repacking,
+        quantized_products,
+    )
     for op, names in family.REPLACES.items()
 }
 
@@ -19,6 +45,10 @@ class VllmOps(
     routing.RoutingOps,
     sorting.SortingOps,
     matmul.MatmulOps,
+    quantization.QuantizationOps,
+    hadamard.HadamardOps,
+    repacking.RepackingOps,
+    quantized_products.QuantizedProductsOps,
 ):
     """vLLM 0.35's ops, with its names, argument order, defaults and in-place writes.
 

@@ -1,8 +1,40 @@
 """The case tables, one module per family. Each has the same four lists, whose rows `case.py` describes."""
 
-from . import activation, attention, cache, matmul, moe, norm, rope, routing, rows, sampling, sorting
+from . import (
+    activation,
+    attention,
+    cache,
+    hadamard,
+    matmul,
+    moe,
+    norm,
+    quantization,
+    quantized_products,
+    repacking,
+    rope,
+    routing,
+    rows,
+    sampling,
+    sorting,
+)
 
-FAMILIES = (norm, rope, activation, cache, attention, sampling, routing, sorting, rows, matmul, moe)
+FAMILIES = (
+    norm,
+    rope,
+    activation,
+    cache,
+    attention,
+    sampling,
+    routing,
+    sorting,
+    rows,
+    matmul,
+    moe,
+    quantization,
+    hadamard,
+    repacking,
+    quantized_products,
+)
 
 CASES = [case for family in FAMILIES for case in family.CASES]
 BAD_CALLS = [call for family in FAMILIES for call in family.BAD_CALLS]

@@ -9,10 +9,30 @@ from vectors import replay
 
 from gemel.interop.vllm import REPLACES, VllmOps
 
-from . import test_activation, test_core, test_matmul, test_routing, test_sorting
+from . import (
+    test_activation,
+    test_core,
+    test_hadamard,
+    test_matmul,
+    test_quantization,
+    test_quantized_products,
+    test_repacking,
+    test_routing,
+    test_sorting,
+)
 from .harness import backend_calls, recorded_call, recordings
 
-FAMILIES = (test_core, test_activation, test_routing, test_sorting, test_matmul)
+FAMILIES = (
+    test_core,
+    test_activation,
+    test_routing,
+    test_sorting,
+    test_matmul,
+    test_quantization,
+    test_hadamard,
+    test_repacking,
+    test_quantized_products,
+)
 SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in family.SCHEMAS]
 RECORDINGS = [path for family in FAMILIES for path in family.RECORDINGS]
 # Arguments that 0.35 requires and earlier releases lack. Their defaults let calls of either form work.
@@ -26,7 +46,7 @@ def test_a_recording_replays(ops, path):
 
 
 def test_every_recording_of_a_name_is_replayed():
-    for folder in ("core", "routing", "elementwise"):
+    for folder in ("core", "routing", "elementwise", "quantization"):
         assert {path for path in recordings(folder) if hasattr(VllmOps, path.stem.partition(".")[0])} <= set(RECORDINGS)
 
 
