@@ -59,9 +59,17 @@ def vllm_cutlass(x: Tensor, weight: Tensor, weight_scales: Tensor, x_scales: Ten
     return lambda: torch.ops._C.cutlass_scaled_mm(out, x, weight.T, x_scales, weight_scales.T, None) or out[:rows]
 
 
+def in_marlins_tiles(weight: Tensor) -> Tensor:
+    """Each word holds one thread's codes of a 16 by 16 tile. vLLM's own repacking ships as PTX that few drivers take."""
+    outputs, codes = len(weight), torch.stack([weight & 15, weight >> 4], 2)
+    # Outputs by (64, tile, 8, row of threads), and inputs by (16, 8, thread of the row, parity).
+    ordered = codes.view(outputs // 64, 4, 2, 8, -1, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5).reshape(-1, 2)
+    return (ordered[:, 0] | ordered[:, 1] << 4).view(torch.int32).view(-1, 2 * outputs)
+
+
 def vllm_marlin(x: Tensor, weight: Tensor, weight_scales: Tensor, **_: str) -> Call:
     (rows, inputs), outputs = x.shape, len(weight)
-    tiled = torch.ops._C.gptq_marlin_repack(weight.view(torch.int32).T.contiguous(), inputs, outputs, 4)
+    tiled = in_marlins_tiles(weight)
     # Marlin has each run of 64 outputs' scales transposed as an 8 by 8 square.
     scales = weight_scales.T.reshape(-1, 8, 8).mT.reshape(-1, outputs).contiguous()
     locks = x.new_zeros(4 * torch.cuda.get_device_properties(x.device).multi_processor_count, dtype=torch.int32)

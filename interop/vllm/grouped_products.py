@@ -7,7 +7,7 @@ from ..contracts.checks import FLOATS, INDICES, dtype_name, expect
 from ..formats import FP8, SWIZZLE_GROUPS, SWIZZLE_ROWS
 from .family import Family
 from .operands import Arguments, as_codes, by_row, granularity, into, scale_bytes, scale_groups, shaped, unswizzled
-from .sorting import _MOST_TRANSPOSED_ROWS
+from .sorting import MOST_TRANSPOSED_ROWS
 from .weight_only import marlin_weights
 
 
@@ -41,7 +41,7 @@ class GroupedProductOps(Family):
             weight=weight,
             weight_format="fp8:row" if per_out_ch else "fp8:tensor",
             weight_scales=shaped("b_scales", b_scales, (experts, outputs if per_out_ch else 1, 1), ("float32",)),
-            **_groups(expert_offsets, problem_sizes, experts, swapped=rows <= _MOST_TRANSPOSED_ROWS),
+            **_groups(expert_offsets, problem_sizes, experts, swapped=rows <= MOST_TRANSPOSED_ROWS),
             **into("out_tensors", out_tensors, rows, outputs),
         )
 

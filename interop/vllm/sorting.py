@@ -26,7 +26,7 @@ REPLACES = {
 }
 
 # Up to this many rows, vLLM's grouped GEMM computes the transposed product.
-_MOST_TRANSPOSED_ROWS = 64
+MOST_TRANSPOSED_ROWS = 64
 
 
 class SortingOps(Family):
@@ -242,7 +242,7 @@ class SortingOps(Family):
             "hidden": k,
             "inner": n,
             "gated": is_gated,
-            "transposed": routes <= _MOST_TRANSPOSED_ROWS and blockscale_offsets is None,
+            "transposed": routes <= MOST_TRANSPOSED_ROWS and blockscale_offsets is None,
             "out": _leading("problem_sizes1", problem_sizes1, num_experts, 3),
             "out_down": _leading("problem_sizes2", problem_sizes2, num_experts, 3),
         }
@@ -298,7 +298,7 @@ class SortingOps(Family):
             _leading("expert_num_tokens", expert_num_tokens, num_local_experts),
             hidden=k,
             inner=n,
-            transposed=num_local_experts * padded_m <= _MOST_TRANSPOSED_ROWS,
+            transposed=num_local_experts * padded_m <= MOST_TRANSPOSED_ROWS,
             capacity=padded_m,
             out=_leading("problem_sizes1", problem_sizes1, num_local_experts, 3),
             out_down=_leading("problem_sizes2", problem_sizes2, num_local_experts, 3),
