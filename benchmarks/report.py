@@ -14,7 +14,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from . import decode_step
 from .families import ROWS
-from .targets import MAX_MEMORY_RATIO, SHARES_OF_LIMIT, TARGETS
+from .targets import MAX_MEMORY_RATIO, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
 
 type Record = dict[str, Any]
 
@@ -95,7 +95,7 @@ def details(results: Results) -> str:
 
 
 def against_limits(results: Results) -> str:
-    """The expert layer as a share of what the card can do, and against the fastest of the other contenders."""
+    """Some groups as a share of what the card can do, and against the fastest of the other contenders."""
 
     def figures(row: Record) -> list[float]:
         best = min((us for name, us in row["us"].items() if name not in BACKENDS), default=math.nan)
@@ -106,10 +106,31 @@ def against_limits(results: Results) -> str:
         if rows := {row["name"]: figures(row) for row in results.rows if row["group"] == group}:
             lines += [[name, *(f"{figure:.2f}" for figure in each)] for name, each in rows.items()]
             means = map(statistics.geometric_mean, zip(*rows.values(), strict=True))
-            targets = [target for target in (share, TARGETS[group]) for _ in BACKENDS]
-            lines.append([f"**Mean**, against targets of {share} and {TARGETS[group]}", *map(_marked, means, targets)])
+            targets = [target for target in (share, TARGETS.get(group, 0)) for _ in BACKENDS]
+            stated = f"targets of {share} and {TARGETS[group]}" if group in TARGETS else f"a target of {share}"
+            lines.append([f"**Mean**, against {stated}", *map(_marked, means, targets)])
     header = (f"{name}{what}" for what in ("'s share", " against the best other") for name in BACKENDS.values())
     return _table(["Row", *header], lines)
+
+
+def speedups(results: Results) -> list[str]:
+    """A sentence for each quantized decode step."""
+
+    def sentence(row: Record) -> str:
+        target = SPEEDUPS[row["group"]]
+        figures = " and ".join(
+            f"{_marked(row['speedup'][name], target)} on {label}" for name, label in BACKENDS.items()
+        )
+        return f"The {row['group']}'s speed over bfloat16's is {figures}; the target is {target}."
+
+    return [sentence(row) for row in results.rows if "speedup" in row]
+
+
+def unmeasured(results: Results) -> list[str]:
+    """A section that names the rows which this card lacks, if any."""
+    measured = {row["name"] for row in results.rows}
+    missing = [f"- {name}" for name in NAMES if name not in measured]
+    return ["## Not measured on this card", "\n".join(missing)] if missing else []
 
 
 def memory(results: Results) -> str:
@@ -129,12 +150,14 @@ def page(results: Results) -> str:
         f"![Ratios to vLLM]({results.path.stem}.png)",
         "## Geometric means",
         summary(results),
+        *speedups(results),
         memory(results),
-        "## The expert layer",
+        "## Against the card's limits",
         "A share is of the bandwidth measured in the same run for decode, and of cuBLAS's dense rate for prefill.",
         against_limits(results),
         "## Every row, in microseconds",
         details(results),
+        *unmeasured(results),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -166,7 +189,7 @@ def chart(results: Results) -> Figure:
 
 def _groups(results: Results) -> list[str]:
     """Those with a target first."""
-    return list(dict.fromkeys([*TARGETS, *(row["group"] for row in results.rows)]))
+    return list(dict.fromkeys([*TARGETS, *(row["group"] for row in results.rows if "speedup" not in row)]))
 
 
 def _marked(ratio: float, target: float) -> str:

@@ -19,11 +19,20 @@ TARGETS = {
     "unpermute": 1.3,
     "experts, decode": 1.0,
     "experts, prefill": 1.0,
+    "quantize": 1.1,
+    "norm_and_quantize": 1.8,
+    "activate_and_quantize": 1.8,
+    "fp8 product": 0.9,
+    "int8 product": 0.9,
+    "block fp8 product": 0.8,
+    "int4 product": 0.8,
     "decode step": 0.95,
     "MoE decode step": 0.95,
 }
-# The least share of the card's measured bandwidth (decode) or of cuBLAS's dense rate (prefill). These groups' targets
+# The least share of the card's measured bandwidth (decode) or of cuBLAS's dense rate (prefill). The experts' targets
 # above also hold against the best of vLLM and the frameworks' grouped products, row by row.
-SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65}
+SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65, "fp4 product": 0.5}
+# The least speed of a quantized model's decode step over the same in bfloat16.
+SPEEDUPS = {"fp8 decode step": 1.5, "int4 decode step": 2.0}
 # Peak device memory during generation, over weights plus cache.
 MAX_MEMORY_RATIO = 1.1

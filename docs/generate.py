@@ -25,7 +25,7 @@ below, with the same signature and the same errors.
 returned, and the caller must use only what came back: torch writes in place, and JAX reuses the buffer when it is
 donated to `jax.jit`."""
 
-# Every op has the same support today. The columns are in this order.
+# What most ops have. The columns are in this order.
 TARGETS = {
     "Mosaic GPU, Hopper": "run",
     "Triton, Hopper": "run",
@@ -34,9 +34,12 @@ TARGETS = {
     "Pallas, TPU": "simulated",
     "Both, CPU": "interpreted",
 }
+# The families whose kernels have not been run through Pallas-Triton on a GPU.
+NOT_FORCED = ("quantization", "hadamard", "repacking", "quantized_products")
 EVIDENCE = {
     "run": "The tests pass on this hardware.",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
+    "lowered": "The kernels lower for this target, and some cases pass in its simulator. They have not run on a GPU.",
     "compiled": "The kernels compile for this hardware, and have not run on it.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
     "interpreted": "The tests pass in Pallas's and Triton's interpreters.",
@@ -45,7 +48,7 @@ EVIDENCE = {
 
 def page() -> str:
     """The whole page."""
-    support = ([f"[`{op}`](#{op})", vllm_names(op), *TARGETS.values()] for op in CONTRACTS)
+    support = ([f"[`{op}`](#{op})", vllm_names(op), *evidence(op)] for op in CONTRACTS)
     blocks = [
         INTRODUCTION,
         "## Support",
@@ -80,6 +83,12 @@ def signature(contract: Callable[..., object]) -> str:
     parameters = inspect.signature(contract).parameters.values()
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     return textwrap.fill(f"{contract.__name__}{bare}", 100, subsequent_indent=" " * (len(contract.__name__) + 1))
+
+
+def evidence(op: str) -> list[str]:
+    """An op's word for each target."""
+    is_forced = CONTRACTS[op].__module__.rpartition(".")[2] not in NOT_FORCED
+    return [word if is_forced or word != "forced" else "lowered" for word in TARGETS.values()]
 
 
 def vllm_names(op: str) -> str:

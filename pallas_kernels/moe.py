@@ -130,7 +130,7 @@ def _quantize_input(
     job: Projection, weight_format: str, scaling: Scaling, x_format: str | None, x_scale: Array | None
 ) -> Projection:
     """`job` on quantized weights, and on its input's codes if there is an `x_format`."""
-    x, x_scaling = job.x, Scaling(None)
+    x, x_scaling = jnp.asarray(job.x), Scaling(None)
     if x_format is not None and x_scale is not None and parse(x_format).element.kind == "fp4":
         x, scales, _ = quantize(x, format=x_format, global_scale=x_scale[0])
         x_scaling = Scaling(scales, divisor=x_scale)

@@ -39,11 +39,17 @@ def test_a_missed_target_is_marked():
     assert "| rms_norm | 1.0 | 0.50 (missed) | 4.00 |" in report.summary(results)
 
 
-def test_the_committed_pages_are_current_and_cover_every_row():
+def test_a_missed_speedup_is_marked():
+    results = report.Results("card", rows=[{"group": "int4 decode step", "speedup": {"pallas": 1.9, "triton": 2.1}}])
+    assert "1.90 (missed) on Pallas and 2.10 on Triton" in report.speedups(results)[0]
+
+
+def test_the_committed_pages_are_current_and_account_for_every_row():
     paths = list(report.FOLDER.glob("*.json"))
     assert paths
     for path in paths:
         results = report.Results.read(path)
-        assert [row["name"] for row in results.rows] == report.NAMES
         page = (report.DOCS / f"{path.stem}.md").read_text(encoding="utf-8")
+        assert {row["name"] for row in results.rows} <= set(report.NAMES)
+        assert all(f"| {name} |" in page or f"- {name}\n" in page for name in report.NAMES)
         assert page == report.page(results), "run `python -m benchmarks.report`"

@@ -80,8 +80,8 @@ def fused_experts(
     out = allocate(total, out, x)
     arrays = (x, w1, w2, weights, ids, w1_bias, w2_bias, expert_map, shared_w1, shared_w2)
     scaling = (w1_scales, w2_scales, w1_zeros, w2_zeros, w1_output_scales, w2_output_scales, x_scale, inner_scale)
-    options = (weight_format, x_format, activation, gate, limit, alpha, beta, bool(weight_on_input), scale)
-    _fused_experts(*arrays, *scaling, *options, out)
+    options = (activation, gate, limit, alpha, beta, bool(weight_on_input), scale)
+    _fused_experts(*arrays, *scaling, weight_format, x_format, *options, out)
     return out
 
 

@@ -60,7 +60,7 @@ def vllm_cutlass(x: Tensor, weight: Tensor, weight_scales: Tensor, x_scales: Ten
 
 
 def in_marlins_tiles(weight: Tensor) -> Tensor:
-    """Each word holds one thread's codes of a 16 by 16 tile. vLLM's own repacking ships as PTX that few drivers take."""
+    """Each word holds one thread's codes of a 16 by 16 tile. vLLM's own repacking needs a newer driver."""
     outputs, codes = len(weight), torch.stack([weight & 15, weight >> 4], 2)
     # Outputs by (64, tile, 8, row of threads), and inputs by (16, 8, thread of the row, parity).
     ordered = codes.view(outputs // 64, 4, 2, 8, -1, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5).reshape(-1, 2)

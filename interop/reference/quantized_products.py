@@ -22,7 +22,7 @@ class Quantized(NamedTuple):
     def matrix(self, index: int) -> "Quantized":
         """One of a stack."""
         codes, form, *others = self
-        return Quantized(codes[index], form, *(None if each is None else each[index] for each in others))  # type: ignore[arg-type, index]
+        return Quantized(codes[index], form, *(None if each is None else each[index] for each in others))  # type: ignore[arg-type]
 
     def values(self, x_form: Format | None = None) -> Array:
         """One matrix in float64, as it meets activations of `x_form`."""

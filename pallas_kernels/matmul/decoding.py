@@ -132,7 +132,7 @@ def decoded(operand: Operand, rows: Rows, start: Scalar, shape: Shape) -> Array:
     if how.stage == "code":
         scales = _as_scales(rows.entries(scaling.scales, start, shape, how.rows, how.group), scaling.scales.dtype)
         values *= scales.astype(values.dtype)
-    if how.additive:
+    if zeros is not None and how.additive:
         values += zeros
     return _rounded_to_fp8(values) if how.to_fp8 else values
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -186,7 +186,7 @@ class Consumer(Warpgroup):
         def add_step(step: Array, totals: list[Array]) -> list[Array]:
             start = step * self.schedule.depth
             scales = [scales_of("step", [(self.x, x_rows), (self.weights, part)], shape, start) for part in scaled]
-            terms = zip(totals, self._sums(before + step, 1), scales, strict=True)
+            terms: Iterable[tuple[Array, Array, Any]] = zip(totals, self._sums(before + step, 1), scales, strict=True)
             return [total + sums.astype(jnp.float32) * scale for total, sums, scale in terms]
 
         zeros = [jnp.zeros(shape, jnp.float32)] * job.parts

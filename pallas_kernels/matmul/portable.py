@@ -1,6 +1,7 @@
 """The product of blocks of routes, for every target and dtype."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -99,7 +100,7 @@ def project(target: Target, job: Projection, blocks: Blocks) -> Array:
         parts = job.in_parts(array)
         return Block(parts.reshape(-1, *parts.shape[2:]), (parts.shape[1], columns, parts.shape[3]), place_weights)
 
-    def beside_codes(array: Array) -> Block:
+    def beside_codes(array: Any) -> Block:
         """Off a GPU, each row of codes needs its own row of scales."""
         if target.is_gpu or not plan:
             return Block(loadable(target, array))

@@ -24,7 +24,7 @@ def spread_nibbles(p: MosaicProgram, codes: Array, bits: PairBits, dtype: Any) -
     moves = [(shift, mask) for shift, mask in ((bits.shift, bits.mask), (12, bits.signs)) if mask]
 
     @plgpu.inline_mgpu(arg_types=(p.layout,), return_type=plgpu.ShapeDtypeStruct(codes.shape, dtype, layout=p.layout))
-    def spread(_: Any, tile: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def spread(_: Any, tile: Any) -> mgpu.FragmentedArray:
         length, i32 = tile.layout.vector_length, ir.IntegerType.get_signless(32)
         assert length % _RUN == 0
 

@@ -67,7 +67,7 @@ def stage(p: MosaicProgram, ring: Ref, first_row: Array, tile: Array) -> None:
     ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
 
     @plgpu.inline_mgpu(arg_types=(ring_type, p.layout, p.layout))
-    def write(_: Any, near: ir.Value, offsets: mgpu.FragmentedArray, tile: mgpu.FragmentedArray) -> None:
+    def write(_: Any, near: ir.Value, offsets: Any, tile: Any) -> None:
         length = tile.layout.vector_length
         words = ir.VectorType.get((length * itemsize // 4,), ir.IntegerType.get_signless(32))
         for place in np.ndindex(tile.registers.shape):

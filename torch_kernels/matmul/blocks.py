@@ -160,8 +160,8 @@ def _blocks_kernel(
     factors: Strided | None,
     addend: Strided | None,
     out: Strided,
-    x_scaling: Scaling | None,
-    scaling: Scaling | None,
+    x_scaling: Scaling,
+    scaling: Scaling,
     descriptor: tl.tensor_descriptor | None,
     blocks: Blocks | None,
     rows: int,
@@ -291,7 +291,7 @@ def _quantized_sums(
     if SWAPPED:
         sums = sums.trans()
     if SLICES > 1:
-        matched = tl.where(x_shift == shift.trans(), sums, 0.0)
+        matched = tl.where(x_shift == tl.trans(shift), sums, 0.0)
         sums = tl.sum(tl.sum(matched.reshape(sums.shape[0] // SLICES, SLICES, sums.shape[1] // SLICES, SLICES), 3), 1)
     return sums
 

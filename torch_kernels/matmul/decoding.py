@@ -60,12 +60,11 @@ def code_range(start: tl.tensor, DEPTH: tl.constexpr, INPUTS: tl.constexpr, HOW:
 
 
 @triton.jit
-def decoded(
-    codes: tl.tensor, scaling: Scaling | None, where: tl.tuple, HOW: tl.constexpr, INPUTS: tl.constexpr
-) -> tl.tensor:
+def decoded(codes: tl.tensor, scaling: Scaling, where: tl.tuple, HOW: tl.constexpr, INPUTS: tl.constexpr) -> tl.tensor:
     """The values of a tile of codes, less the scales of a later stage. They are float32 unless decoded in pairs.
 
-    `where` is the matrix and the row of each of the tile's rows, as columns, and its first input.
+    `where` is the matrix and the row of each of the tile's rows, as columns, and its first input. A float operand
+    has None for `scaling` and `HOW`.
     """
     if HOW is None:
         values = codes.to(tl.float32)
@@ -105,7 +104,7 @@ def scales_at(scaling: Scaling, matrix: tl.tensor, row: tl.tensor, first: tl.ten
 @triton.jit
 def rescaled(
     sums: tl.tensor,
-    x_scaling: Scaling | None,
+    x_scaling: Scaling,
     scaling: Scaling,
     where: tl.tuple,
     X_HOW: tl.constexpr,
