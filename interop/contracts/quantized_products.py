@@ -61,8 +61,8 @@ def quantized_matmul(
         out: overwritten in the rows that belong to a group. Without it, the other rows are 0. It must not overlap `x`.
 
     Returns:
-        `[rows, outputs]`, or `[rows * top_k, outputs]` with `ids`. Sums are float32, or exact for int8. Hopper's fp8
-        tensor cores keep fewer bits while they sum.
+        `[rows, outputs]`, or `[rows * top_k, outputs]` with `ids`. Sums are float32, or int32 on the int8
+        tensor cores. Hopper's fp8 tensor cores keep fewer bits while they sum.
     """
     form, x_form = product_formats(weight_format, x_format)
     if x_form is None:

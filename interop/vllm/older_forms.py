@@ -11,11 +11,12 @@ def also_as[F: Callable[..., Any]](older: Callable[..., Any]) -> Callable[[F], F
 
     def decorate(current: F) -> F:
         current_form, older_form = inspect.signature(current), inspect.signature(older)
+        positional = sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in current_form.parameters.values())
 
         @functools.wraps(current)
         def either(*args: Any, **kwargs: Any) -> Any:
             # Counting settles the usual call, which binding would slow down.
-            is_current = len(args) + len(kwargs) == len(current_form.parameters) or not _fits(older_form, args, kwargs)
+            is_current = len(args) == positional or not _fits(older_form, args, kwargs)
             return (current if is_current else older)(*args, **kwargs)
 
         return cast(F, either)

@@ -12,6 +12,7 @@ from ..contracts import Ops
 from ..contracts.checks import dtype_name, expect
 from ..formats import FP8
 from .family import Family
+from .older_forms import also_as
 
 REPLACES = {
     "quantize": (
@@ -151,6 +152,12 @@ class QuantizationOps(Family):
         """Overwrite `output_q` with int8 codes, rounded toward zero, and `output_s` with a scale for each group."""
         self.per_token_group_fp8_quant(input, output_q, output_s, group_size, eps, int8_min, int8_max, *[False] * 3)
 
+    def _scaled_fp4_quant(
+        self, output: Tensor, input: Tensor, output_scale: Tensor, input_scale: Tensor, is_sf_swizzled_layout: bool
+    ) -> None:
+        self.scaled_fp4_quant(input, input_scale, is_sf_swizzled_layout, output=output, output_scale=output_scale)
+
+    @also_as(_scaled_fp4_quant)
     def scaled_fp4_quant(
         self,
         input: Tensor,

@@ -195,6 +195,8 @@ class WeightOnlyOps(Family):
         `B` is in GPTQ's layout, and is repacked at every call unless it is column-major, as `machete_prepack_B` has it.
         """
         kind = WeightType.of("b_type", b_type)
+        if kind.element == "nvfp4":
+            raise ValueError("b_type must not be float4_e2m1f, whose scales only marlin_gemm takes")
         rows, inputs = expect("A", A, ("tokens", "inputs"), (*FLOATS, *EIGHT_BITS))
         _, outputs = expect("B", B, (inputs * kind.bits // 32, "outputs"), ("int32",))
         scales = A.new_ones(1, outputs, dtype=torch.float32) if group_scales is None else group_scales

@@ -69,9 +69,10 @@ def choose_schedule(job: Projection, blocks: Blocks, processors: int) -> Schedul
     ):
         outputs //= 2
     if plan:
-        depth = plan.step or math.gcd(job.inputs, 128 if large or outputs > 32 or decodes[0] else 256)
+        depth = math.gcd(job.inputs, plan.step or (128 if large or outputs > 32 or decodes[0] else 256))
     else:
         depth = math.gcd(job.inputs, 64 if large else 128 if outputs > 32 else 256)
+    assert job.inputs % depth == 0, "the ring has no partial stage"
     most_tiles = min(3072 // job.inputs, 8) if large else 1
     tiles = tiles_per_item(pl.cdiv(all_outputs, outputs), most_tiles, likely_blocks, processors)
 

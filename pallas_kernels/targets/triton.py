@@ -66,6 +66,11 @@ class Triton(Target):
     is_gpu = True
 
     def _run(self, launch: Launch) -> Sequence[Any]:
+        for array in (*launch.operands, *launch.results):
+            # Pallas widens its signed offsets only past 2**32 bytes, which is too late for one-byte elements.
+            if jnp.dtype(array.dtype).itemsize == 1 and 2**31 < array.size <= 2**32:
+                raise ValueError(f"before Hopper, an array of bytes cannot have 2 to 4 GiB, got shape {array.shape}")
+
         def kernel(operands: list[Ref], _: list[Ref], results: list[Ref]) -> None:
             ids = [pl.program_id(axis) for axis in range(len(launch.grid))]
             TritonProgram(ids, self.interpret).run(launch, [*operands, *results])

@@ -104,6 +104,8 @@ CASES = [
     product(40, 264, 128, "uint4:32:additive", F16, scales_dtype=F16, zeros_dtype=F16),
     # Both in 8 bits.
     thorough(product(130, 200, 384, "fp8:128x128", "fp8:128")),
+    product(70, 136, 320, "fp8:128x128", "fp8:128"),
+    product(40, 256, 192, "uint4:128", "int8:row"),
     product(2, 200, 272, "fp8:128x128", "fp8:128", to=F16),
     product(1, 19, 77, "fp8:tensor", "fp8:tensor", extras=BIAS),
     with_out(product(67, 136, 256, "fp8:row", "fp8:row", extras=BIAS)),

@@ -51,6 +51,16 @@ def test_triton_fits_in_shared_memory(call, capability):
     assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_MEMORY[capability]
 
 
+def test_older_gpus_refuse_codes_whose_offsets_would_wrap():
+    shapes = [((8, 2048), "bfloat16"), ((256, 7168, 2048), "int8"), ((256, 7168, 1), "float32"), ((257,), "int32")]
+
+    def product(x, codes, scales, offsets):
+        return pallas_kernels.quantized_matmul(x, codes, scales, weight_format="int8:row", offsets=offsets)
+
+    with pallas_kernels.targets.use("triton_simulator"), pytest.raises(ValueError, match="2 to 4 GiB"):
+        jax.jit(product).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes))
+
+
 def expect_scratch_by_routes(allocated):
     """Two rows for each route, and a little for the result and the sort."""
     rows = 2 * TOKENS * TOP_K * (INNER + HIDDEN)

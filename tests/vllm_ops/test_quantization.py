@@ -108,9 +108,11 @@ def test_nvfp4_is_returned_or_written(ops, swizzled):
     assert (scales.dtype, scales.shape) == ((torch.int32, (128, 2)) if swizzled else (torch.uint8, (15, 5)))
     written = torch.full_like(codes, 0x7F), torch.full_like(scales, 0x7F)
     ops.scaled_fp4_quant.out(x, global_scale, swizzled, output=written[0], output_scale=written[1])
+    older = torch.full_like(codes, 0x7F), torch.full_like(scales, 0x7F)
+    ops.scaled_fp4_quant(older[0], x, older[1], global_scale, swizzled)
     format = "nvfp4:swizzled" if swizzled else "nvfp4"
     wanted = reference.quantize(numpy_array(x).reshape(15, 80), format=format, global_scale=np.float32([500]))
-    for got, want in zip((codes, scales, *written), wanted[:2] * 2, strict=True):
+    for got, want in zip((codes, scales, *written, *older), wanted[:2] * 3, strict=True):
         expect_bytes(got, want)
 
 

@@ -381,3 +381,8 @@ def test_marlin_refuses_what_does_not_fit_its_type(ops):
         marlin(ops, "uint8b128", *arrays)
     with pytest.raises(ValueError, match="b_type_id must be the id of"):
         marlin(ops, "e5m2", *arrays)
+
+
+def test_machete_refuses_fp4(ops):
+    with pytest.raises(ValueError, match="b_type must not be float4_e2m1f"):
+        ops.machete_mm(activations(torch.half), packed(codes(4, K, N), 4, 0), TYPE_IDS["fp4"], *[None] * 7)
