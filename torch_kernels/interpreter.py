@@ -13,6 +13,7 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -30,7 +31,7 @@ _NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     """Run `kernel` over `grid`."""
-    with _LOCK, _mended(), np.errstate(all="ignore"):
+    with _LOCK, _mended(), _keeping_subnormals(), np.errstate(all="ignore"):
         _interpreted(kernel.fn)[grid](**arguments)
 
 
@@ -56,6 +57,17 @@ def _mended() -> Iterator[None]:
         ),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _keeping_subnormals() -> Iterator[None]:
+    """As a GPU does. XLA's threads, on which a bridged op runs, are set to flush them."""
+    flushed = bool(np.finfo(np.float32).smallest_subnormal * np.float32(2) == 0)
+    torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(flushed)
 
 
 def _call_device_function(function: JITFunction, *args: Any, **kwargs: Any) -> Any:

@@ -145,9 +145,13 @@ CASES = [
 
 HUGE = [
     Huge("past_2^31", product(8, 16, 8192, "int8:row", "int8:row"), filler={"x": 2**18, "x_scales": 2**18}),
+    Huge("past_2^31", decode(4, 8192, "int8:row", BF16), filler={"codes": 2**18, "scales": 2**18}),
 ]
 
-SWEEPS = [Sweep(lambda rows: product(rows, 512, 128, "uint4:128"), kernels=8)]
+SWEEPS = [
+    Sweep(lambda rows: product(rows, 512, 128, "uint4:128"), kernels=8),
+    Sweep(lambda rows: decode(rows + 1, 64, "uint4:32", BF16), kernels=1),
+]
 
 FLOAT, BYTES = product(2, 8, 64, "uint4:32"), product(2, 8, 64, "int8:row", "int8:row")
 DECODE = decode(4, 64, "uint4:32:asymmetric", BF16)
