@@ -34,12 +34,12 @@ TARGETS = {
     "Pallas, TPU": "simulated",
     "Both, CPU": "interpreted",
 }
-# The families whose kernels have not been run through Pallas-Triton on a GPU.
-NOT_FORCED = ("quantization", "hadamard", "repacking", "quantized_products")
+# The families whose tests have not all been run through Pallas-Triton on a GPU.
+NOT_FORCED = ("quantization",)
 EVIDENCE = {
     "run": "The tests pass on this hardware.",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
-    "lowered": "The kernels lower for this target, and some cases pass in its simulator. They have not run on a GPU.",
+    "lowered": "The kernels lower for this target, and pass in its simulator. Few of their tests have run on a GPU.",
     "compiled": "The kernels compile for this hardware, and have not run on it.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
     "interpreted": "The tests pass in Pallas's and Triton's interpreters.",
