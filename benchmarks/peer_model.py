@@ -59,8 +59,8 @@ class PeerStep:
         self._layers = [
             (
                 layer,
-                rope.vllm_rope_and_cache(heads, *cache, *rotation, layer.attention.q_norm, layer.attention.k_norm),
-                attention.vllm_paged_attention(heads[:, : config.q_heads], *cache, *ragged),
+                rope.vllm_rope_and_cache(heads, *cache[:2], *rotation, layer.attention.q_norm, layer.attention.k_norm),
+                attention.vllm_paged_attention(heads[:, : config.q_heads], *cache[:2], *ragged),
                 self._experts(layer.mlp, config.mixture) if isinstance(layer.mlp, Experts) else self._mlp(layer.mlp),
             )
             for layer, cache in zip(params.layers, caches, strict=True)

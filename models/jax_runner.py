@@ -47,6 +47,10 @@ def _multiply(x: jax.Array, factor: float) -> jax.Array:
     return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
+def _soft_cap(x: jax.Array, cap: float) -> jax.Array:
+    return (cap * jnp.tanh(x.astype(jnp.float32) / cap)).astype(x.dtype)
+
+
 def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take_along_axis(x, indices, axis=1)
 
@@ -114,6 +118,7 @@ class JaxRunner:
             hstack=jnp.hstack,
             take_along_rows=_take_along_rows,
             trace_once=_trace_once,
+            soft_cap=_soft_cap,
         )
         self.params = params
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
@@ -151,7 +156,7 @@ class JaxRunner:
         return lambda: (tokens.tolist(), logprobs.tolist())
 
     def cache_addresses(self) -> list[int]:
-        return [array.unsafe_buffer_pointer() for cache in jax.block_until_ready(self.caches) for array in cache]
+        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(jax.block_until_ready(self.caches))]
 
     def _run(self, program: jax.stages.Compiled, bucket: Bucket, packed: Packed, drawn: Drawn) -> Drawn:
         staged = self._copy_in[bucket](self._input(bucket), packed)

@@ -65,21 +65,13 @@ class Attention(NamedTuple):
 
     def __call__(self, context: Context, x: Array, cache: Cache) -> tuple[Array, Cache]:
         ops, config, batch = context.ops, context.config, context.batch
-        q, keys, values = ops.rope_and_cache(
-            ops.linear(x, *self.qkv).reshape(len(x), -1, config.head_size),
-            *cache,
-            batch.positions,
-            batch.slots,
-            context.rope_table,
-            q_weight=self.q_norm,
-            k_weight=self.k_norm,
-            eps=config.eps,
+        qkv = ops.linear(x, *self.qkv).reshape(len(x), -1, config.head_size)
+        q, cache = cache.write(
+            ops, qkv, batch, context.rope_table, q_weight=self.q_norm, k_weight=self.k_norm, eps=config.eps
         )
-        attended = ops.paged_attention(
-            q, keys, values, batch.block_table, batch.query_starts, batch.kv_lengths, scale=config.attention_scale
-        )
+        attended = cache.attend(ops, q, batch, scale=config.attention_scale)
         projected = ops.linear(attended.reshape(len(x), -1), *self.o)
-        return ops.scaled(projected, config.branch_scale), Cache(keys, values)
+        return ops.scaled(projected, config.branch_scale), cache
 
 
 class Mlp(NamedTuple):

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..interop.contracts import Ops
 from ..interop.contracts.checks import Array
-from .batch import Packed
+from .batch import Batch, Packed
 from .limits import Bucket
 from .quantized import Quantized, SideBySide, quantized_linear
 
@@ -20,10 +21,40 @@ SKINNY_RESULTS = 8192
 
 
 class Cache(NamedTuple):
-    """One layer's pages, each array `[pages, block_size, kv_heads, head_size]`."""
+    """One layer's pages, each array `[pages, block_size, kv_heads, ...]`, and the scales that a quantized one has."""
 
     keys: Array
     values: Array
+    k_scale_cache: Array | None = None
+    v_scale_cache: Array | None = None
+    # float32 [kv_heads]. They never change.
+    k_scale: Array | None = None
+    v_scale: Array | None = None
+
+    def write(
+        self, ops: "ModelOps", qkv: Array, batch: Batch, rope_table: Array, **options: Any
+    ) -> tuple[Array, "Cache"]:
+        """Store a batch's keys and values by `rope_and_cache`, with its `options`. Returns the queries too."""
+        q, *written = ops.rope_and_cache(
+            qkv, self.keys, self.values, batch.positions, batch.slots, rope_table, **self._scales(), **options
+        )
+        return q, Cache(*written, *self[len(written) :])
+
+    def attend(self, ops: "ModelOps", q: Array, batch: Batch, **options: Any) -> Array:
+        """`paged_attention` over these pages, with its `options`."""
+        ragged = batch.block_table, batch.query_starts, batch.kv_lengths
+        return ops.paged_attention(q, self.keys, self.values, *ragged, **self._scales(), **options)
+
+    def arrays(self) -> list[Array]:
+        """Those that it has."""
+        return [array for array in self if array is not None]
+
+    def _scales(self) -> dict[str, Array]:
+        return {name: scale for name, scale in zip(self._fields[2:], self[2:], strict=True) if scale is not None}
+
+
+def _soft_cap(x: NDArray[Any], cap: float) -> NDArray[Any]:
+    return (cap * np.tanh(x.astype(np.float32) / cap)).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -38,6 +69,7 @@ class ModelOps:
         hstack: as NumPy's.
         take_along_rows: `(x, indices)` gives NumPy's `take_along_axis` on axis 1.
         trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
+        soft_cap: `(x, cap)` gives `cap * tanh(x / cap)`, rounded as by `multiply`. The default is for NumPy.
     """
 
     kernels: Ops
@@ -48,6 +80,7 @@ class ModelOps:
     hstack: Callable[[list[Array]], Array]
     take_along_rows: Callable[[Array, Array], Array]
     trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
+    soft_cap: Callable[[Array, float], Array] = _soft_cap
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""

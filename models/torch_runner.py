@@ -67,6 +67,7 @@ class EagerRunner:
             hstack=torch.hstack,
             take_along_rows=lambda x, indices: x.gather(1, indices.long()),
             trace_once=lambda layer: layer,
+            soft_cap=lambda x, cap: (x.float() / cap).tanh_().mul_(cap).to(x.dtype),
         )
         self.params = params
         self.programs: dict[Bucket, Any] = {}
@@ -86,7 +87,7 @@ class EagerRunner:
         return partial(_read, self._sampled.clone())
 
     def cache_addresses(self) -> list[int]:
-        return [array.data_ptr() for cache in self.caches for array in cache]
+        return [array.data_ptr() for cache in self.caches for array in cache.arrays()]
 
     def _step(self, bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:
         batch = unpack(bucket, self._packed, self._packed.view(torch.float32))
