@@ -12,8 +12,20 @@ from .targets.base import Block, Buffer, Program, Ref, Target, divide
 
 
 def write_cache(
-    k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, *, layout: Layout = "NHD"
-) -> tuple[Array, Array]:
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    k_scale_cache: Array | None = None,
+    v_scale_cache: Array | None = None,
+    layout: Layout = "NHD",
+    swizzled_v_scales: bool = False,
+    four_over_six: bool = False,
+) -> tuple[Array, ...]:
     """Copy float `k` and `v` `[tokens, heads, head_size]` over the caches' rows at int `slots`; return the caches."""
     results = contracts.write_cache(k, v, k_cache, v_cache, slots, layout=layout)
     return dispatch(_write_cache, results, k, v, k_cache, v_cache, slots, layout=layout)

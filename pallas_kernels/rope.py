@@ -66,7 +66,13 @@ def rope_and_cache(
     k_weight: Array | None = None,
     eps: float = 1e-6,
     interleaved: bool = False,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    k_scale_cache: Array | None = None,
+    v_scale_cache: Array | None = None,
     layout: Layout = "NHD",
+    swizzled_v_scales: bool = False,
+    four_over_six: bool = False,
     out: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""

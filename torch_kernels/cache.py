@@ -5,13 +5,26 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import cache as contracts
+from ..interop.contracts.cache import Layout
 from .runtime import Strided, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
 
 def write_cache(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *, layout: contracts.Layout = "NHD"
-) -> tuple[Tensor, Tensor]:
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
+    layout: Layout = "NHD",
+    swizzled_v_scales: bool = False,
+    four_over_six: bool = False,
+) -> tuple[Tensor, ...]:
     """Copy float `k` and `v` `[tokens, heads, head_size]` over the caches' rows at int `slots`; return the caches."""
     contracts.write_cache(k, v, k_cache, v_cache, slots, layout=layout)
     _write_cache(k, v, k_cache, v_cache, slots, layout)

@@ -26,6 +26,11 @@ CODE_DTYPES = (FP8, FP8_E5M2, "int8", "uint8")
 NVFP4_GROUP = 16
 # Swizzled scales lie in tiles of this many rows.
 SWIZZLE_ROWS = 4
+LARGEST_CODE = {FP8: 448.0, FP8_E5M2: 57344.0, "int8": 127.0}
+FP8_NAN = 0x7F
+LEAST_TOKEN_SCALE = 1e-6
+# NVFP4's errors are measured on magnitudes of at most this, which is past the largest that it holds.
+NVFP4_REACH = 4096.0
 
 
 class CacheShape(NamedTuple):
@@ -116,26 +121,84 @@ def expect_scale_caches(
         raise ValueError(f"swizzled_v_scales needs NVFP4 caches with pages of a multiple of {SWIZZLE_ROWS} tokens")
 
 
-def write_cache(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, *, layout: Layout = "NHD") -> Results:
-    """Copy each token's key and value into its slot of the paged cache, bit for bit.
+def write_cache(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    k_scale_cache: Array | None = None,
+    v_scale_cache: Array | None = None,
+    layout: Layout = "NHD",
+    swizzled_v_scales: bool = False,
+    four_over_six: bool = False,
+) -> Results:
+    """Store each token's key and value in its slot of the paged cache: floats bit for bit, or else their codes.
+
+    With `s` for the head's scale, and `amax` for the largest magnitude that shares an entry of a scale cache, each
+    step is rounded to float32 and each code saturates:
+
+    - fp8 with no scale cache holds the nearest code to `x / s`.
+    - fp8 and int8 with one take `y = x / s` and `f = max(amax(y) / top, 1e-6)`, where `top` is 448 or 127. They hold
+      `f`, and the nearest code to `y * (1 / f)`. An int8 tie goes away from zero.
+    - NVFP4 holds `f`, the nearest fp8 to `amax(x) / (6 * s)`, and the nearest code to `x / (f * s)`, or 0 if `f` is.
+
+    NaN does not count toward `amax`. It is stored as 0x7F in fp8, and as 0 in int8 and NVFP4.
 
     Args:
         k: float `[tokens, heads, head_size]`.
-        v: like `k`.
-        k_cache: in the dtype of `k`. The addressed rows are overwritten.
-        v_cache: like `k_cache`.
+        v: `[tokens, heads, value_size]`, in the dtype of `k`.
+        k_cache: in the dtype of `k`, float8_e4m3fn, float8_e5m2, int8, or uint8 for NVFP4, which halves its last axis.
+            The addressed rows are overwritten.
+        v_cache: like `k_cache`, for `value_size`.
         slots: int `[tokens]`, each `page * page_size + row`. A slot that is negative or past the end writes nothing.
             Two tokens must not share a slot.
+        k_scale: positive float32 that broadcasts to `[heads]`, by which a reader multiplies the codes. None is 1.
+        v_scale: like `k_scale`.
+        k_scale_cache: has the three leading axes of `k_cache`, and then one float32, or for NVFP4 a float8_e4m3fn for
+            each 16 codes. int8 and NVFP4 need it, and float8_e4m3fn may have it. The addressed rows are overwritten.
+        v_scale_cache: like `k_scale_cache`, and given together with it.
         layout: "NHD" for caches of `[pages, page_size, heads, head_size]`, "HND" for
             `[pages, heads, page_size, head_size]`.
+        swizzled_v_scales: order each four rows of a head's NVFP4 value scales by group and then by row, as vLLM does.
+        four_over_six: also try 4 in place of NVFP4's 6, and keep it for each group whose squared error it lessens.
 
     Returns:
-        `(k_cache, v_cache)`.
+        `(k_cache, v_cache)`, followed by `k_scale_cache` and `v_scale_cache` if they are given.
     """
     tokens, heads, head_size = expect("k", k, ("tokens", "heads", "head_size"), FLOATS)
-    expect("v", v, (tokens, heads, head_size), (dtype_name(k),))
     cache = expect_caches(k_cache, v_cache, layout, head_size, dtype_name(k))
     if cache.heads != heads:
         raise ValueError(f"k_cache must have the {heads} heads of k, got {cache.heads} in layout {layout}")
+    expect("v", v, (tokens, heads, head_size_of(v_cache)), (dtype_name(k),))
     expect("slots", slots, (tokens,), INDICES)
-    return updated("k_cache", k_cache), updated("v_cache", v_cache)
+    return written_caches(
+        k_cache, v_cache, k_scale, v_scale, k_scale_cache, v_scale_cache, layout, swizzled_v_scales, four_over_six
+    )
+
+
+def written_caches(
+    k_cache: Array,
+    v_cache: Array,
+    k_scale: Array | None,
+    v_scale: Array | None,
+    k_scale_cache: Array | None,
+    v_scale_cache: Array | None,
+    layout: Layout,
+    swizzled: bool,
+    four_over_six: bool,
+) -> Results:
+    """Check how a pair of caches is to be encoded, and list the arrays that a write updates."""
+    heads = CacheShape.of(k_cache, layout).heads
+    expect_scale("k_scale", k_scale, k_cache, (heads,))
+    expect_scale("v_scale", v_scale, v_cache, (heads,))
+    expect_scale_caches(k_cache, v_cache, k_scale_cache, v_scale_cache, layout, swizzled)
+    if four_over_six and dtype_name(k_cache) != "uint8":
+        raise ValueError(f"four_over_six needs NVFP4 caches, which are uint8, got {dtype_name(k_cache)}")
+    caches = updated("k_cache", k_cache), updated("v_cache", v_cache)
+    if k_scale_cache is None:
+        return caches
+    return *caches, updated("k_scale_cache", k_scale_cache), updated("v_scale_cache", v_scale_cache)

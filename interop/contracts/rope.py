@@ -1,6 +1,6 @@
 """Contracts of rotary embedding and its fused forms."""
 
-from .cache import Layout, expect_caches
+from .cache import Layout, expect_caches, head_size_of, written_caches
 from .checks import FLOATS, INDICES, Array, Results, dtype_name, expect, expect_count, expect_number, output, updated
 
 
@@ -87,15 +87,21 @@ def rope_and_cache(
     k_weight: Array | None = None,
     eps: float = 1e-6,
     interleaved: bool = False,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    k_scale_cache: Array | None = None,
+    v_scale_cache: Array | None = None,
     layout: Layout = "NHD",
+    swizzled_v_scales: bool = False,
+    four_over_six: bool = False,
     out: Array | None = None,
 ) -> Results:
-    """Do all that lies between the QKV projection and attention in one launch: norm, rotate, write the cache.
+    """Do all that lies between the QKV projection and attention in one launch: norm, rotate, encode and store.
 
     Args:
         qkv: float `[tokens, q_heads + 2 * kv_heads, head_size]`; the caches give `kv_heads`. It is only read.
         k_cache: as in `write_cache`. The addressed rows are overwritten with the rotated keys.
-        v_cache: as in `write_cache`. The addressed rows are overwritten with the values.
+        v_cache: shaped as `k_cache`. The addressed rows are overwritten with the values.
         positions: as in `apply_rope`.
         slots: as in `write_cache`.
         table: as in `apply_rope`.
@@ -103,14 +109,24 @@ def rope_and_cache(
         k_weight: `[head_size]`, given together with `q_weight`.
         eps: added to each head's mean square.
         interleaved: as in `apply_rope`.
+        k_scale: as in `write_cache`.
+        v_scale: as in `write_cache`.
+        k_scale_cache: as in `write_cache`.
+        v_scale_cache: as in `write_cache`.
         layout: as in `write_cache`.
+        swizzled_v_scales: as in `write_cache`.
+        four_over_six: as in `write_cache`.
         out: overwritten with the queries.
 
     Returns:
-        `(q, k_cache, v_cache)`, with `q` of `[tokens, q_heads, head_size]`. Rounded once, after the rotation.
+        `(q, k_cache, v_cache)`, followed by the two scale caches if they are given. `q` is
+        `[tokens, q_heads, head_size]`. Queries and keys are rounded to the dtype of `qkv` once, after the rotation,
+        and the keys are then stored as by `write_cache`.
     """
     tokens, heads, head_size = expect("qkv", qkv, ("tokens", "heads", "head_size"), FLOATS)
     kv_heads = expect_caches(k_cache, v_cache, layout, head_size, dtype_name(qkv)).heads
+    if head_size_of(v_cache) != head_size:
+        raise ValueError(f"v_cache must have the keys' head size of {head_size}, got {head_size_of(v_cache)}")
     if heads <= 2 * kv_heads:
         raise ValueError(f"qkv must have query heads beside the caches' 2 x {kv_heads} heads, got {heads} in all")
     if q_weight is not None or k_weight is not None:
@@ -118,7 +134,9 @@ def rope_and_cache(
     _expect_angles(positions, table, tokens, head_size)
     expect("slots", slots, (tokens,), INDICES)
     q = output(out, (tokens, heads - 2 * kv_heads, head_size), dtype_name(qkv))
-    return q, updated("k_cache", k_cache), updated("v_cache", v_cache)
+    return q, *written_caches(
+        k_cache, v_cache, k_scale, v_scale, k_scale_cache, v_scale_cache, layout, swizzled_v_scales, four_over_six
+    )
 
 
 def _expect_norm(q_weight: Array, k_weight: Array, head_size: int, eps: float) -> None:

@@ -68,14 +68,17 @@ def rope_and_cache(
     k_weight: Array | None = None,
     eps: float = 1e-6,
     interleaved: bool = False,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    k_scale_cache: Array | None = None,
+    v_scale_cache: Array | None = None,
     layout: Layout = "NHD",
+    swizzled_v_scales: bool = False,
+    four_over_six: bool = False,
     out: Array | None = None,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """See `contracts.rope.rope_and_cache`."""
-    contract.rope_and_cache(
-        qkv, k_cache, v_cache, positions, slots, table, q_weight=q_weight, k_weight=k_weight, eps=eps, layout=layout,
-        interleaved=interleaved, out=out,
-    )  # fmt: skip
+    contract.rope_and_cache(**locals())
     k_heads = CacheShape.of(k_cache, layout).heads
     q_heads = qkv.shape[1] - 2 * k_heads
     if q_weight is None or k_weight is None:
@@ -93,7 +96,10 @@ def rope_and_cache(
             interleaved=interleaved,
         )
     q, k, v = turned[:, :q_heads], turned[:, q_heads:-k_heads], qkv[:, -k_heads:]
-    return q.copy(), *write_cache(k, v, k_cache, v_cache, slots, layout=layout)
+    return q.copy(), *write_cache(
+        k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale, k_scale_cache=k_scale_cache,
+        v_scale_cache=v_scale_cache, layout=layout, swizzled_v_scales=swizzled_v_scales, four_over_six=four_over_six,
+    )  # fmt: skip
 
 
 def _rotated(heads: Array, positions: Array, table: Array, interleaved: bool, inverse: bool = False) -> Array:

@@ -1,13 +1,16 @@
 """vLLM's cache writes, and its way of telling a cache's layout by strides."""
 
+import torch
 from torch import Tensor
 
-from ..contracts.cache import Layout
+from ..contracts.cache import NVFP4_GROUP, Layout
 from ..contracts.checks import FLOATS, INDICES, expect, expect_choice
+from ..formats import FP8
 from .family import Family, refuse
 
 REPLACES = {"write_cache": ("reshape_and_cache_flash",)}
 
+BYTES = ("uint8", FP8)
 PLAIN_DTYPES = ("auto", "float16", "bfloat16")
 QUANTIZED_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2", "nvfp4", "nvfp4_4over6")
 
@@ -41,6 +44,27 @@ class CacheOps(Family):
             raise ValueError(f"k_scale must have 1 or {heads} elements, got {k_scale.numel()}")
         k_cache, v_cache, layout = in_memory_order(key_cache, value_cache)
         self.backend.write_cache(key[:slots], value[:slots], k_cache, v_cache, slot_mapping, layout=layout)
+
+
+def nvfp4_views(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and the scales in one of vLLM's NVFP4 caches, both with axes `[pages, page_size, heads, ...]`.
+
+    The cache's own axes only give its sizes. A page has all its codes and then all its scales, each ordered by head
+    first if the cache's strides are.
+    """
+    pages, page_size, heads, width = expect("an NVFP4 cache", cache, ("pages", "page_size", "heads", "bytes"), BYTES)
+    groups, extra = divmod(width, NVFP4_GROUP // 2 + 1)
+    by_head = cache.stride(2) > cache.stride(1)
+    if extra or not (cache.transpose(1, 2) if by_head else cache)[:1].is_contiguous():
+        found = f"shape {list(cache.shape)} and strides {list(cache.stride())}"
+        raise ValueError(f"an NVFP4 cache must have dense pages with 9 bytes for each 16 values, got {found}")
+
+    def region(start: int, size: int) -> Tensor:
+        strides = (size, page_size * size) if by_head else (heads * size, size)
+        offset = cache.storage_offset() + page_size * heads * start
+        return cache.as_strided((pages, page_size, heads, size), (cache.stride(0), *strides, 1), offset)
+
+    return region(0, width - groups).view(torch.uint8), region(width - groups, groups).view(torch.float8_e4m3fn)
 
 
 def in_memory_order(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, Layout]:
