@@ -12,6 +12,7 @@ TARGETS = {
     "write_cache": 1.0,
     "paged decode": 0.9,
     "paged prefill": 0.6,
+    "merge_attention": 1.2,
     "route": 1.3,
     "route, in groups": 1.3,
     "align_routes": 1.3,

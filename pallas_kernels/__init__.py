@@ -11,6 +11,7 @@ from .cache import write_cache
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
+from .merging import merge_attention
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -39,6 +40,7 @@ __all__ = [
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
+    "merge_attention",
     "norm_and_quantize",
     "paged_attention",
     "qk_norm_rope",

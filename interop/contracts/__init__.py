@@ -13,6 +13,7 @@ from .cache import write_cache
 from .checks import Results
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
+from .merging import merge_attention
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -36,6 +37,7 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         activate,
         write_cache,
         paged_attention,
+        merge_attention,
         sample,
         route,
         sort_routes,

@@ -54,6 +54,8 @@ class Huge:
     fill: dict = field(default_factory=dict)
     # Added to the indices in an argument, so that they follow the rows they point at.
     shift: dict = field(default_factory=dict)
+    # The axis that the filler lengthens, where it is not the first.
+    axis: dict = field(default_factory=dict)
 
     def __str__(self):
         return f"{self.case.op}-{self.name}"

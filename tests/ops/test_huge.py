@@ -25,7 +25,10 @@ def shifted(huge, arguments):
 
 def last_rows(ops, huge, arguments, arrays, prepend):
     """Put the filler in front of `arrays`, call the op, and return the rows that belong to the small case."""
-    filled = {name: prepend(arrays[name], rows, huge.fill.get(name, 0)) for name, rows in huge.filler.items()}
+    filled = {}
+    for name, rows in huge.filler.items():
+        axis = huge.axis.get(name, 0)
+        filled[name] = prepend(arrays[name].swapaxes(0, axis), rows, huge.fill.get(name, 0)).swapaxes(0, axis)
     results = call(ops, huge.case.op, arguments | arrays | filled)
     small = CONTRACTS[huge.case.op](**arguments)
     return [result[-described.shape[0] :] for result, described in zip(results, small, strict=True)]

@@ -14,6 +14,7 @@ from . import (
     test_core,
     test_hadamard,
     test_matmul,
+    test_merging,
     test_quantization,
     test_quantized_products,
     test_repacking,
@@ -24,6 +25,7 @@ from .harness import backend_calls, recorded_call, recordings
 
 FAMILIES = (
     test_core,
+    test_merging,
     test_activation,
     test_routing,
     test_sorting,
