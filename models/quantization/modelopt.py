@@ -34,8 +34,10 @@ class Nvfp4(Scheme):
 
 def read(entries: Entries) -> Quantization:
     entries = Entries(entries.section("quantization") | entries)
-    scheme: Scheme
-    if entries.choice("quant_algo", "NVFP4", "FP8", required=True) == "FP8":
+    scheme: Scheme | None
+    if not entries.get("quant_algo") and (entries.get("kv_cache_quant_algo") or entries.get("kv_cache_scheme")):
+        scheme = None  # Only the cache was calibrated.
+    elif entries.choice("quant_algo", "NVFP4", "FP8", required=True) == "FP8":
         scheme = Bytes(Formats("fp8:tensor", "fp8:tensor"))
     else:
         entries.choice("group_size", 16)
