@@ -21,10 +21,16 @@ from rich.text import Text
 from ..interop.preallocation import share_gpu_memory
 from .architectures import MODEL_TYPES
 from .backends import BACKENDS, default_backend, is_installed, open_device
-from .checks import first_line
+from .calibration import measure_peaks, read_sample, split_sample
+from .checkpoint import Checkpoint
+from .checks import expect_int, first_line
+from .files import expect_writable, replace_text
+from .kv_cache import CACHE_TYPES
+from .kv_scales import ScalesFile, fingerprint
 from .llm import LLM
 from .quantization import METHODS
 from .sampling import SamplingParams
+from .tokenizer import TOKENIZER_FILE
 
 TARGET_NOTES = {
     ("jax", "interpret"): "Pallas kernels, compiled by XLA for the CPU",
@@ -37,6 +43,11 @@ TARGET_NOTES = {
 # All but tab and newline. A terminal would obey these rather than show them.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
+Backend = Annotated[str | None, typer.Option(help="jax or torch. `gemel info` shows the default.")]
+Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")]
+Quantization = Annotated[str | None, typer.Option(help="fp8, int8 or int4: quantize while loading.")]
+
 app = typer.Typer(
     help="LLM inference on kernels written once in Pallas and once in Triton.",
     add_completion=False,
@@ -47,11 +58,16 @@ app = typer.Typer(
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")],
+    model: Model,
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Each is answered in turn.")],
-    backend: Annotated[str | None, typer.Option(help="jax or torch. `gemel info` shows the default.")] = None,
-    dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
-    quantization: Annotated[str | None, typer.Option(help="fp8, int8 or int4: quantize while loading.")] = None,
+    backend: Backend = None,
+    dtype: Dtype = "auto",
+    quantization: Quantization = None,
+    kv_cache_dtype: Annotated[str, typer.Option(help=f"{', '.join(CACHE_TYPES)} or auto.")] = "auto",
+    kv_scales: Annotated[Path | None, typer.Option(help="A file that `gemel calibrate` wrote.")] = None,
+    calculate_kv_scales: Annotated[
+        bool, typer.Option("--calculate-kv-scales", help="Measure the cache's scales on random tokens.")
+    ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 256,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
@@ -70,7 +86,15 @@ def generate(
 
     with _show_progress() as screen:
         llm = LLM(
-            model, backend=backend, dtype=dtype, quantization=quantization, max_model_len=max_model_len, max_num_seqs=1
+            model,
+            backend=backend,
+            dtype=dtype,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            kv_scales=kv_scales,
+            calculate_kv_scales=calculate_kv_scales,
+            max_model_len=max_model_len,
+            max_num_seqs=1,
         )
         params = dataclasses.replace(llm.default_sampling_params, **given)
         completions = []
@@ -92,6 +116,45 @@ def generate(
 
 
 @app.command()
+def calibrate(
+    model: Model,
+    text_file: Annotated[Path, typer.Argument(metavar="TEXT_FILE", help="Text like that which the model will meet.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("kv_scales.json"),
+    per_head: Annotated[bool, typer.Option("--per-head/--per-tensor", help="What shares a scale.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens of the text to read.")] = 2**17,
+    max_model_len: Annotated[int | None, typer.Option(help="The text is read in pieces that fit this.")] = None,
+    backend: Backend = None,
+    dtype: Dtype = "auto",
+    quantization: Quantization = None,
+) -> None:
+    """Measure MODEL's keys and values on TEXT_FILE, and write scales for a quantized cache."""
+    expect_int("max_tokens", max_tokens, 1)
+    text_file, output = text_file.expanduser(), output.expanduser()
+    text = read_sample(text_file)
+    expect_writable(output)
+    if output.exists() and output.samefile(text_file):
+        raise ValueError(f"the output {output} would overwrite TEXT_FILE")
+    _keep_compiled_code()
+
+    with _show_progress() as screen:
+        llm = LLM(
+            model, backend=backend, dtype=dtype, quantization=quantization, max_model_len=max_model_len, max_num_seqs=1
+        )
+        if llm.tokenizer is None:
+            raise ValueError(f"calibrating on text needs a {TOKENIZER_FILE}, which the model lacks")
+        name = llm.folder.repository or llm.folder.path.resolve().name
+        weights = fingerprint(Checkpoint(llm.folder))
+        prompts = split_sample(
+            text, llm.tokenizer, max_tokens=max_tokens, max_model_len=llm.engine.limits.max_model_len
+        )
+        peaks = measure_peaks(llm.engine, llm.device, prompts, per_head=per_head)
+    scales = ScalesFile(name, weights, sum(map(len, prompts)), peaks)
+    replace_text(output, scales.text())
+    kind = "per-head" if per_head else "per-tensor"
+    screen.console.print(Text(f"Wrote {kind} scales for {len(peaks)} layers to {output}, from {scales.tokens} tokens"))
+
+
+@app.command()
 def info() -> None:
     """Say which backends are installed, and what each will run on."""
     share_gpu_memory()
@@ -109,6 +172,7 @@ def info() -> None:
         console.print(f"Default backend: {default_backend()}")
     console.print(f"Model types: {', '.join(MODEL_TYPES)}")
     console.print(f"Quantized checkpoints: {', '.join(METHODS)}")
+    console.print(f"Quantized caches: {', '.join(CACHE_TYPES)}")
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from ..interop.contracts import Ops
 from .batch import Packed, packed_size, padding, unpack
 from .config import ModelConfig
 from .decoder import Params
+from .kv_cache import CacheType, Coding
 from .limits import Bucket
 from .quantized import Formats
 from .runner import Cache, ModelOps, Sampled
@@ -85,8 +86,13 @@ class JaxDevice:
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> jax.Array:
         return _uniform(self.put(np.array(seed, np.int32)), shape, dtype, bound)
 
-    def runner(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> "JaxRunner":
-        return JaxRunner(self, params, cache_shape, buckets)
+    def peaks(self, pages: jax.Array) -> NDArray[np.float32]:
+        return self.get(_peaks(pages))
+
+    def runner(
+        self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding | None = None
+    ) -> "JaxRunner":
+        return JaxRunner(self, params, cache_shape, buckets, coding or Coding(CacheType(params.embedding.dtype.name)))
 
 
 class Drawn(NamedTuple):
@@ -107,7 +113,9 @@ class JaxRunner:
     _drawn: Drawn
     _fences: list[jax.Array]
 
-    def __init__(self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
+    def __init__(
+        self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding
+    ) -> None:
         on_gpu = device.handle.platform == "gpu"
         self.ops = ModelOps(
             pallas_kernels,
@@ -124,6 +132,7 @@ class JaxRunner:
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
         self._device = device
         self._cache_shape = cache_shape
+        self._coding = coding
         self._most_sequences = max(bucket.sequences for bucket in buckets)
         self._copy_in: dict[Bucket, jax.stages.Compiled] = {}
         self._inputs: dict[Bucket, jax.Array] = {}
@@ -185,8 +194,13 @@ class JaxRunner:
 
     def _allocate(self) -> None:
         zeros = partial(jnp.zeros, device=self._device.handle)
-        page_zeros = partial(zeros, self._cache_shape, self.params.embedding.dtype)
-        self.caches = [Cache(page_zeros(), page_zeros()) for _ in self.params.layers]
+
+        def copy(scales: NDArray[Any]) -> jax.Array:
+            # On a CPU `put` may borrow the host's memory, which cannot be donated.
+            return jnp.copy(self._device.put(scales))
+
+        layers = range(len(self.params.layers))
+        self.caches = [Cache.allocate(layer, self._cache_shape, self._coding, zeros, copy) for layer in layers]
         self._drawn = Drawn(zeros(self._most_sequences, jnp.int32), zeros(self._most_sequences, jnp.float32))
 
     def _recover(self) -> None:
@@ -209,6 +223,11 @@ def _packed_step(
 @partial(jax.jit, donate_argnums=0, keep_unused=True)
 def _overwrite(buffer: jax.Array, values: Packed) -> jax.Array:
     return buffer.at[:].set(values)
+
+
+@jax.jit
+def _peaks(pages: jax.Array) -> jax.Array:
+    return jnp.abs(pages).max(axis=(0, 1, 3)).astype(jnp.float32)
 
 
 @partial(jax.jit, static_argnames=("shape", "dtype", "bound"))

@@ -11,11 +11,14 @@ from ..interop.contracts.cache import CacheShape
 from ..interop.contracts.checks import FLOATS, expect_choice
 from .architectures import read_model_config
 from .backends import default_backend, open_device
+from .calibration import warm_up_ranges
 from .chat import ChatFormat, Conversation
 from .checkpoint import NUMPY_DTYPES
 from .config import read_generation_config
 from .engine import Engine
 from .folder import Folder
+from .kv_cache import CacheType, choose_cache_type
+from .kv_scales import ScalesFile, stored_ranges
 from .limits import choose_limits
 from .loading import dummy_params, load_params, weight_bytes
 from .quantization import read_quantization
@@ -41,6 +44,11 @@ class LLM:
         dtype: "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and elsewhere the checkpoint's.
         quantization: "fp8", "int8" or "int4" quantizes a float checkpoint while it loads. A quantized checkpoint
             needs no setting.
+        kv_cache_dtype: "fp8" (or "fp8_e4m3"), "fp8_e5m2", "int8_per_token_head", "fp8_per_token_head" or "nvfp4"
+            quantizes the cache. "auto" keeps it in `dtype`.
+        kv_scales: a file that `gemel calibrate` wrote for this model, for an "fp8", "fp8_e5m2" or "nvfp4" cache.
+            Without it, such a cache takes the checkpoint's own scales, or 1 if there are none.
+        calculate_kv_scales: measure those scales instead, on random tokens while loading. They never change after.
         revision: a branch, tag or commit on the Hub.
         load_format: "dummy" makes random weights in place of reading any, for timing.
         max_model_len: the most tokens in a prompt and its completion. None is the model's context, up to 8192.
@@ -63,6 +71,9 @@ class LLM:
         backend: str | None = None,
         dtype: str = "auto",
         quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        kv_scales: str | os.PathLike[str] | None = None,
+        calculate_kv_scales: bool = False,
         revision: str | None = None,
         load_format: str = "auto",
         max_model_len: int | None = None,
@@ -73,7 +84,11 @@ class LLM:
     ) -> None:
         expect_choice("dtype", dtype, ("auto", *FLOATS))
         expect_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
-        folder = Folder.locate(model, revision)
+        cache_type = choose_cache_type(kv_cache_dtype, has_file=kv_scales is not None, calculates=calculate_kv_scales)
+        if kv_scales is not None and load_format == "dummy":
+            raise ValueError("kv_scales belong to a checkpoint's weights, which load_format 'dummy' does not read")
+        scales_file = None if kv_scales is None else ScalesFile.read(kv_scales)
+        self.folder = folder = Folder.locate(model, revision)
         self.config = config = read_model_config(folder)
         scheme = read_quantization(folder, quantization)
         generation = read_generation_config(folder)
@@ -90,7 +105,7 @@ class LLM:
 
         itemsize = np.dtype(NUMPY_DTYPES[dtype]).itemsize
         params_bytes = weight_bytes(config, scheme, itemsize)
-        token_bytes = 2 * config.layers * config.kv_heads * config.head_size * itemsize
+        token_bytes = config.layers * config.kv_heads * (cache_type or CacheType(dtype)).head_bytes(config.head_size)
         free = device.free_bytes()
         limits = choose_limits(
             config,
@@ -107,13 +122,22 @@ class LLM:
             needed = f"{params_bytes / 2**30:.1f} GiB of {kind} weights and {cache_bytes / 2**30:.1f} GiB of cache"
             raise MemoryError(f"{needed} do not fit in the {free / 2**30:.1f} GiB free on {device.name}")
 
+        ranges = None
+        if scales_file:
+            ranges = scales_file.ranges_for(folder, config)
+        elif cache_type and cache_type.reach and not calculate_kv_scales and load_format != "dummy":
+            ranges = stored_ranges(folder, config)
+
         if load_format == "dummy":
             params = dummy_params(config, scheme, device, dtype)
         else:
             params = load_params(folder, config, scheme, device, dtype)
         params = params._replace(rope_table=device.put(config.rope.table(limits.max_model_len)))
+        if calculate_kv_scales:
+            ranges = warm_up_ranges(params, device, limits)
         cache_shape = CacheShape(limits.pages, limits.block_size, config.kv_heads, config.head_size).axes("NHD")
-        self.engine = Engine(device.runner(params, cache_shape, limits.buckets), limits)
+        quantized = {"coding": cache_type.coding(ranges)} if cache_type else {}
+        self.engine = Engine(device.runner(params, cache_shape, limits.buckets, **quantized), limits)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, on_text: OnText | None = None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..interop.contracts import Ops
 from ..interop.contracts.checks import Array
 from .batch import Batch, Packed
+from .kv_cache import Coding
 from .limits import Bucket
 from .quantized import Quantized, SideBySide, quantized_linear
 
@@ -30,6 +31,21 @@ class Cache(NamedTuple):
     # float32 [kv_heads]. They never change.
     k_scale: Array | None = None
     v_scale: Array | None = None
+
+    @staticmethod
+    def allocate(
+        layer: int,
+        shape: tuple[int, ...],
+        coding: Coding,
+        zeros: Callable[[tuple[int, ...], str], Array],
+        copy: Callable[[NDArray[Any]], Array],
+    ) -> "Cache":
+        """An empty cache for keys and values of `shape`. `zeros` and `copy` each make a new array on the device."""
+        cache = Cache(*(zeros((*shape[:3], width), dtype) for width, dtype in coding.type.rows(shape[3])))
+        if coding.scales is None:
+            return cache
+        k_scale, v_scale = (copy(np.full(shape[2], side)) for side in coding.scales[layer])
+        return cache._replace(k_scale=k_scale, v_scale=v_scale)
 
     def write(
         self, ops: "ModelOps", qkv: Array, batch: Batch, rope_table: Array, **options: Any
@@ -148,5 +164,10 @@ class Device(Protocol):
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> Array:
         """Draw values between `-bound` and `bound` on the device."""
 
-    def runner(self, params: Any, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> Runner:
-        """Allocate a cache for each layer, and make a runner for these buckets."""
+    def peaks(self, pages: Array) -> NDArray[np.float32]:
+        """The largest magnitude in each head of a cache of floats, or NaN where it holds one."""
+
+    def runner(
+        self, params: Any, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding | None = None
+    ) -> Runner:
+        """Make a runner for these buckets, with a cache for each layer: in the model's dtype, unless `coding` says."""

@@ -15,6 +15,7 @@ from ..interop.contracts import Ops
 from ..interop.contracts.checks import dtype_name
 from .batch import Packed, packed_size, padding, unpack
 from .decoder import Params
+from .kv_cache import CacheType, Coding
 from .limits import Bucket
 from .runner import Cache, ModelOps, Sampled
 from .step import step
@@ -48,16 +49,22 @@ class TorchDevice:
         values = torch.empty(shape, dtype=getattr(torch, dtype), device=self.handle)
         return values.uniform_(-bound, bound, generator=torch.Generator(self.handle).manual_seed(seed))
 
-    def runner(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> "EagerRunner":
+    def peaks(self, pages: torch.Tensor) -> NDArray[np.float32]:
+        return self.get(pages.abs().amax((0, 1, 3)).float())
+
+    def runner(
+        self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding | None = None
+    ) -> "EagerRunner":
+        coding = coding or Coding(CacheType(dtype_name(params.embedding)))
         # Buffers made in a caller's inference mode could not be written outside it.
         with torch.inference_mode(False):
-            return (EagerRunner if self.is_cpu else GraphRunner)(params, cache_shape, buckets)
+            return (EagerRunner if self.is_cpu else GraphRunner)(params, cache_shape, buckets, coding)
 
 
 class EagerRunner:
     """Runs each step at once, from one input buffer into one result buffer. See `Runner`."""
 
-    def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
+    def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding) -> None:
         self.ops = ModelOps(
             torch_kernels,
             on_gpu=params.embedding.is_cuda,
@@ -72,8 +79,12 @@ class EagerRunner:
         self.params = params
         self.programs: dict[Bucket, Any] = {}
         zeros = partial(torch.zeros, device=params.embedding.device)
-        pages = partial(zeros, cache_shape, dtype=params.embedding.dtype)
-        self.caches = [Cache(pages(), pages()) for _ in params.layers]
+        copy = partial(torch.tensor, device=params.embedding.device)
+
+        def pages(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+            return zeros(shape, dtype=getattr(torch, dtype))
+
+        self.caches = [Cache.allocate(layer, cache_shape, coding, pages, copy) for layer in range(len(params.layers))]
         self._packed = zeros(max(map(packed_size, buckets)), dtype=torch.int32)
         # The tokens, then the bits of their logprobs.
         self._sampled = zeros((2, max(bucket.sequences for bucket in buckets)), dtype=torch.int32)
@@ -103,8 +114,8 @@ class EagerRunner:
 class GraphRunner(EagerRunner):
     """Records the eager step once per bucket, then replays it between two copies that the host does not wait for."""
 
-    def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket]) -> None:
-        super().__init__(params, cache_shape, buckets)
+    def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding) -> None:
+        super().__init__(params, cache_shape, buckets, coding)
         self._device = self._packed.device
         # Steps stay in order on a stream of their own, whichever stream the caller is on from call to call.
         self._stream = torch.cuda.Stream(self._device)

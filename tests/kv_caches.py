@@ -1,0 +1,116 @@
+"""A judge for quantized caches: transformers, with its keys and values rounded in torch as a cache rounds them."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from tiny_models import Oracle, ReferenceDevice, edit_tensors, save_model, save_tokenizer
+
+from gemel.models import LLM
+from gemel.models.runner import Cache
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def nearest(x, dtype):
+    top = torch.finfo(dtype).max
+    return x.clamp(-top, top).to(dtype).float()
+
+
+def round_nvfp4(x):
+    groups = x.unflatten(-1, (-1, 16))
+    steps = nearest(groups.abs().amax(-1, True) / 6, E4M3)
+    codes = FP4[((groups.abs() / steps.clamp(min=1e-30))[..., None] - FP4).abs().argmin(-1)]
+    return (groups.sign() * codes * steps).flatten(-2)
+
+
+def by_token(top, rounded):
+    def round_rows(x):
+        steps = x.abs().amax(-1, True) / top
+        return rounded(x / steps) * steps
+
+    return round_rows
+
+
+ROUNDINGS = {
+    "auto": lambda x: x,
+    "fp8": lambda x: nearest(x, E4M3),
+    "fp8_e5m2": lambda x: nearest(x, E5M2),
+    "int8_per_token_head": by_token(127, torch.round),
+    "fp8_per_token_head": by_token(448, lambda x: nearest(x, E4M3)),
+    "nvfp4": round_nvfp4,
+}
+
+
+class RoundedOracle(Oracle):
+    """`scales` broadcast to `[layers, 2, heads]`."""
+
+    def __init__(self, model, cache_type="auto", scales=1):
+        super().__init__(model)
+        config = self.model.config
+        self.rounding = ROUNDINGS[cache_type]
+        self.scales = torch.tensor(np.full((config.num_hidden_layers, 2, config.num_key_value_heads), scales))
+
+    @torch.no_grad()
+    def logits(self, token_ids):
+        cache, self.stored = transformers.DynamicCache(), []
+
+        def update(keys, values, layer, *_, **__):
+            self.stored.append(both := torch.cat([keys, values]))
+            scales = self.scales[layer, :, :, None, None].float()
+            return (self.rounding(both / scales) * scales).chunk(2)
+
+        cache.update = update
+        return self.model(torch.tensor([token_ids]), past_key_values=cache).logits[0]
+
+    def peaks(self, prompts):
+        """The largest magnitudes before rounding, `[layers, 2, heads]`."""
+        seen = []
+        for prompt in prompts:
+            self.logits(prompt)
+            seen.append(torch.stack(self.stored).abs().amax((3, 4)))
+        return torch.stack(seen).amax(0).numpy()
+
+
+def save_uneven_model(folder, model_type="llama", **options):
+    """Keys and values whose sizes differ by layer and by head."""
+    tensors = load_file(save_tokenizer(save_model(folder, model_type, **options)) / "model.safetensors")
+    factors = {"0.self_attn.k": (0.3, 1), "0.self_attn.v": (1.9, 0.2), "1.self_attn.k": (0.7, 0.1)}
+    for module, by_head in factors.items():
+        tensors[f"model.layers.{module}_proj.weight"].unflatten(0, (2, -1)).mul_(torch.tensor(by_head)[:, None, None])
+    edit_tensors(folder, tensors)
+    return folder
+
+
+class CodingDevice(ReferenceDevice):
+    """The NumPy device with every type of cache. Unused rows hold NaN, or all ones where there is none."""
+
+    def peaks(self, pages):
+        return np.fmax.reduce(np.abs(pages), axis=(0, 1, 3))
+
+    def runner(self, params, cache_shape, buckets, coding=None):
+        def poison(shape, dtype):
+            return np.full((*shape[:-1], shape[-1] * np.dtype(dtype).itemsize), 255, np.uint8).view(dtype)
+
+        runner = super().runner(params, cache_shape, buckets)
+        if coding:
+            runner.caches = [
+                Cache.allocate(i, cache_shape, coding, poison, np.array) for i in range(len(params.layers))
+            ]
+        return runner
+
+
+def coding_llm(folder, backend=None, **options):
+    """On the reference ops, unless a backend is named."""
+    if backend not in (None, "reference"):
+        return LLM(folder, backend=backend, **options)
+    with mock.patch("gemel.models.llm.open_device", return_value=CodingDevice()):
+        return LLM(folder, backend="reference", **options)
+
+
+def scales_of(llm):
+    """The static scales on the device, `[layers, 2, heads]`."""
+    return np.array([[cache.k_scale.tolist(), cache.v_scale.tolist()] for cache in llm.engine.runner.caches])
