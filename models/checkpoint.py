@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -54,10 +54,19 @@ class Weight:
 
     A spelling's tensors, end to end, fill the array. If their names have a `*`, they are those of one entry of the
     array's first axis, whose index it stands for.
+
+    Attributes:
+        dtype: that on the device, if not the model's.
+        offset: added to what is stored.
+        is_transposed: its floats are stored with their last two axes swapped, unlike the shapes of `spellings`.
     """
 
     shape: tuple[int, ...]
     spellings: Sequence[Parts]
+    _: KW_ONLY
+    dtype: str | None = None
+    offset: float = 0.0
+    is_transposed: bool = False
 
     @classmethod
     def joined(cls, parts: Parts) -> "Weight":
@@ -69,6 +78,10 @@ class Weight:
     def size(self) -> int:
         """Its number of elements."""
         return math.prod(self.shape)
+
+    def stored(self, shape: tuple[int, ...]) -> Stored:
+        """What is expected of a float tensor that holds a part of this shape."""
+        return Stored((*shape[:-2], shape[-1], shape[-2]) if self.is_transposed else shape)
 
     def expand(self, spelling: Parts) -> Parts:
         """A spelling with every name written out."""
@@ -169,15 +182,17 @@ class Checkpoint:
             raise ValueError(f"the weights in {self._folder.path} hold {_some_of(unused)}, unexplained by config.json")
 
     def read(self, weight: Weight, dtype: str) -> NDArray[Any]:
-        """Join a weight's parts in host memory, rounded to `dtype`."""
-        names = list(self.parts(weight))
-        if len(names) == 1:
-            return self._tensor(names[0]).astype(NUMPY_DTYPES[dtype], copy=False).reshape(weight.shape)
-        joined, start = np.empty(weight.size, NUMPY_DTYPES[dtype]), 0
-        for part in map(self._tensor, names):
-            joined[start : start + part.size] = part.ravel()
-            start += part.size
-        return joined.reshape(weight.shape)
+        """Join a weight's parts in host memory, rounded to its own dtype or else to `dtype`."""
+        parts, rounded = self.parts(weight), NUMPY_DTYPES[weight.dtype or dtype]
+        if len(parts) == 1 and not weight.is_transposed:
+            joined = self._tensor(*parts).astype(rounded, copy=False)
+        else:
+            joined, start = np.empty(weight.size, rounded), 0
+            for name, shape in parts.items():
+                part = self._tensor(name).reshape(weight.stored(shape).shape)
+                joined[start : start + part.size].reshape(shape)[...] = part.mT if weight.is_transposed else part
+                start += part.size
+        return (joined + rounded(weight.offset) if weight.offset else joined).reshape(weight.shape)
 
     def mapped(self, name: str) -> NDArray[Any]:
         """A read-only view of a tensor in its file. safetensors itself cannot hand out fp8 without a framework."""

@@ -1,12 +1,13 @@
 """What `config.json` and `generation_config.json` say about a model, in every spelling that publishers use."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..interop.contracts.activation import Formula
 from ..interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
 from ..interop.contracts.routing import MAX_TOP_K
 from ..interop.contracts.sorting import MAX_EXPERTS
@@ -18,6 +19,9 @@ from .sampling import SamplingParams
 
 # Far past any real model. A damaged config is refused before its tensors are listed.
 MAX_LAYERS = 1024
+ALL_LAYERS, EVEN_LAYERS = range(MAX_LAYERS), range(0, MAX_LAYERS, 2)
+LAYER_TYPES = ("full_attention", "sliding_attention")
+SWIGLU = Formula("silu", "first", limit=None, alpha=1.0, beta=0.0)
 
 
 @dataclass(frozen=True)
@@ -73,16 +77,22 @@ class ModelConfig:
     eps: float
     rope: Rope
     tied_embeddings: bool
-    window: int | None  # None unless some layer's attention slides
+    windows: tuple[int | None, ...]  # How many keys a query sees in each layer, its own included. None is all.
+    activation: Formula
     qk_norm: bool = False
     qkv_bias: bool = False
     o_bias: bool = False
-    mlp_bias: bool = False
+    mlp_bias: bool = False  # In experts and their router too
+    has_sinks: bool = False
+    norm_offset: float = 0.0  # Added to the weights of every norm
     mixture: Mixture | None = None
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # To the model's dtype, before it multiplies
     attention_scale: float | None = None  # In place of head_size ** -0.5
+    attention_cap: float | None = None  # Scores become cap * tanh(score / cap)
     branch_scale: float = 1.0  # On all that is added to the residual stream
     logit_scale: float = 1.0
+    logit_cap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -93,9 +103,14 @@ class GenerationConfig:
     sampling: SamplingParams
 
 
-def decoder_config(entries: Entries, *, slides: bool = False, **options: Any) -> ModelConfig:
-    """Read the keys that model types share. `options` are the other fields, and `slides` heeds `sliding_window`."""
-    if entries.get("hidden_act", "silu") not in ("silu", "swish"):
+def decoder_config(
+    entries: Entries, *, sliding: Container[int] = (), activation: Formula | None = None, **options: Any
+) -> ModelConfig:
+    """Read the keys that model types share. `options` are the other fields.
+
+    The `sliding` layers heed `sliding_window`. A model type with an `activation` of its own ignores `hidden_act`.
+    """
+    if activation is None and entries.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"hidden_act {entries['hidden_act']!r} is not supported; it must be silu")
     for option in ("rope_interleaved", "dual_chunk_attention_config"):
         entries.refuse(option)
@@ -109,6 +124,7 @@ def decoder_config(entries: Entries, *, slides: bool = False, **options: Any) ->
         raise ValueError(f"num_attention_heads ({q_heads}) must be a multiple of num_key_value_heads ({kv_heads})")
     if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
         raise ValueError(f"head_dim must be from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}, got {head_size}")
+    has_window = entries.get("sliding_window") is not None
     return ModelConfig(
         model_type=entries["model_type"],
         dtype=str(entries.get("dtype") or entries.get("torch_dtype") or "float32"),
@@ -122,9 +138,22 @@ def decoder_config(entries: Entries, *, slides: bool = False, **options: Any) ->
         eps=expect_float("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
         rope=_rope(entries, head_size),
         tied_embeddings=entries.flag("tie_word_embeddings"),
-        window=entries.size("sliding_window") if slides and entries.get("sliding_window") is not None else None,
+        windows=tuple(entries.size("sliding_window") if has_window and i in sliding else None for i in range(layers)),
+        activation=activation or SWIGLU,
         **options,
     )
+
+
+def sliding_layers(entries: Entries, usual: Container[int]) -> Container[int]:
+    """The layers that `layer_types` marks as sliding, or without that key the `usual` ones."""
+    if entries.get("layer_types") is None:
+        return usual
+    kinds, layers = entries.names("layer_types"), entries.size("num_hidden_layers")
+    if unknown := [kind for kind in kinds if kind not in LAYER_TYPES]:
+        raise ValueError(f"{unknown[0]!r} in layer_types is not supported; each must be {' or '.join(LAYER_TYPES)}")
+    if len(kinds) != layers:
+        raise ValueError(f"layer_types must list all {layers} layers of num_hidden_layers, got {len(kinds)}")
+    return {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
 
 
 def read_mixture(

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ..interop.contracts.checks import Array
+from ..interop.contracts.checks import Array, dtype_name
 from .batch import Batch
-from .checkpoint import Matrix, Weight
+from .checkpoint import NUMPY_DTYPES, Matrix, Weight
 from .config import ModelConfig
 from .layers import Attention, Context, Experts, Mlp, describe_norm
 from .runner import Cache, ModelOps
@@ -14,19 +14,22 @@ HEAD = "lm_head.weight"
 
 
 class Layer(NamedTuple):
-    """Attention, then an MLP or experts. Each reads the normed residual stream and adds to it."""
+    """Attention, then an MLP or experts. Each reads the normed residual stream and adds its result, normed or not."""
 
     input_norm: Array
     attention: Attention
     mlp_norm: Array
     mlp: Mlp | Experts
+    attention_output_norm: Array | None = None
+    mlp_output_norm: Array | None = None
 
     @staticmethod
-    def describe(config: ModelConfig, prefix: str, mlp: Mlp | Experts) -> "Layer":
+    def describe(config: ModelConfig, index: int, mlp: Mlp | Experts) -> "Layer":
+        prefix = f"model.layers.{index}"
         return Layer(
-            input_norm=describe_norm(f"{prefix}.input_layernorm", config.hidden_size),
-            attention=Attention.describe(config, f"{prefix}.self_attn"),
-            mlp_norm=describe_norm(f"{prefix}.post_attention_layernorm", config.hidden_size),
+            input_norm=describe_norm(config, f"{prefix}.input_layernorm"),
+            attention=Attention.describe(config, f"{prefix}.self_attn", config.windows[index]),
+            mlp_norm=describe_norm(config, f"{prefix}.post_attention_layernorm"),
             mlp=mlp,
         )
 
@@ -35,9 +38,13 @@ class Layer(NamedTuple):
     ) -> tuple[Array, Array, Cache]:
         """`x` comes normed and leaves normed for the next layer, so that the first and last are like all the others."""
         ops, eps = context.ops, context.config.eps
+
+        def normed(x: Array, weight: Array | None) -> Array:
+            return x if weight is None else ops.rms_norm(x, weight, eps=eps)
+
         x, cache = self.attention(context, x, cache)
-        x, residual = ops.add_rms_norm(x, residual, self.mlp_norm, eps=eps)
-        x, residual = ops.add_rms_norm(self.mlp(context, x), residual, next_norm, eps=eps)
+        x, residual = ops.add_rms_norm(normed(x, self.attention_output_norm), residual, self.mlp_norm, eps=eps)
+        x, residual = ops.add_rms_norm(normed(self.mlp(context, x), self.mlp_output_norm), residual, next_norm, eps=eps)
         return x, residual, cache
 
 
@@ -61,7 +68,7 @@ class Params(NamedTuple):
             embedding=Weight(shape, [{name: shape} for name in ((EMBEDDING, HEAD) if tied else (EMBEDDING,))]),
             head=None if tied else Matrix(shape, [{HEAD: shape}], is_sensitive=True),
             layers=layers,
-            final_norm=describe_norm("model.norm", config.hidden_size),
+            final_norm=describe_norm(config, "model.norm"),
         )
 
 
@@ -71,7 +78,10 @@ def forward(ops: ModelOps, params: Params, caches: list[Cache], batch: Batch) ->
     context = Context(ops, config, batch, params.rope_table, is_padding=batch.slots < 0 if config.mixture else None)
     norms = [layer.input_norm for layer in params.layers] + [params.final_norm]
 
-    residual = ops.scaled(params.embedding[batch.token_ids], config.embedding_scale)
+    scale = config.embedding_scale
+    if config.rounds_embedding_scale:
+        scale = float(NUMPY_DTYPES[dtype_name(params.embedding)](scale))
+    residual = ops.scaled(params.embedding[batch.token_ids], scale)
     x = ops.rms_norm(residual, norms[0], eps=config.eps)
     updated = []
     for layer, next_norm, cache in zip(params.layers, norms[1:], caches, strict=True):
@@ -84,4 +94,5 @@ def logits(ops: ModelOps, params: Params, hidden: Array) -> Array:
     """Score every token of the vocabulary for each row of `hidden`."""
     # Scaling the hidden states costs a small fraction of a pass over the logits.
     hidden = ops.scaled(hidden, params.config.logit_scale)
-    return ops.linear(hidden, params.embedding if params.head is None else params.head)
+    scores = ops.linear(hidden, params.embedding if params.head is None else params.head)
+    return scores if params.config.logit_cap is None else ops.soft_cap(scores, params.config.logit_cap)

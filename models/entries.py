@@ -28,6 +28,10 @@ class Entries(dict[str, Any]):
             raise ValueError(f"{key} must be above 0")
         return value
 
+    def bound(self, key: str) -> float | None:
+        """A positive number, or None if absent or null."""
+        return None if self.get(key) is None else self.factor(key)
+
     def indices(self, key: str) -> list[int]:
         """A list of integers from 0 up, which is empty if absent or null."""
         values = [] if self.get(key) is None else self[key]

@@ -17,6 +17,7 @@ from .batch import Packed, packed_size, padding, unpack
 from .config import ModelConfig
 from .decoder import Params
 from .kv_cache import CacheType, Coding
+from .layers import Window
 from .limits import Bucket
 from .quantized import Formats
 from .runner import Cache, ModelOps, Sampled
@@ -25,6 +26,7 @@ from .step import step
 jax.tree_util.register_static(ModelConfig)
 jax.tree_util.register_static(ModelOps)
 jax.tree_util.register_static(Formats)
+jax.tree_util.register_static(Window)
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # Leave the products to cuBLAS. Tuning them costs compile time, and scratch copies of the weights.

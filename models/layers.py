@@ -5,6 +5,7 @@ calling a loaded one runs it. A `Matrix` may load as a `Quantized` one.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -26,9 +27,17 @@ class Context(NamedTuple):
     is_padding: Array | None  # bool [tokens], in a model with experts
 
 
-def describe_norm(module: str, size: int) -> Weight:
-    """The weight of an RMS norm."""
-    return Weight.joined({f"{module}.weight": (size,)})
+@dataclass(frozen=True)
+class Window:
+    """How many keys a query sees, its own included. JAX takes it as a constant, where it would trace a bare number."""
+
+    keys: int
+
+
+def describe_norm(config: ModelConfig, module: str, size: int | None = None) -> Weight:
+    """The weight of an RMS norm, by default of the hidden states. 16 bits could not hold its sum with an offset."""
+    shape, offset = (size or config.hidden_size,), config.norm_offset
+    return Weight(shape, [{f"{module}.weight": shape}], dtype="float32" if offset else None, offset=offset)
 
 
 class Linear(NamedTuple):
@@ -45,22 +54,26 @@ class Linear(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Grouped-query attention with RoPE, and optionally a norm on each head of the queries and keys."""
+    """Grouped-query attention with RoPE. It may norm each head of the queries and keys, have sinks, and slide."""
 
     qkv: Linear
     q_norm: Array | None
     k_norm: Array | None
     o: Linear
+    sinks: Array | None  # float32 [q_heads]
+    window: Window | None
 
     @staticmethod
-    def describe(config: ModelConfig, module: str) -> "Attention":
+    def describe(config: ModelConfig, module: str, window: int | None) -> "Attention":
         q_size, kv_size = config.q_heads * config.head_size, config.kv_heads * config.head_size
-        hidden = config.hidden_size
+        hidden, heads = config.hidden_size, (config.q_heads,)
         return Attention(
             qkv=Linear.describe(module, hidden, config.qkv_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size),
-            q_norm=describe_norm(f"{module}.q_norm", config.head_size) if config.qk_norm else None,
-            k_norm=describe_norm(f"{module}.k_norm", config.head_size) if config.qk_norm else None,
+            q_norm=describe_norm(config, f"{module}.q_norm", config.head_size) if config.qk_norm else None,
+            k_norm=describe_norm(config, f"{module}.k_norm", config.head_size) if config.qk_norm else None,
             o=Linear.describe(module, q_size, config.o_bias, o_proj=hidden),
+            sinks=Weight(heads, [{f"{module}.sinks": heads}], dtype="float32") if config.has_sinks else None,
+            window=None if window is None else Window(window),
         )
 
     def __call__(self, context: Context, x: Array, cache: Cache) -> tuple[Array, Cache]:
@@ -69,7 +82,11 @@ class Attention(NamedTuple):
         q, cache = cache.write(
             ops, qkv, batch, context.rope_table, q_weight=self.q_norm, k_weight=self.k_norm, eps=config.eps
         )
-        attended = cache.attend(ops, q, batch, scale=config.attention_scale)
+        # The table has a row for each position, so a window at least as long hides nothing.
+        window = self.window.keys if self.window and self.window.keys < len(context.rope_table) else None
+        options = {"window": window, "soft_cap": config.attention_cap, "sinks": self.sinks}
+        options = {name: value for name, value in options.items() if value is not None}
+        attended = cache.attend(ops, q, batch, scale=config.attention_scale, **options)
         projected = ops.linear(attended.reshape(len(x), -1), *self.o)
         return ops.scaled(projected, config.branch_scale), cache
 
@@ -89,9 +106,9 @@ class Mlp(NamedTuple):
         )
 
     def __call__(self, context: Context, x: Array) -> Array:
-        ops = context.ops
+        ops, config = context.ops, context.config
         gate_up = ops.linear(x, *self.gate_up)
-        return ops.scaled(ops.gated_linear(gate_up, *self.down), context.config.branch_scale)
+        return ops.scaled(ops.gated_linear(gate_up, *self.down, config.activation), config.branch_scale)
 
 
 class ExpertNames(NamedTuple):
@@ -120,10 +137,15 @@ class Experts(NamedTuple):
     router: Array  # [experts, hidden_size]
     gate_up: Array  # [experts, 2 * size, hidden_size]
     down: Array  # [experts, hidden_size, size]
+    router_bias: Array | None
+    gate_up_bias: Array | None
+    down_bias: Array | None
 
     @staticmethod
-    def describe(config: ModelConfig, prefix: str, spellings: Sequence[ExpertNames]) -> "Experts":
-        """The first of `spellings` is the publisher's."""
+    def describe(
+        config: ModelConfig, prefix: str, spellings: Sequence[ExpertNames], *, is_transposed: bool = False
+    ) -> "Experts":
+        """The first of `spellings` is the publisher's. `is_transposed` is that of the two stacks, as in `Weight`."""
         assert config.mixture
         count, size, hidden = config.mixture.experts, config.mixture.size, config.hidden_size
 
@@ -131,24 +153,37 @@ class Experts(NamedTuple):
             matrix = (rows // len(names), columns)
             return {f"{prefix}.{module}.{name}": matrix if "*" in name else (count, *matrix) for name in names}
 
+        def bias(matrices: Sequence[Parts], *shape: int) -> Weight | None:
+            biases = [{_bias_name(name): stored[:-1] for name, stored in each.items()} for each in matrices]
+            return Weight(shape, biases) if config.mlp_bias else None
+
         routers: list[Parts] = [{f"{prefix}.{s.module}.{s.router}": (count, hidden)} for s in spellings]
         gate_ups = [parts(s.module, s.gate_up, 2 * size, hidden) for s in spellings]
         downs = [parts(s.module, [s.down], hidden, size) for s in spellings]
         return Experts(
             router=Matrix((count, hidden), routers, is_sensitive=True),
-            gate_up=Matrix((count, 2 * size, hidden), gate_ups, experts=prefix),
-            down=Matrix((count, hidden, size), downs, experts=prefix),
+            gate_up=Matrix((count, 2 * size, hidden), gate_ups, experts=prefix, is_transposed=is_transposed),
+            down=Matrix((count, hidden, size), downs, experts=prefix, is_transposed=is_transposed),
+            router_bias=bias(routers, count),
+            gate_up_bias=bias(gate_ups, count, 2 * size),
+            down_bias=bias(downs, count, hidden),
         )
 
     def __call__(self, context: Context, x: Array) -> Array:
-        ops, mixture = context.ops, context.config.mixture
+        ops, config, mixture = context.ops, context.config, context.config.mixture
         assert mixture
         # Padding goes to no expert, or a half-empty bucket would read weights that no token needs.
         weights, ids = ops.route(
-            ops.linear(x, self.router),
+            ops.linear(x, self.router, self.router_bias),
             top_k=mixture.top_k,
             renormalize=mixture.renormalize,
             is_padding=context.is_padding,
         )
         layer = partial(quantized_experts, ops) if isinstance(self.down, Quantized) else ops.fused_experts
-        return layer(x, self.gate_up, self.down, weights, ids, scale=context.config.branch_scale)
+        options = {"w1_bias": self.gate_up_bias, "w2_bias": self.down_bias, **config.activation._asdict()}
+        return layer(x, self.gate_up, self.down, weights, ids, scale=config.branch_scale, **options)
+
+
+def _bias_name(matrix: str) -> str:
+    """A module has a `bias` beside its `weight`. A bare stack of experts has one named after it."""
+    return matrix.removesuffix("weight") + "bias" if matrix.endswith(".weight") else f"{matrix}_bias"

@@ -78,8 +78,6 @@ def choose_limits(
         raise ValueError(f"block_size must be a multiple of {PAGE_MULTIPLE}, got {block_size}")
 
     ceilings = {config.rope.context: "the model's context"}
-    if config.window is not None:
-        ceilings[config.window] = "the model's sliding window, past which Gemel cannot attend"
     if pages is not None:
         pages = expect_int("num_gpu_blocks_override", pages, 1)
         ceilings[pages * block_size] = "what the pages of num_gpu_blocks_override hold"

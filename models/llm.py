@@ -218,9 +218,8 @@ class LLM:
         if not token_ids:
             raise ValueError(f"prompt {index} is empty")
         limit, vocabulary = self.engine.limits.max_model_len, self.config.vocabulary
-        if len(token_ids) >= limit:
-            cause = "the model's sliding window" if limit == self.config.window else "max_model_len"
-            raise ValueError(f"prompt {index} has {len(token_ids)} tokens, but {cause} is {limit}, reply included")
+        if (length := len(token_ids)) >= limit:
+            raise ValueError(f"prompt {index} has {length} tokens, but max_model_len is {limit}, reply included")
         for token in token_ids:
             if not (isinstance(token, int | np.integer) and 0 <= token < vocabulary):
                 raise ValueError(f"prompt {index} must hold token ids from 0 to {vocabulary - 1}, got {token!r}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..interop.contracts.checks import Array
 from .architectures import describe_params
-from .checkpoint import NUMPY_DTYPES, Checkpoint, Stored, Weight, list_weights, map_weights
+from .checkpoint import NUMPY_DTYPES, Checkpoint, Weight, list_weights, map_weights
 from .config import ModelConfig
 from .decoder import EMBEDDING, HEAD, Params
 from .folder import Folder
@@ -44,7 +44,9 @@ def load_params(
         raise ValueError(f"the config of {folder.path} says {quantization.method}, but no weight is quantized")
 
     tensors = {
-        name: Stored(shape) for weight in _floats(weights, units) for name, shape in checkpoint.parts(weight).items()
+        name: weight.stored(shape)
+        for weight in _floats(weights, units)
+        for name, shape in checkpoint.parts(weight).items()
     }
     spare = {HEAD}
     for unit in units:
@@ -81,7 +83,7 @@ def dummy_params(config: ModelConfig, quantization: Quantization | str | None, d
 
     def make(weight: Weight) -> Array:
         if len(weight.shape) == 1 and weight not in deviations:
-            return device.put(np.ones(weight.shape, NUMPY_DTYPES[dtype]))
+            return device.put(np.ones(weight.shape, NUMPY_DTYPES[weight.dtype or dtype]))
         deviation = deviations.get(weight, weight.shape[-1] ** -0.5)
         return device.uniform(weight.shape, dtype, math.sqrt(3) * deviation, next(seeds))
 

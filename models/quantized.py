@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..interop.contracts import Ops
+from ..interop.contracts.activation import Formula
 from ..interop.contracts.checks import Array, dtype_name
 
 
@@ -48,15 +49,15 @@ class SideBySide(NamedTuple):
     parts: list[Quantized | Array]
 
 
-def quantized_linear(ops: Ops, x: Array, weight: Quantized, bias: Array | None, *, gated: bool = False) -> Array:
-    """`x @ weight.T + bias`, in the dtype of `x`. With `gated`, `x` first goes through `gated_activation`."""
+def quantized_linear(ops: Ops, x: Array, weight: Quantized, bias: Array | None, gated: Formula | None = None) -> Array:
+    """`x @ weight.T + bias`, in the dtype of `x`. With `gated`, `x` first goes through that `gated_activation`."""
     dtype, x_format, x_scales = dtype_name(x), weight.formats.of_x(x), None
     if x_format and gated:
-        x, x_scales = ops.activate_and_quantize(x, weight.x_scale, format=x_format)
+        x, x_scales = ops.activate_and_quantize(x, weight.x_scale, format=x_format, **gated._asdict())
     elif x_format:
         x, x_scales, _ = ops.quantize(x, weight.x_scale, format=x_format)
     else:
-        x = ops.gated_activation(x) if gated else x
+        x = ops.gated_activation(x, **gated._asdict()) if gated else x
         x = x if weight.order is None else ops.gather_columns(x, weight.order)
     return ops.quantized_matmul(
         x,

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..interop.contracts import Ops
+from ..interop.contracts.activation import Formula
 from ..interop.contracts.checks import Array
 from .batch import Batch, Packed
 from .kv_cache import Coding
@@ -109,11 +110,11 @@ class ModelOps:
             return self.kernels.skinny_matmul(x, weight, bias)
         return self.matmul(x, weight, bias)
 
-    def gated_linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
+    def gated_linear(self, x: Array, weight: Array, bias: Array | None, activation: Formula) -> Array:
         """`linear` of `gated_activation(x)`. The activation's kernel also quantizes, if the product needs that."""
         if isinstance(weight, Quantized):
-            return quantized_linear(self.kernels, x, weight, bias, gated=True)
-        return self.linear(self.kernels.gated_activation(x), weight, bias)
+            return quantized_linear(self.kernels, x, weight, bias, activation)
+        return self.linear(self.kernels.gated_activation(x, **activation._asdict()), weight, bias)
 
     def scaled(self, x: Array, factor: float) -> Array:
         """`x * factor`, which launches nothing if the factor is 1."""

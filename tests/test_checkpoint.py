@@ -152,38 +152,6 @@ def test_either_config_may_list_end_tokens(folder, name):
     assert (done.token_ids, done.finish_reason) == (free.token_ids[:2], "stop")
 
 
-@pytest.mark.parametrize(
-    ("entries", "window"),
-    [
-        ({"model_type": "llama", "sliding_window": 24}, None),
-        ({"model_type": "mistral"}, 4096),
-        ({"model_type": "mistral", "sliding_window": None}, None),
-        ({"model_type": "qwen2", "sliding_window": 24, "max_window_layers": 0}, None),
-        ({"model_type": "qwen2", "sliding_window": 24, "use_sliding_window": True, "max_window_layers": 2}, None),
-        ({"model_type": "qwen3", "sliding_window": 24, "use_sliding_window": True, "max_window_layers": 1}, 24),
-        ({"model_type": "granitemoe", "sliding_window": 24}, None),
-        ({"model_type": "mixtral"}, None),
-        ({"model_type": "mixtral", "sliding_window": 24}, 24),
-        ({"model_type": "qwen3_moe", "num_experts": 8, "sliding_window": 24}, None),
-        ({"model_type": "qwen3_moe", "num_experts": 8, "use_sliding_window": True, "max_window_layers": 2}, 4096),
-    ],
-)
-def test_when_a_window_applies(folder, entries, window):
-    edit_json(folder / "config.json", **entries)
-    assert reference_llm(folder, load_format="dummy").config.window == window
-
-
-def test_a_windowed_model_is_exact_up_to_its_window_and_goes_no_further(tmp_path):
-    folder = save_model(tmp_path, "mistral", sliding_window=24)
-    llm = reference_llm(folder)
-    [done] = llm.generate(PROMPTS, greedy(10))
-    assert (len(done.token_ids), done.finish_reason) == (3, "length")
-    Oracle(folder).assert_greedy(PROMPTS, [done])
-    with pytest.raises(ValueError, match=r"has 30 tokens.*sliding window"):
-        llm.generate(random_prompts(30))
-    assert_refused(folder, "at most 24 .*sliding window", max_model_len=25)
-
-
 def test_a_long_context_model_gets_a_modest_cache(folder, monkeypatch):
     edit_json(folder / "config.json", max_position_embeddings=131072)
     monkeypatch.setattr(ReferenceDevice, "free", 2**25)
@@ -205,7 +173,7 @@ def test_a_long_context_model_gets_a_modest_cache(folder, monkeypatch):
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be an integer"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 1024"),
         ({"num_key_value_heads": 3}, "must be a multiple of num_key_value_heads"),
-        ({"head_dim": 512}, "head_dim must be from 16 to 256"),
+        ({"head_dim": 1024}, "head_dim must be from 16 to 512"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"intermediate_size": 64}, r"gate_proj.weight has shape \[192, 256\], but config.json implies \[64, 256\]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2.input_layernorm.weight and 8 more"),

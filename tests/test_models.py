@@ -33,7 +33,7 @@ LLAMA3_ROPE = {
 }
 MODELS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 1e-3},
-    "mistral": {"num_key_value_heads": 1, "sliding_window": 48, "shard_size": "1MB"},
+    "mistral": {"num_key_value_heads": 1, "sliding_window": 7, "shard_size": "1MB"},
     "qwen2": {"tie_word_embeddings": True, "stored": torch.bfloat16},
     "qwen3": {"head_dim": 128, "stored": torch.float16, "rope_parameters": {"rope_theta": 1e6}},
 }

@@ -1,5 +1,6 @@
 """Tiny random checkpoints written by transformers, and a NumPy device that runs them quickly."""
 
+import functools
 import json
 from unittest import mock
 
@@ -55,6 +56,10 @@ def save_model(folder, model_type="llama", *, stored=torch.float32, shard_size="
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean, spread = (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else 0.08)
+        if "norm" in name and model_type == "gemma2":
+            mean = 0
+        if "sinks" in name:
+            mean, spread = 1, 2
         parameter.data.normal_(mean, spread, generator=generator)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_published)
     return folder
@@ -91,7 +96,9 @@ class Oracle:
 
     def __init__(self, model):
         load = transformers.AutoModelForCausalLM.from_pretrained
-        self.model = model if isinstance(model, torch.nn.Module) else load(model, dtype=torch.float32)
+        # The default attention leaves out Gemma's cap.
+        load = functools.partial(load, dtype=torch.float32, attn_implementation="eager")
+        self.model = model if isinstance(model, torch.nn.Module) else load(model)
 
     @torch.no_grad()
     def logits(self, token_ids):

@@ -7,7 +7,7 @@ from ..config import ModelConfig
 from ..decoder import Layer, Params
 from ..entries import Entries
 from ..folder import Folder
-from . import granitemoe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from . import gemma2, gpt_oss, granitemoe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 
 
 class Architecture(Protocol):
@@ -29,9 +29,11 @@ MODEL_TYPES: dict[str, Architecture] = {
     "mistral": mistral,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "gemma2": gemma2,
     "granitemoe": granitemoe,
     "mixtral": mixtral,
     "qwen3_moe": qwen3_moe,
+    "gpt_oss": gpt_oss,
 }
 
 

@@ -30,5 +30,4 @@ def configure(entries: Entries) -> ModelConfig:
 
 
 def describe_layer(config: ModelConfig, index: int) -> Layer:
-    prefix = f"model.layers.{index}"
-    return Layer.describe(config, prefix, Experts.describe(config, prefix, SPELLINGS))
+    return Layer.describe(config, index, Experts.describe(config, f"model.layers.{index}", SPELLINGS))

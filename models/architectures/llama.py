@@ -14,5 +14,4 @@ def configure(entries: Entries) -> ModelConfig:
 
 
 def describe_layer(config: ModelConfig, index: int) -> Layer:
-    prefix = f"model.layers.{index}"
-    return Layer.describe(config, prefix, Mlp.describe(config, f"{prefix}.mlp"))
+    return Layer.describe(config, index, Mlp.describe(config, f"model.layers.{index}.mlp"))

@@ -1,6 +1,6 @@
 """Mistral: Llama without biases, and with a sliding window unless that is null."""
 
-from ..config import ModelConfig, decoder_config
+from ..config import ALL_LAYERS, ModelConfig, decoder_config, sliding_layers
 from ..entries import Entries
 from . import llama
 
@@ -8,7 +8,7 @@ DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "slidin
 
 
 def configure(entries: Entries) -> ModelConfig:
-    return decoder_config(entries, slides=True)
+    return decoder_config(entries, sliding=sliding_layers(entries, ALL_LAYERS))
 
 
 describe_layer = llama.describe_layer

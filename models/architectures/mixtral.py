@@ -1,6 +1,6 @@
 """Mixtral: Mistral with experts in every layer."""
 
-from ..config import ModelConfig, decoder_config, read_mixture
+from ..config import ALL_LAYERS, ModelConfig, decoder_config, read_mixture
 from ..decoder import Layer
 from ..entries import Entries
 from ..layers import ExpertNames, Experts
@@ -25,9 +25,8 @@ SPELLINGS = [
 
 def configure(entries: Entries) -> ModelConfig:
     mixture = read_mixture(entries, default_experts=8, size_key="intermediate_size", renormalize=True)
-    return decoder_config(entries, slides=True, mixture=mixture)
+    return decoder_config(entries, sliding=ALL_LAYERS, mixture=mixture)
 
 
 def describe_layer(config: ModelConfig, index: int) -> Layer:
-    prefix = f"model.layers.{index}"
-    return Layer.describe(config, prefix, Experts.describe(config, prefix, SPELLINGS))
+    return Layer.describe(config, index, Experts.describe(config, f"model.layers.{index}", SPELLINGS))

@@ -1,7 +1,9 @@
 """Qwen2: Llama with biases on the queries, keys and values, for which the config has no key."""
 
+from collections.abc import Container
+
 from ..checks import expect_int
-from ..config import ModelConfig, decoder_config
+from ..config import MAX_LAYERS, ModelConfig, decoder_config, sliding_layers
 from ..entries import Entries
 from . import llama
 
@@ -14,16 +16,14 @@ DEFAULTS = {
 
 
 def configure(entries: Entries) -> ModelConfig:
-    return decoder_config(entries, slides=some_layer_slides(entries), qkv_bias=True)
+    return decoder_config(entries, sliding=windowed_layers(entries), qkv_bias=True)
 
 
-def some_layer_slides(entries: Entries) -> bool:
+def windowed_layers(entries: Entries) -> Container[int]:
     """The window must be switched on, and then spares the first layers."""
     if not entries.flag("use_sliding_window"):
-        return False
-    if isinstance(entries.get("layer_types"), list):
-        return "sliding_attention" in entries["layer_types"]
-    return expect_int("max_window_layers", entries["max_window_layers"]) < entries.size("num_hidden_layers")
+        return ()
+    return sliding_layers(entries, range(expect_int("max_window_layers", entries["max_window_layers"]), MAX_LAYERS))
 
 
 describe_layer = llama.describe_layer

@@ -9,7 +9,7 @@ DEFAULTS = {**qwen2.DEFAULTS, "head_dim": 128}
 
 def configure(entries: Entries) -> ModelConfig:
     bias = entries.flag("attention_bias")
-    return decoder_config(entries, slides=qwen2.some_layer_slides(entries), qk_norm=True, qkv_bias=bias, o_bias=bias)
+    return decoder_config(entries, sliding=qwen2.windowed_layers(entries), qk_norm=True, qkv_bias=bias, o_bias=bias)
 
 
 describe_layer = llama.describe_layer

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..config import ModelConfig, decoder_config, read_mixture
+from ..config import ALL_LAYERS, ModelConfig, decoder_config, read_mixture
 from ..decoder import Layer
 from ..entries import Entries
 from ..layers import ExpertNames, Experts
@@ -23,10 +23,8 @@ SPELLINGS = [
 
 
 def configure(entries: Entries) -> ModelConfig:
-    bias = entries.flag("attention_bias")
-    config = decoder_config(
-        entries, slides=entries.flag("use_sliding_window"), qk_norm=True, qkv_bias=bias, o_bias=bias
-    )
+    bias, sliding = entries.flag("attention_bias"), ALL_LAYERS if entries.flag("use_sliding_window") else ()
+    config = decoder_config(entries, sliding=sliding, qk_norm=True, qkv_bias=bias, o_bias=bias)
     if entries.get("num_local_experts", entries.get("num_experts")) == 0:
         return config
     step, listed = entries.size("decoder_sparse_step", default=1), entries.indices("mlp_only_layers")
@@ -43,5 +41,4 @@ def configure(entries: Entries) -> ModelConfig:
 def describe_layer(config: ModelConfig, index: int) -> Layer:
     if config.mixture is None or index in config.mixture.dense_layers:
         return llama.describe_layer(config, index)
-    prefix = f"model.layers.{index}"
-    return Layer.describe(config, prefix, Experts.describe(config, prefix, SPELLINGS))
+    return Layer.describe(config, index, Experts.describe(config, f"model.layers.{index}", SPELLINGS))

@@ -2,7 +2,7 @@
 
 from ..entries import Entries
 from ..folder import Folder
-from . import awq, compressed_tensors, fp8, gptq, modelopt, on_load
+from . import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4, on_load
 from .scheme import Quantization
 
 METHODS = {
@@ -11,6 +11,7 @@ METHODS = {
     "modelopt": modelopt.read,
     "awq": awq.read,
     "gptq": gptq.read,
+    mxfp4.METHOD: mxfp4.read,
 }
 # Older exports keep their settings beside config.json, and leave the method to the file's name.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

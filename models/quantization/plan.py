@@ -12,6 +12,7 @@ import numpy as np
 from ...interop.formats import parse
 from ..checkpoint import Checkpoint, Matrix, Stored, Weight
 from ..quantized import Formats, Quantized, SideBySide
+from . import mxfp4
 from .fusing import by_rows, fuse, stack_experts
 from .on_load import OnLoad
 from .scheme import Quantization, Scheme
@@ -28,6 +29,7 @@ class Piece(NamedTuple):
         stack: the leading axes of the stored tensors, if they hold all the experts.
         place: where it is along those.
         scheme: None if it stays in floats.
+        is_transposed: as in `Weight`.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Piece(NamedTuple):
     stack: tuple[int, ...]
     place: tuple[int, ...]
     scheme: Scheme | OnLoad | None
+    is_transposed: bool
 
     @property
     def module(self) -> str:
@@ -46,10 +49,9 @@ class Piece(NamedTuple):
 
     def tensors(self) -> dict[str, Stored]:
         """What the checkpoint must hold, by field."""
+        floats = {"weight": Stored(self.shape[::-1] if self.is_transposed else self.shape)}
         try:
-            fields = (
-                self.scheme.tensors(*self.shape) if isinstance(self.scheme, Scheme) else {"weight": Stored(self.shape)}
-            )
+            fields = self.scheme.tensors(*self.shape) if isinstance(self.scheme, Scheme) else floats
         except ValueError as error:
             raise ValueError(f"{self.module} cannot be {self.shape[0]} by {self.shape[1]}: {error}") from None
         return {field: stored._replace(shape=(*self.stack, *stored.shape)) for field, stored in fields.items()}
@@ -117,6 +119,11 @@ def _unit(matrices: Sequence[Matrix], quantization: Quantization | str, checkpoi
     def scheme_of(name: str) -> Scheme | OnLoad | None:
         if isinstance(quantization, str):
             return None if is_sensitive else OnLoad.choose(quantization, widths)
+        if matrices[0].is_transposed and quantization.method != mxfp4.METHOD:
+            # The other families have no agreed way round for the codes of such a matrix.
+            if checkpoint and not checkpoint.holds_floats(name):
+                raise ValueError(f"{name} must be stored in floats or mxfp4; {quantization.method} is not supported")
+            return None
         module = name.removesuffix(".weight")
         stays = checkpoint.holds_floats(name) if checkpoint else is_sensitive or quantization.skips(module)
         scheme = None if stays else quantization.scheme_of(module)
@@ -125,7 +132,7 @@ def _unit(matrices: Sequence[Matrix], quantization: Quantization | str, checkpoi
     def pieces(matrix: Matrix) -> list[Piece]:
         parts = checkpoint.parts(matrix) if checkpoint else matrix.expand(matrix.spellings[0])
         return [
-            Piece(name, (outputs, inputs), tuple(stack), place, scheme_of(name))
+            Piece(name, (outputs, inputs), tuple(stack), place, scheme_of(name), matrix.is_transposed)
             for name, (*stack, outputs, inputs) in parts.items()
             for place in np.ndindex(*stack)
         ]

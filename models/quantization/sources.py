@@ -17,6 +17,8 @@ from .scheme import Scheme
 
 # Uncalibrated activations of a model with random weights stay within this.
 _DUMMY_X_BOUND = 16
+# That of random 4-bit floats, and the exponent byte that stands for 1.
+_FP4_DEVIATION, _UNIT_EXPONENT = 2.93, 127
 
 
 def read_piece(piece: Piece, checkpoint: Checkpoint, device: Device, dtype: str) -> Quantized | NDArray[Any]:
@@ -28,7 +30,8 @@ def read_piece(piece: Piece, checkpoint: Checkpoint, device: Device, dtype: str)
     }
 
     def floats(start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        return tensors["weight"][start:stop].astype(NUMPY_DTYPES[dtype])
+        rows = tensors["weight"].T if piece.is_transposed else tensors["weight"]
+        return rows[start:stop].astype(NUMPY_DTYPES[dtype], order="C")
 
     def repack(*arrays: NDArray[Any] | None, **options: Any) -> NDArray[Any]:
         on_device = (None if array is None else device.put(array.copy()) for array in arrays)
@@ -66,6 +69,9 @@ def _random_codes(scheme: Scheme, outputs: int, inputs: int, generator: np.rando
     # An even fp8 code is never NaN.
     codes = (codes & 0xFE if element.kind == "fp8" else codes).view(element.dtype)
     zeros = np.full(blocks, element.zero, np.uint8) if form.has_zeros else None
+    if element.scale_dtype == "uint8":
+        exponent = _UNIT_EXPONENT - round(math.log2(_FP4_DEVIATION * math.sqrt(inputs)))
+        return Quantized(scheme.formats, codes, np.full(blocks, exponent, np.uint8))
     # Integer codes have a mean below 0. Scales of either sign keep that from adding up.
     signs = generator.choice([-1.0, 1.0], blocks).astype(element.scale_dtype or NUMPY_DTYPES[dtype])
     first_row = (None if array is None else array[:1] for array in (codes, signs, zeros))
