@@ -13,7 +13,11 @@ sequence, which has no keys.
 import math
 from typing import Any, NamedTuple
 
+from .contracts.attention import Options, Tables
+
 MAX_SPLITS = 64
+# A scale of 0 would turn a masked score into NaN.
+LEAST_SCALE = 1e-30
 # Below this context, merging costs more than splitting saves.
 _MIN_KEYS_TO_SPLIT = 512
 _MIN_KEYS_PER_SPLIT = 128
@@ -42,7 +46,16 @@ def plan_attention(
     return AttentionPlan(group, rows, slack, tiles, max(splits, 1) if max_keys >= _MIN_KEYS_TO_SPLIT else 1)
 
 
-def positive_scale(q: Any, scale: float | None) -> tuple[Any, float]:
-    """The same scores from a positive scale, which commutes with the maximum and so costs no pass of its own."""
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    return -q if scale < 0 else q, max(abs(scale), 1e-30)
+def most_keys_seen(capacity: int, options: Options, tables: Tables) -> int:
+    """About the most keys that a query can see, of a sequence's `capacity`. So a window is split as its own size is."""
+    behind = min(options.window or capacity, (options.chunk_size or capacity) * (options.chunk_lookback + 1))
+    ahead = 0 if options.causal and tables.causal_sequences is None else options.lookahead
+    if ahead is None or tables.kept_keys is not None:
+        return capacity
+    return min(behind + ahead, capacity)
+
+
+def signed_scale(head_size: int, scale: float | None) -> tuple[bool, float]:
+    """Whether to negate the queries, and a positive scale. That commutes with the maximum, so it needs no pass."""
+    scale = head_size**-0.5 if scale is None else float(scale)
+    return scale < 0, max(abs(scale), LEAST_SCALE)

@@ -93,9 +93,9 @@ def _of_gate(formula: Formula, gate: Array) -> Array:
 
 def _situ(gate: Array, up: Array | None, gate_cap: float, up_cap: float | None) -> Array:
     """Three fractions with one division. With a division each, arithmetic would be the bound."""
-    numerator, denominator = _soft_capped(gate, gate_cap)
+    numerator, denominator = soft_capped(gate, gate_cap)
     if up is not None and up_cap is not None:
-        up, below_up = _soft_capped(up, up_cap)
+        up, below_up = soft_capped(up, up_cap)
         denominator *= below_up
     result = numerator / (denominator * _over_sigmoid(gate))
     return result if up is None else result * up
@@ -110,7 +110,7 @@ def _clipped(x: Array, limit: float) -> Array:
     return jnp.minimum(jnp.maximum(x, -limit), limit)
 
 
-def _soft_capped(x: Array, cap: float) -> tuple[Array, Array]:
+def soft_capped(x: Array, cap: float) -> tuple[Array, Array]:
     """The numerator and denominator of `cap * tanh(x / cap)`."""
     x = _clipped(x, polynomials.TANH_REACH * cap)
     square = jnp.square(x * (1 / cap))

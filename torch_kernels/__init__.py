@@ -6,7 +6,7 @@ On CPU tensors the same kernels run in Triton's interpreter, which is slow and m
 
 from ..interop.preallocation import share_if_mixed
 from .activation import activate, gated_activation
-from .attention import paged_attention
+from .attention import paged_attention, ragged_attention
 from .cache import write_cache
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
@@ -46,6 +46,7 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "quantized_matmul",
+    "ragged_attention",
     "repack",
     "rms_norm",
     "rope_and_cache",

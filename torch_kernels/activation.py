@@ -125,9 +125,9 @@ def _of_gate(gate: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALP
 @triton.jit
 def _situ(gate: tl.tensor, up: tl.tensor | None, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr) -> tl.tensor:
     """Three fractions with one division. With a division each, arithmetic would be the bound."""
-    numerator, denominator = _soft_capped(gate, GATE_CAP)
+    numerator, denominator = soft_capped(gate, GATE_CAP)
     if UP_CAP is not None:
-        up, below_up = _soft_capped(up, UP_CAP)
+        up, below_up = soft_capped(up, UP_CAP)
         denominator *= below_up
     result = numerator / (denominator * _over_sigmoid(gate, 1.0))
     if up is not None:
@@ -147,7 +147,7 @@ def _clipped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _soft_capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def soft_capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The numerator and denominator of `CAP * tanh(x / CAP)`."""
     x = _clipped(x, _TANH_REACH * CAP)
     ratio = x * (1 / CAP)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from .activation import activate, gated_activation
-from .attention import paged_attention
+from .attention import paged_attention, ragged_attention
 from .cache import write_cache
 from .checks import Results
 from .hadamard import hadamard_transform
@@ -37,6 +37,7 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         activate,
         write_cache,
         paged_attention,
+        ragged_attention,
         merge_attention,
         sample,
         route,

@@ -5,7 +5,7 @@ overwritten, the reference returns a new array with what the buffer would then h
 """
 
 from .activation import activate, gated_activation
-from .attention import paged_attention
+from .attention import paged_attention, ragged_attention
 from .cache import write_cache
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
@@ -43,6 +43,7 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "quantized_matmul",
+    "ragged_attention",
     "repack",
     "rms_norm",
     "rope_and_cache",

@@ -1,22 +1,27 @@
-"""Ragged paged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
+"""Ragged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
 
-from ...interop.attention_plan import plan_attention, positive_scale
+from ...interop.attention_plan import most_keys_seen, plan_attention, signed_scale
 from ...interop.contracts import attention as contracts
-from ...interop.contracts.cache import CacheShape, Layout
+from ...interop.contracts.attention import PAGE_MULTIPLE, Options, Tables, operand_dtype
+from ...interop.contracts.cache import CacheShape, Layout, head_size_of
+from ...interop.contracts.checks import Result, Results
 from ..targets import dispatch
 from ..targets.base import Block, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
 from . import hopper, portable
 from .merge import merge_parts
-from .tiles import Problem
+from .operands import loadable
+from .problem import Problem
 
 
 def paged_attention(
@@ -28,70 +33,194 @@ def paged_attention(
     kv_lengths: Array,
     *,
     scale: float | None = None,
+    causal: bool = True,
+    causal_sequences: Array | None = None,
+    window: int | None = None,
+    lookahead: int | None = None,
+    chunk_size: int | None = None,
+    chunk_lookback: int = 0,
+    kept_keys: Array | None = None,
+    prefix_ranges: Array | None = None,
+    window_limits_ranges: bool = False,
+    soft_cap: float | None = None,
+    alibi_slopes: Array | None = None,
+    alibi_sqrt: bool = False,
+    tree_bias: Array | None = None,
+    sinks: Array | None = None,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    k_scale_cache: Array | None = None,
+    v_scale_cache: Array | None = None,
+    swizzled_v_scales: bool = False,
     layout: Layout = "NHD",
     return_lse: bool = False,
+    out_scale: Array | None = None,
+    out_dtype: str | None = None,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Attend causally from ragged float `q` `[tokens, heads, head_size]` to paged caches. Overwrites only `out`.
+    """Attend from ragged `q` `[tokens, heads, head_size]` to paged caches, float or quantized. Overwrites only `out`.
 
-    Returns an array like `q`, and with `return_lse` also the float32 log-sum-exp `[heads, tokens]`.
+    Returns `[tokens, heads, value_size]`, and with `return_lse` also the float32 log-sum-exp `[heads, tokens]`.
     """
-    batch = (k_cache, v_cache, block_table, query_starts, kv_lengths)
-    results = contracts.paged_attention(q, *batch, scale=scale, layout=layout, return_lse=return_lse, out=out)
-    q, scale = positive_scale(q, scale)
-    return dispatch(_paged_attention, results, q, *batch, out, scale=scale, layout=layout, return_lse=return_lse)
+    return _attend(contracts.paged_attention, dict(locals()), k_cache, v_cache, block_table, kv_lengths)
 
 
-def _paged_attention(
+def ragged_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    query_starts: Array,
+    key_starts: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    causal_sequences: Array | None = None,
+    window: int | None = None,
+    lookahead: int | None = None,
+    chunk_size: int | None = None,
+    chunk_lookback: int = 0,
+    kept_keys: Array | None = None,
+    prefix_ranges: Array | None = None,
+    window_limits_ranges: bool = False,
+    soft_cap: float | None = None,
+    alibi_slopes: Array | None = None,
+    alibi_sqrt: bool = False,
+    tree_bias: Array | None = None,
+    sinks: Array | None = None,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    return_lse: bool = False,
+    out_scale: Array | None = None,
+    out_dtype: str | None = None,
+    out: Array | None = None,
+) -> Array | tuple[Array, Array]:
+    """`paged_attention` over `k` and `v` `[keys, kv_heads, size]` that lie end to end. Overwrites only `out`."""
+    return _attend(contracts.ragged_attention, dict(locals()), k, v, None, key_starts)
+
+
+def _attend(
+    contract: Callable[..., Results],
+    arguments: dict[str, Any],
+    k: Array,
+    v: Array,
+    table: Array | None,
+    kv_bounds: Array,
+) -> Array | tuple[Array, Array]:
+    results, options = contract(**arguments), Options(*Options.values_in(arguments))
+    batch = (arguments["q"], k, v, table, arguments["query_starts"], kv_bounds, Tables.of(arguments), arguments["out"])
+    return dispatch(_attention, results, *batch, scale=arguments["scale"], options=options, described=results)
+
+
+def _attention(
     target: Target,
     q: Array,
-    k_cache: Array,
-    v_cache: Array,
-    block_table: Array,
+    k: Array,
+    v: Array,
+    block_table: Array | None,
     query_starts: Array,
-    kv_lengths: Array,
+    kv_bounds: Array,
+    tables: Tables,
     out: Array | None,
     *,
-    scale: float,
-    layout: Layout,
-    return_lse: bool,
+    scale: float | None,
+    options: Options,
+    described: tuple[Result, ...],
 ) -> tuple[Array, Array | None]:
-    (tokens, q_heads, head_size), (sequences, max_pages) = q.shape, block_table.shape
-    _, page_size, kv_heads, _ = CacheShape.of(k_cache, layout)
-    group = q_heads // kv_heads
-    rows_per_sequence = tokens * group // max(sequences, 1)
-    if isinstance(target, MosaicGpu) and hopper.supports(q):
-        tiling = hopper.choose_tiling(rows_per_sequence, head_size)
+    """With a `block_table`, `kv_bounds` are lengths. Without, they are starts."""
+    max_keys = len(k) if block_table is None else block_table.shape[1] * CacheShape.of(k, options.layout).page_size
+    k, v = (_as_pages(k), _as_pages(v)) if block_table is None else (k, v)
+    (tokens, q_heads, head_size), sequences, value_size = q.shape, len(query_starts) - 1, head_size_of(v)
+    _, page_size, kv_heads, _ = CacheShape.of(k, options.layout)
+    group, stored, operands = q_heads // kv_heads, k.dtype.name, operand_dtype(q, k, tables)
+    rows_per_sequence, value_width = tokens * group // max(sequences, 1), value_size
+    if isinstance(target, MosaicGpu) and value_size > hopper.WGMMA_COLUMNS:
+        value_width = 16 * pl.cdiv(value_size, 32)  # Two programs share the sums, which would not fit in registers.
+    if isinstance(target, MosaicGpu) and hopper.supports(operands, stored, head_size, value_size, value_width):
+        tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized=stored != operands)
         rows, keys, resident = tiling.consumers * hopper.WGMMA_ROWS, tiling.keys, tiling.programs_per_processor
         launcher: Target = dataclasses.replace(target, warpgroups=tiling.warpgroups)
         body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling)
     else:
-        (rows, keys), resident = portable.choose_tile(target, rows_per_sequence, group, head_size * q.itemsize), 2
+        row_bytes = max(head_size, value_size) * jnp.dtype(operands).itemsize
+        (rows, keys), resident = portable.choose_tile(target, rows_per_sequence, group, row_bytes), 2
         launcher, body = target, portable.body
+    column_parts = pl.cdiv(value_size, value_width)
     plan = plan_attention(
         tokens=tokens,
         sequences=sequences,
         group=group,
         kv_heads=kv_heads,
-        max_keys=max_pages * page_size,
+        max_keys=most_keys_seen(max_keys, options, tables),
         rows=rows,
-        resident_programs=target.processors * resident,
+        resident_programs=target.processors * resident // column_parts,
     )
-    problem = Problem(plan, keys, tokens, sequences, kv_heads, max_pages, page_size, layout, scale, out is None)
+    negated, scale = signed_scale(head_size, scale)
+    problem = Problem(
+        target=target,
+        plan=plan,
+        options=options,
+        table_shapes=jax.tree.map(jnp.shape, tables),
+        keys=keys,
+        tokens=tokens,
+        sequences=sequences,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        value_size=value_size,
+        value_width=value_width,
+        max_pages=None if block_table is None else block_table.shape[1],
+        max_keys=max_keys,
+        page_size=page_size,
+        stored=stored,
+        operands=operands,
+        scale=scale,
+        negated=negated,
+        zero_padding=out is None,
+    )
 
+    q, k, v, tables = loadable(target, (q, k, v, tables))
+    scalars, (tree_bias, out_scale, *scale_caches) = _as_operands(tables)
+    result, return_lse = described[0], len(described) > 1
+    dtype = jnp.dtype(result.dtype if out_scale is None else jnp.uint8)
+    out = None if out is None else out.view(dtype)
     # Unsplit, the only part is the result.
     split, parts_shape = plan.splits > 1, (tokens, kv_heads, group, plan.splits)
-    parts = output_buffer(None if split else out, (*parts_shape, head_size), jnp.float32 if split else q.dtype)
+    parts = output_buffer(None if split else out, (*parts_shape, value_size), jnp.float32 if split else dtype)
     part_lse = Block(jax.ShapeDtypeStruct((*parts_shape, 1), jnp.float32)) if split or return_lse else None
+    operand_blocks = Block(q.reshape(tokens, kv_heads, group, head_size)), Block(k), Block(v)
     attended, lse = launcher.launch(
         body(problem),
-        grid=(plan.tiles * kv_heads, plan.splits),
+        grid=(plan.tiles * kv_heads, plan.splits, column_parts),
         tile=None,
-        scalars=[block_table.ravel(), query_starts, kv_lengths],
-        inputs=[Block(q.reshape(tokens, kv_heads, group, head_size)), Block(k_cache), Block(v_cache)],
+        scalars=[None if block_table is None else block_table.ravel(), query_starts, kv_bounds, *scalars],
+        inputs=[tree_bias, None if split else out_scale, *scale_caches, *operand_blocks],
         outputs=[Block(parts), part_lse],
     )
     if split:
         attended, lse = (part.reshape(tokens, q_heads, plan.splits, -1) for part in (attended, lse))
-        attended, lse = merge_parts(target, attended, lse, query_starts, out, q.dtype, return_lse)
-    return attended.reshape(q.shape), lse.reshape(tokens, q_heads).T if return_lse else None
+        attended, lse = merge_parts(target, attended, lse, query_starts, out_scale, out, dtype, return_lse)
+    return attended.reshape(result.shape).view(result.dtype), lse.reshape(tokens, q_heads).T if return_lse else None
+
+
+def _as_pages(rows: Array) -> Array:
+    """Keys that lie end to end are pages in order. Copy engines move whole pages, so a partial one costs a copy."""
+    missing = -len(rows) % PAGE_MULTIPLE if len(rows) else PAGE_MULTIPLE
+    return jnp.pad(rows, ((0, missing), (0, 0), (0, 0))).reshape(-1, PAGE_MULTIPLE, *rows.shape[1:])
+
+
+def _as_operands(tables: Tables) -> tuple[list[Array | None], list[Block | None]]:
+    """The tables that are read by the element, flat and in 32 bits, and then the others."""
+
+    def flat(table: Array) -> Array:
+        return table.ravel().astype(jnp.float32 if jnp.issubdtype(table.dtype, jnp.floating) else jnp.int32)
+
+    def whole(matrix: Array) -> Block:
+        return Block(matrix, matrix.shape, lambda *_: (0, 0))
+
+    *scalars, tree_bias, out_scale, k_scale_cache, v_scale_cache = tables
+    return jax.tree.map(flat, scalars), [
+        None if tree_bias is None else whole(lax.bitcast_convert_type(tree_bias, jnp.int32)),
+        None if out_scale is None else whole(out_scale.reshape(1, 1)),
+        *(None if cache is None else Block(cache) for cache in (k_scale_cache, v_scale_cache)),
+    ]

@@ -3,18 +3,25 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..targets.base import Pages, Program, Ref, iota
-from ..targets.mosaic import WARPGROUP_AXIS, swizzled
-from .tiles import Problem, Softmax, Work
+from ..targets import mosaic_rows
+from ..targets.base import Ref, iota
+from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
+from ..targets.pages import Paged, Pages, Span, gather_block
+from .operands import decoded, load_queries
+from .problem import Problem, Refs
+from .scores import Scoring
+from .softmax import Softmax
+from .work import Work
 
-WGMMA_ROWS = 64
+WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
+_SHARED_BYTES = 226 * 1024
 # A processor has 512 registers for each thread of a warpgroup, which the consumers take from the producer.
 _REGISTERS, _PRODUCER_REGISTERS = 512, 40
 
@@ -34,55 +41,58 @@ class Tiling(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """The keys or the values on their way through a ring of shared memory."""
+    """The keys or the values on their way through a ring of shared memory. Codes go on from there to `floats`."""
 
-    cache: Ref
+    cache: Paged
+    scales: Paged | None
     ring: Ref
+    floats: Ref | None
     arrived: Ref
     released: Ref
 
 
-def supports(q: Array) -> bool:
-    """The tensor cores read shared memory as 16-bit elements, 16 at a time."""
-    return q.dtype.itemsize == 2 and q.shape[-1] % 16 == 0
+def supports(operands: str, stored: str, head_size: int, value_size: int, value_width: int) -> bool:
+    """The tensor cores read shared memory as 16-bit elements, 16 at a time. Codes are decoded 64 at a time."""
+    multiple = 16 if stored == operands else 64
+    fits = head_size % multiple == value_width % multiple == value_size % value_width == 0
+    return fits and operands != "float32" and stored != "uint8"
 
 
-def choose_tiling(rows_per_sequence: int, head_size: int) -> Tiling:
+def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quantized: bool) -> Tiling:
     """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
-    if rows_per_sequence <= WGMMA_ROWS:
-        return Tiling(consumers=1, keys=64, stages=2, programs_per_processor=2 if head_size <= 128 else 1)
-    return Tiling(consumers=2, keys=128 if head_size <= 128 else 64, stages=2, programs_per_processor=1)
+    widest, block = max(head_size, value_width), 64 * (head_size + value_width)
+    if rows_per_sequence > WGMMA_ROWS and widest <= WGMMA_COLUMNS and not quantized:
+        return Tiling(consumers=2, keys=128 if widest <= 128 else 64, stages=2, programs_per_processor=1)
+    programs = 2 if widest <= 128 else 1
+    room = _SHARED_BYTES // programs - 2 * WGMMA_ROWS * head_size
+    stages = min(room // block - 2, 3) if quantized else min(room // (2 * block), 2)
+    return Tiling(consumers=1, keys=64, stages=stages, programs_per_processor=programs)
 
 
 def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
     """The kernel for `problem`."""
-    keys, stages = tiling.keys, tiling.stages
+    keys, stages, quantized = tiling.keys, tiling.stages, problem.stored != problem.operands
     run = math.gcd(keys, problem.page_size)
 
-    def attention_kernel(p: Program, block_table: Ref, query_starts: Ref, kv_lengths: Ref, *refs: Ref) -> None:
-        q, k_cache, v_cache, out, lse = refs
-        head_size = q.shape[-1]
-        work = Work.of(p, problem, query_starts, kv_lengths)
-        first_entry = work.sequence * problem.max_pages
-        pages = Pages(k_cache, v_cache, problem.layout, block_table, first_entry, work.kv_head, work.length)
+    def attention_kernel(p: MosaicProgram, *arguments: Ref) -> None:
+        refs = Refs.of(*arguments)
+        work = Work.of(p, problem, refs)
+        pages = work.pages(problem, refs)
 
         def slot_of(block: Array) -> Array:
             return lax.rem(block - work.begin, stages)
 
-        def locate(block: Array) -> list[tuple[Array, ...]]:
-            starts = (pages.run(block * keys + offset, run) for offset in range(0, keys, run))
-            return [pages.rows(page, pl.ds(pl.multiple_of(row, run), run)) for page, row in starts]
-
         def fetch(stream: Stream, block: Array, runs: list[tuple[Array, ...]]) -> None:
-            slot = slot_of(block)
+            slot, (cache, size, width, first, _) = slot_of(block), stream.cache
+            columns = (pl.ds(pl.multiple_of(first, width), width),) if width < size else ()
             for i, rows in enumerate(runs):
                 destination = stream.ring.at[slot, pl.ds(i * run, run)]
-                plgpu.copy_gmem_to_smem(stream.cache.at[rows], destination, stream.arrived.at[slot])
+                plgpu.copy_gmem_to_smem(cache.ref.at[*rows, *columns], destination, stream.arrived.at[slot])
 
         def produce(streams: list[Stream], end: Array) -> None:
             @pl.loop(work.begin, end)
             def _(block: Array) -> None:
-                runs = locate(block)
+                runs = pages.runs(block, keys)
                 for stream in streams:
                     if tiling.consumers > 1:
                         reused = block - work.begin >= stages
@@ -93,8 +103,8 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
             k, v = streams
 
             def attend(block: Array, state: Softmax, masked: bool) -> Softmax:
-                slot, refill = slot_of(block), block + stages
-                runs = locate(refill) if tiling.consumers == 1 else []
+                slot, refill, first_key = slot_of(block), block + stages, work.span.first_key(block, keys)
+                runs = pages.runs(refill, keys) if tiling.consumers == 1 else []
 
                 def release(stream: Stream) -> None:
                     if tiling.consumers == 1:
@@ -102,32 +112,36 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                     else:
                         plgpu.barrier_arrive(stream.released.at[slot])
 
-                plgpu.barrier_wait(k.arrived.at[slot])
-                scores = _product(query, k.ring.at[slot].transpose((1, 0)))
+                def await_operand(stream: Stream) -> Ref:
+                    plgpu.barrier_wait(stream.arrived.at[slot])
+                    return _decode(problem, pages, stream, slot, first_key) if quantized else stream.ring.at[slot]
+
+                products = _product(query, await_operand(k).transpose((1, 0)))
                 release(k)
+                weights, state = state.weigh(*scoring(products, first_key, masked))
+                values = await_operand(v)
                 if masked:
-                    scores = work.masked(scores, block, problem.plan.group)
-                weights, state = state.weigh(scores, problem.scale)
-                plgpu.barrier_wait(v.arrived.at[slot])
-                if masked:
-                    _clear_unused(v.ring.at[slot], work.length - block * keys)
-                weighted = _accumulate(state.weighted, weights.astype(q.dtype), v.ring.at[slot])
+                    _clear_unused(values, work.span, first_key)
+                weighted = _accumulate(state.weighted, weights.astype(problem.operands), values)
                 release(v)
                 return state._replace(weighted=weighted)
 
-            query[...] = p.load_rows(q.at[:, work.kv_head], work.first_row, work.end_row, WGMMA_ROWS)
+            query[...], scale = load_queries(p, problem, refs, work, WGMMA_ROWS)
             plgpu.commit_smem()
-            state = Softmax.empty(WGMMA_ROWS, head_size)
-            begin = work.begin
+            scoring = Scoring(p, problem, refs, work, WGMMA_ROWS, scale)
+            state = Softmax.start(WGMMA_ROWS, problem.value_width, work, scoring.by_head("sinks"))
+            stretches = [(work.begin, work.end, True)]
             # A loop without the mask pays where arithmetic is the bound. For decoding it is only more code to fetch.
             if tiling.consumers > 1:
-                state = lax.fori_loop(begin, work.unmasked_end, functools.partial(attend, masked=False), state)
-                begin = work.unmasked_end
-            state = lax.fori_loop(begin, work.end, functools.partial(attend, masked=True), state)
-            state.store(p, problem, work, query_starts, out, lse)
+                stretches = [] if work.span.lowest is None else [(work.begin, work.unmasked_begin, True)]
+                stretches += [(work.unmasked_begin, work.unmasked_end, False), (work.unmasked_end, work.end, True)]
+            for begin, end, masked in stretches:
+                state = lax.fori_loop(begin, end, functools.partial(attend, masked=masked), state)
+            state.store(p, problem, refs, work)
 
-        def assign_roles(queries: Ref, *buffers: tuple[Ref, Ref, Ref]) -> None:
-            streams = [Stream(cache.ref, *parts) for cache, parts in zip((k_cache, v_cache), buffers, strict=True)]
+        def assign_roles(queries: Ref, *buffers: tuple[Ref, ...]) -> None:
+            caches, scales = pages.arrays[:2], pages.arrays[2:] or (None, None)
+            streams = [Stream(*arrays, *parts) for *arrays, parts in zip(caches, scales, buffers, strict=True)]
             role = lax.axis_index(WARPGROUP_AXIS) if tiling.consumers > 1 else 0
             busy = work.first_row < work.end_row
 
@@ -147,16 +161,35 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                     plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
                     produce(streams, work.end)
 
-        buffers = (
-            swizzled((stages, keys, head_size), q.dtype),
-            plgpu.Barrier(num_arrivals=keys // run, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
-        )
-        queries = swizzled((tiling.consumers, WGMMA_ROWS, head_size), q.dtype)
+        def buffers(width: int) -> tuple[Any, ...]:
+            return (
+                swizzled((stages, keys, width), problem.stored),
+                swizzled((keys, width), problem.operands) if quantized else None,
+                plgpu.Barrier(num_arrivals=keys // run, num_barriers=stages),
+                plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
+            )
+
+        queries = swizzled((tiling.consumers, WGMMA_ROWS, problem.head_size), problem.operands)
         shared_by = (WARPGROUP_AXIS,) if tiling.consumers > 1 else ()
-        pl.run_scoped(assign_roles, queries, buffers, buffers, collective_axes=shared_by)
+        streams = buffers(problem.head_size), buffers(problem.value_width)
+        pl.run_scoped(assign_roles, queries, *streams, collective_axes=shared_by)
 
     return attention_kernel
+
+
+def _decode(problem: Problem, pages: Pages, stream: Stream, slot: Array, first_key: Array) -> Ref:
+    """Turn a stage's codes into the stream's floats.
+
+    No warp still reads the last block's: each has waited for that product, and then for the others at the other
+    stream's `commit_smem`.
+    """
+    keys, width = stream.floats.shape
+    decoder = MosaicProgram((), (keys, math.gcd(width, 128)))
+    codes = plgpu.load(stream.ring.at[slot], (), layout=decoder.layout, optimized=False)
+    scales = None if stream.scales is None else gather_block(decoder, pages, stream.scales, first_key, keys)
+    mosaic_rows.stage(decoder, stream.floats, jnp.int32(0), decoded(problem, codes, scales))
+    plgpu.commit_smem()
+    return stream.floats
 
 
 def _product(a: Ref, b: Ref) -> Array:
@@ -171,12 +204,14 @@ def _accumulate(total: Array, a: Array, b: Ref) -> Array:
     return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.WGMMAAccumulatorRef.init(total))
 
 
-def _clear_unused(values: Ref, used: Array) -> None:
+def _clear_unused(values: Ref, span: Span, first_key: Array) -> None:
     """Unused rows may hold NaN, which a weight of 0 would not remove. All consumers write the same bytes."""
+    span = span.counted_from(first_key)
+    is_cut = span.end < values.shape[0]
 
-    @pl.when(used < values.shape[0])
+    @pl.when(is_cut if span.lowest is None else is_cut | (span.lowest > 0))
     def _() -> None:
         for first in range(0, values.shape[0], WGMMA_ROWS):
             part = values.at[pl.ds(first, WGMMA_ROWS)]
-            part[...] = jnp.where(first + iota(part.shape, 0) < used, part[...], 0)
+            part[...] = jnp.where(span.holds(first + iota(part.shape, 0)), part[...], 0)
         plgpu.commit_smem()

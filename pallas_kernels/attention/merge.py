@@ -7,26 +7,39 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from ..quantization.codes import result_in_fp8
 from ..targets.base import Block, Buffer, Program, Ref, Target, iota, output_buffer, spread
-from .tiles import NO_SCORE
+from ..targets.exact import Exact
+from .softmax import NO_SCORE
 
 
 def merge_parts(
-    target: Target, parts: Array, part_lse: Array, query_starts: Array, out: Array | None, dtype: jnp.dtype, lse: bool
+    target: Target,
+    parts: Array,
+    part_lse: Array,
+    query_starts: Array,
+    out_scale: Block | None,
+    out: Array | None,
+    dtype: jnp.dtype,
+    lse: bool,
 ) -> list[Array]:
     """Average `parts` `[tokens, heads, splits, head_size]`, each weighted by its share of the softmax."""
     tokens, heads, splits, head_size = parts.shape
     keep_padding = out is not None
 
-    def merge_kernel(p: Program, query_starts: Ref, parts: Ref, part_lse: Ref, out: Ref, lse: Ref | None) -> None:
+    def merge_kernel(
+        p: Program, query_starts: Ref, parts: Ref, part_lse: Ref, out_scale: Ref | None, out: Ref, lse: Ref | None
+    ) -> None:
         values = p.load(parts)
         logs = jnp.where(iota(values.shape, 0) < splits, p.load(part_lse, parts.shape), -math.inf)
         peak = jnp.maximum(jnp.max(logs, 0), NO_SCORE)
         weights = jnp.exp(logs - spread(peak, logs, 0))
         total = jnp.sum(weights, 0)
-        merged = jnp.sum(values * weights, 0) * jnp.where(total == 0, 0, 1 / total)
+        merged = spread(jnp.sum(values * weights, 0) * jnp.where(total == 0, 0, 1 / total), values, 0)
+        if out_scale is not None:
+            merged = result_in_fp8(Exact(target, p), merged, p.load(out_scale, parts.shape))
         written = p.ids[0] < query_starts[query_starts.shape[0] - 1] if keep_padding else True
-        pl.when(written)(lambda: p.store(out, spread(merged, values, 0)))
+        pl.when(written)(lambda: p.store(out, merged))
         if lse is not None:
             p.store(lse, spread(peak + jnp.log(total), values, 0))
 
@@ -39,7 +52,7 @@ def merge_parts(
         # A warp for each of four splits. Wider than this, Mosaic GPU cannot sum across warps.
         tile=(4, min(head_size, 128)),
         scalars=[query_starts],
-        inputs=[head_block(parts), head_block(part_lse)],
+        inputs=[head_block(parts), head_block(part_lse), out_scale],
         outputs=[
             head_block(output_buffer(out, (tokens, heads, 1, head_size), dtype)),
             head_block(jax.ShapeDtypeStruct((tokens, heads, 1, 1), jnp.float32)) if lse else None,

@@ -5,9 +5,15 @@ from collections.abc import Callable
 from jax import Array
 from jax.experimental import pallas as pl
 
-from ..targets.base import Pages, Program, Ref, Target, next_power_of_2
+from ..targets.base import Program, Ref, Target, next_power_of_2
+from ..targets.gpu import GpuProgram
 from ..targets.mosaic import MosaicGpu
-from .tiles import Problem, Softmax, Work
+from ..targets.pages import fold_pages
+from .operands import decoded, load_queries
+from .problem import Problem, Refs
+from .scores import Scoring
+from .softmax import Softmax
+from .work import Work
 
 
 def choose_tile(target: Target, rows_per_sequence: int, group: int, row_bytes: int) -> tuple[int, int]:
@@ -24,22 +30,24 @@ def choose_tile(target: Target, rows_per_sequence: int, group: int, row_bytes: i
 def body(problem: Problem) -> Callable[..., None]:
     """The kernel for `problem`."""
 
-    def attention_kernel(p: Program, block_table: Ref, query_starts: Ref, kv_lengths: Ref, *refs: Ref) -> None:
-        q, k_cache, v_cache, out, lse = refs
-        work = Work.of(p, problem, query_starts, kv_lengths)
+    def attention_kernel(p: Program, *arguments: Ref) -> None:
+        refs = Refs.of(*arguments)
+        work = Work.of(p, problem, refs)
 
         @pl.when(work.first_row < work.end_row)
         def _() -> None:
-            query = p.load_rows(q.at[:, work.kv_head], work.first_row, work.end_row, problem.plan.rows)
+            rows, width = problem.plan.rows, problem.value_width
+            query, scale = load_queries(p, problem, refs, work, rows)
+            scoring = Scoring(p, problem, refs, work, rows, scale)
 
-            def attend(block: Array, keys: Array, values: Array, state: Softmax) -> Softmax:
-                scores = work.masked(p.dot(query, keys, transpose_b=True), block, problem.plan.group)
-                weights, state = state.weigh(scores, problem.scale)
+            def attend(first_key: Array, tiles: list[Array], state: Softmax) -> Softmax:
+                keys, values = (decoded(problem, *tiles[side::2]) for side in range(2))
+                weights, state = state.weigh(*scoring(p.dot(query, keys, transpose_b=True), first_key, masked=True))
                 return state._replace(weighted=state.weighted + p.dot(weights.astype(values.dtype), values))
 
-            first_entry = work.sequence * problem.max_pages
-            pages = Pages(k_cache, v_cache, problem.layout, block_table, first_entry, work.kv_head, work.length)
-            state = p.fold_pages(pages, work.begin, work.end, problem.keys, attend, Softmax.empty(*query.shape))
-            state.store(p, problem, work, query_starts, out, lse)
+            width = p.padded((rows, width))[1] if isinstance(p, GpuProgram) else width
+            state = Softmax.start(rows, width, work, scoring.by_head("sinks"))
+            state = fold_pages(p, work.pages(problem, refs), work.begin, work.end, problem.keys, attend, state)
+            state.store(p, problem, refs, work)
 
     return attention_kernel

@@ -190,7 +190,7 @@ def _numbers(codes: Array, how: Decoding) -> Array:
         fields >>= (iota(codes.shape, 1) & (8 // how.bits - 1)) * how.bits
     fields &= 2**how.bits - 1
     if how.kind in ("fp8", "fp4"):
-        return _small_floats(fields, how.bits)
+        return small_floats(fields, how.bits)
     # In the mantissa of 2**23, an integer is a float already. The conversion instruction is far slower.
     sign = 2 ** (how.bits - 1) if how.kind == "signed" else 0
     return _from_bits(fields ^ (0x4B000000 | sign)) - (2.0**23 + sign + how.zero)
@@ -202,14 +202,14 @@ def _as_scales(entries: Array, stored: Any) -> Array:
     if entries.dtype == jnp.float8_e4m3fn:
         # The compiler sees that a group's copies of a scale are equal only through integer arithmetic.
         entries, stored = lax.bitcast_convert_type(entries, jnp.int8), jnp.int8
-    return _small_floats(entries.astype(jnp.int32) & 255, 8) if stored == jnp.int8 else entries.astype(jnp.float32)
+    return small_floats(entries.astype(jnp.int32) & 255, 8) if stored == jnp.int8 else entries.astype(jnp.float32)
 
 
 def _floats(tile: Array) -> Array:
     return (tile.astype(jnp.int32) if tile.dtype == jnp.uint8 else tile).astype(jnp.float32)
 
 
-def _small_floats(fields: Array, bits: int) -> Array:
+def small_floats(fields: Array, bits: int) -> Array:
     """e4m3 or E2M1, from the low bits of int32."""
     mantissa, bias = (3, 7) if bits == 8 else (1, 1)
     normal = _from_bits(((fields & (2 ** (bits - 1) - 1)) << (23 - mantissa)) + ((127 - bias) << 23))

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...interop.formats import LEAST_RANGE, LEAST_SCALE, Rule
+from ...interop.formats import LEAST_RANGE, LEAST_SCALE, Rule, parse
 from ..targets.exact import Exact
 
 LARGEST = 3.4028234663852886e38
@@ -57,7 +57,7 @@ def nvfp4_scale(exact: Exact, amax: Array, global_scale: Array | None) -> tuple[
     if global_scale is not None:
         global_scale = jnp.minimum(global_scale, 1 / _LEAST_NORMAL)
         scale *= global_scale
-    code, scale = _minifloat(_clamped(scale, 0.0, 448.0), 3, -6)
+    code, scale = minifloat(_clamped(scale, 0.0, 448.0), 3, -6)
     return code, reciprocal(exact, scale if global_scale is None else scale * reciprocal(exact, global_scale))
 
 
@@ -80,6 +80,13 @@ def encoded(exact: Exact, scaled: Sequence[Array], zero: Array | None, rule: Rul
     return [sum(fields[i + 1 : i + per_byte], fields[i]) for i in range(0, len(fields), per_byte)]
 
 
+def result_in_fp8(exact: Exact, values: Array, scale: Array) -> Array:
+    """The e4m3 bytes of `values * (1 / scale)`, saturated. A NaN stays one."""
+    scaled = exact.held(values) * reciprocal(exact, scale)
+    [codes] = encoded(exact, [scaled], None, parse("fp8:tensor").rule(static=True))
+    return codes if exact.is_hopper else jnp.where(jnp.isnan(scaled), 0x7F, codes)
+
+
 def bits_of(x: Array) -> Array:
     """A float32 tile's bits."""
     return lax.bitcast_convert_type(x, jnp.int32)
@@ -92,9 +99,9 @@ def _from_bits(bits: Array) -> Array:
 def _code(scaled: Array, zero: Array | None, rule: Rule) -> Array:
     if rule.kind == "fp8":
         magnitude = jnp.abs(_clamped(scaled, rule.min_code, rule.max_code))
-        return _minifloat(magnitude, 3, -6)[0] | (bits_of(scaled) >> 24) & 0x80
+        return minifloat(magnitude, 3, -6)[0] | (bits_of(scaled) >> 24) & 0x80
     if rule.kind == "fp4":
-        return _minifloat(jnp.minimum(jnp.abs(scaled), 6.0), 1, 0)[0] | (bits_of(scaled) >> 28) & 8
+        return minifloat(jnp.minimum(jnp.abs(scaled), 6.0), 1, 0)[0] | (bits_of(scaled) >> 28) & 8
     if zero is not None:
         zero = _clamped(zero, -_REACH, _REACH)
         shift = zero.astype(jnp.float32)
@@ -116,7 +123,7 @@ def _storable(exact: Exact, scale: Array, dtype: Any) -> Array:
     return exact.rounded(jnp.minimum(scale, 65504.0) if dtype == jnp.float16 else scale, dtype)
 
 
-def _minifloat(magnitude: Array, mantissa_bits: int, least_exponent: int) -> tuple[Array, Array]:
+def minifloat(magnitude: Array, mantissa_bits: int, least_exponent: int) -> tuple[Array, Array]:
     """The code and value of the nearest small float. Adding a power of two rounds at the mantissa's last bit."""
     shift = 23 - mantissa_bits
     exponent = jnp.maximum(bits_of(magnitude) & 0x7F800000, (127 + least_exponent) << 23)

@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.contracts.cache import CacheShape, Layout, in_layout
-
 # A Pallas ref, or a GPU target's stand-in for one. Bodies use only `.at[...]`, `.shape` and `.dtype`.
 type Ref = Any
 type Scalar = Array | int
@@ -32,36 +30,6 @@ class Block(NamedTuple):
     array: Buffer
     shape: tuple[int | None, ...] | None = None
     place: Callable[..., tuple[Scalar, ...]] | None = None
-
-
-class Pages(NamedTuple):
-    """One KV head of one sequence, scattered over a paged cache. Its pages are `table[first_entry:]`."""
-
-    k_cache: Ref
-    v_cache: Ref
-    layout: Layout
-    table: Ref
-    first_entry: Scalar
-    head: Scalar
-    length: Scalar
-
-    @property
-    def shape(self) -> CacheShape:
-        """The cache's sizes."""
-        return CacheShape.of(self.k_cache, self.layout)
-
-    def entry(self, key: Scalar) -> Array:
-        """Where the table names the page of `key`."""
-        return self.first_entry + divide(key, self.shape.page_size)
-
-    def rows(self, page: Array, row: Any) -> tuple[Any, ...]:
-        """The cache index of `row` in `page`. A bad page id reads some other page, never other memory."""
-        return in_layout(self.layout, jnp.clip(page, 0, self.shape.pages - 1), row, self.head)
-
-    def run(self, key: Scalar, size: int) -> tuple[Array, Array]:
-        """The page and row where `size` aligned keys from `key` lie. Past the end, the last run stands in."""
-        key = jnp.minimum(key, divide(self.length - 1, size) * size)
-        return self.table[self.entry(key)], lax.rem(divide(key, size), self.shape.page_size // size) * size
 
 
 class Listed(NamedTuple):
@@ -148,12 +116,6 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
         """Write the elements that `load_at` would read. Those that are `valid` must differ. Pass a constant bare."""
-
-    @abc.abstractmethod
-    def fold_pages[C](
-        self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
-    ) -> C:
-        """Run `step(block, key_tile, value_tile, carry)` over blocks of `keys` keys. Values past the end are 0."""
 
     def fetch(self, ref: Ref, shape: tuple[int, int]) -> Array:
         """`load` a ref that is in main memory."""

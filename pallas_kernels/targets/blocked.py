@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .base import Block, Launch, Listed, Pages, Program, Ref, Scalar, Target, divide, iota
+from .base import Block, Launch, Listed, Program, Ref, Scalar, Target, divide, iota
 
 
 class InterpretedProgram(Program):
@@ -89,16 +88,6 @@ class InterpretedProgram(Program):
 
         pl.run_scoped(staged, pltpu.VMEM(ref.shape, ref.dtype))
 
-    def fold_pages[C](
-        self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
-    ) -> C:
-        def fold(block: Array, carry: C) -> C:
-            runs = _runs(pages, block, keys)
-            k, v = (jnp.concatenate([cache[run] for run in runs]) for cache in (pages.k_cache, pages.v_cache))
-            return step(block, k, _clear_unused(v, pages, block), carry)
-
-        return lax.fori_loop(begin, end, fold, carry)
-
     def _copy(self, source: Ref, destination: Ref) -> None:
         destination[...] = source[...]
 
@@ -132,40 +121,6 @@ class TpuProgram(InterpretedProgram):
                     vector[entry] = entries[1, i]
 
         pl.run_scoped(scatter, pltpu.VMEM((2, index.size), jnp.int32), pltpu.SMEM((2, index.size), jnp.int32))
-
-    def fold_pages[C](
-        self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
-    ) -> C:
-        def double_buffered(buffers: Ref, arrived: Ref) -> C:
-            def copies(block: Array) -> list[Any]:
-                slot, runs = lax.rem(block, 2), _runs(pages, block, keys)
-                size = keys // len(runs)
-                return [
-                    pltpu.make_async_copy(
-                        cache.at[run], buffers.at[slot, side, pl.ds(i * size, size)], arrived.at[slot]
-                    )
-                    for side, cache in enumerate((pages.k_cache, pages.v_cache))
-                    for i, run in enumerate(runs)
-                ]
-
-            def fetch(block: Array) -> None:
-                @pl.when(block < end)
-                def _() -> None:
-                    for copy in copies(block):
-                        copy.start()
-
-            def fold(block: Array, carry: C) -> C:
-                fetch(block + 1)
-                for copy in copies(block):
-                    copy.wait()
-                k, v = (buffers[lax.rem(block, 2), side] for side in range(2))
-                return step(block, k, _clear_unused(v, pages, block), carry)
-
-            fetch(begin)
-            return lax.fori_loop(begin, end, fold, carry)
-
-        buffers = pltpu.VMEM((2, 2, keys, pages.shape.head_size), pages.k_cache.dtype)
-        return pl.run_scoped(double_buffered, buffers, pltpu.SemaphoreType.DMA((2,)))
 
     def _copy(self, source: Ref, destination: Ref) -> None:
         pltpu.sync_copy(source, destination)
@@ -254,13 +209,3 @@ def _each_listed(rows: Listed, copy: Callable[[Any, Any], None]) -> None:
 def _through_last(valid: Array) -> Array:
     """How many of a list's entries it takes to reach the last valid one."""
     return jnp.max(jnp.where(valid, iota(valid.shape, 1) + 1, 0))
-
-
-def _runs(pages: Pages, block: Array, keys: int) -> list[tuple[Any, ...]]:
-    size = math.gcd(keys, pages.shape.page_size)
-    starts = (pages.run(block * keys + offset, size) for offset in range(0, keys, size))
-    return [pages.rows(page, pl.ds(row, size)) for page, row in starts]
-
-
-def _clear_unused(values: Array, pages: Pages, block: Array) -> Array:
-    return jnp.where(block * len(values) + iota(values.shape, 0) < pages.length, values, 0)

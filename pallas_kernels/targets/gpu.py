@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from .base import Block, Launch, Listed, Pages, Program, Ref, Scalar, divide, iota
+from .base import Block, Launch, Listed, Program, Ref, Scalar, divide, iota
 
 
 class Axis(NamedTuple):
@@ -156,21 +156,6 @@ class GpuProgram(Program):
             [entry] = self.gather(Access(rows.table, (tile[0], tile[1]), (entry,), in_list, run=1, ways=1))
         row, named = rows.row(entry)
         return _access(view, tile, (row,), [named if in_list is None else named & in_list], width)
-
-    def fold_pages[C](
-        self, pages: Pages, begin: Array, end: Array, keys: int, step: Callable[[Array, Array, Array, C], C], carry: C
-    ) -> C:
-        shape = self.padded((keys, pages.shape.head_size))
-
-        def fold(block: Array, carry: C) -> C:
-            key = block * keys + iota(shape, 0)
-            used = key < pages.length
-            [page] = self.gather(Access(pages.table, shape, (pages.entry(key),), used, run=1, ways=1))
-            rows = pages.rows(page, lax.rem(key, pages.shape.page_size))
-            k, v = (self.gather(_access(c, shape, rows, [used]))[0] for c in (pages.k_cache, pages.v_cache))
-            return step(block, k, v, carry)
-
-        return lax.fori_loop(begin, end, fold, carry)
 
     def _rectangle(self, view: View, shape: Sequence[int], tile: Sequence[int] = (), ways: int = 1) -> Access:
         """A two-dimensional view, broadcast to `shape`, as the top left of a tile."""

@@ -97,7 +97,7 @@ def scales_at(scaling: Scaling, matrix: tl.tensor, row: tl.tensor, first: tl.ten
     if scales.dtype == tl.uint8:
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.int8:
-        scales = _small_floats(scales.to(tl.int32) & 255, 8)
+        scales = small_floats(scales.to(tl.int32) & 255, 8)
     return scales.to(tl.float32)
 
 
@@ -146,7 +146,7 @@ def _numbers(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
         if HOW.bits == 2:
             fields = tl.interleave(fields & 3, fields >> 2)
         if HOW.kind == "fp8" or HOW.kind == "fp4":
-            numbers = _small_floats(fields, HOW.bits)
+            numbers = small_floats(fields, HOW.bits)
         else:
             # In the mantissa of 2**23, an integer is a float already. The conversion instruction is far slower.
             SIGN: tl.constexpr = 1 << (HOW.bits - 1) if HOW.kind == "signed" else 0
@@ -166,7 +166,7 @@ def _numbers_in_pairs(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _small_floats(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def small_floats(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """e4m3 or E2M1, from int32 that hold nothing else."""
     MANTISSA: tl.constexpr = 3 if BITS == 8 else 1
     BIAS: tl.constexpr = 7 if BITS == 8 else 1

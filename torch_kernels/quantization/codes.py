@@ -12,6 +12,7 @@ _LEAST_RANGE = tl.constexpr(formats.LEAST_RANGE)
 # Added to a number of at most 2**22, this leaves the nearest integer in the low bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _REACH = tl.constexpr(2**22 - 256)
+_STATIC_FP8 = tl.constexpr(formats.parse("fp8:tensor").rule(static=True))
 
 
 @triton.jit
@@ -75,7 +76,7 @@ def range_scale(
 def nvfp4_scale(amax: tl.tensor, global_scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A block's fp8 scale, as a byte, and its elements' factor."""
     global_scale = tl.minimum(global_scale, 1 / _LEAST_NORMAL)
-    code, scale = _minifloat(tl.clamp(global_scale * (tl.minimum(amax, LARGEST) * (1 / 6)), 0.0, 448.0), 3, -6)
+    code, scale = minifloat(tl.clamp(global_scale * (tl.minimum(amax, LARGEST) * (1 / 6)), 0.0, 448.0), 3, -6)
     return code, reciprocal(scale * reciprocal(global_scale))
 
 
@@ -94,10 +95,10 @@ def encoded(scaled: tl.tensor, zero: tl.tensor | None, RULE: tl.constexpr, HAS_F
             scaled = tl.clamp(scaled, RULE.min_code, RULE.max_code)
         codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     elif RULE.kind == "fp8":
-        codes, _ = _minifloat(tl.abs(tl.clamp(scaled, RULE.min_code, RULE.max_code)), 3, -6)
+        codes, _ = minifloat(tl.abs(tl.clamp(scaled, RULE.min_code, RULE.max_code)), 3, -6)
         codes |= (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
     elif RULE.kind == "fp4":
-        codes, _ = _minifloat(tl.minimum(tl.abs(scaled), 6.0), 1, 0)
+        codes, _ = minifloat(tl.minimum(tl.abs(scaled), 6.0), 1, 0)
         codes |= (scaled.to(tl.int32, bitcast=True) >> 28) & 8
     elif zero is not None:
         zero = tl.minimum(tl.maximum(zero, -_REACH), _REACH)
@@ -108,6 +109,14 @@ def encoded(scaled: tl.tensor, zero: tl.tensor | None, RULE: tl.constexpr, HAS_F
     else:
         codes = _nearest(tl.clamp(scaled, RULE.min_code, RULE.max_code)) + RULE.zero
     return codes
+
+
+@triton.jit
+def result_in_fp8(values: tl.tensor, scale: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """The e4m3 bytes of `values * (1 / scale)`, saturated. A NaN stays one."""
+    scaled = values * reciprocal(scale)
+    codes = encoded(scaled, None, _STATIC_FP8.value, HAS_FP8)
+    return codes if HAS_FP8 else tl.where(scaled == scaled, codes, 0x7F)
 
 
 @triton.jit
@@ -124,7 +133,7 @@ def _storable(scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _minifloat(
+def minifloat(
     magnitude: tl.tensor, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The code and value of the nearest small float. Adding a power of two rounds at the mantissa's last bit."""

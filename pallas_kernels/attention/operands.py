@@ -1,0 +1,68 @@
+"""Queries, keys and values on their way to the tensor cores, from any format."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ...interop.attention_plan import LEAST_SCALE
+from ...interop.contracts.cache import FP8_E5M2
+from ...interop.formats import FP8
+from ...interop.polynomials import LOG2_E
+from ..matmul.decoding import small_floats
+from ..targets.base import Program, Target, iota, spread
+from ..targets.triton import Triton
+from .problem import Problem, Refs, entry_of
+from .work import Work
+
+
+def loadable(target: Target, arrays: Any) -> Any:
+    """A tree of arrays, with fp8 as int8 bytes on the GPUs that may lack the types."""
+
+    def as_bytes(array: Array) -> Array:
+        return lax.bitcast_convert_type(array, jnp.int8) if array.dtype.name in (FP8, FP8_E5M2) else array
+
+    return jax.tree.map(as_bytes, arrays) if isinstance(target, Triton) else arrays
+
+
+def load_queries(p: Program, problem: Problem, refs: Refs, work: Work, rows: int) -> tuple[Array, Array | float]:
+    """A tile of queries, and the positive factor from its products to scores in base 2, perhaps one for each row."""
+    query = _numbers(p.load_rows(refs.q.at[:, work.kv_head], work.first_row, work.end_row, rows), FP8)
+    scale: Array | float = problem.scale * LOG2_E
+    for name in ("q_scale", "k_scale"):
+        if (table := getattr(refs.tables, name)) is not None:
+            scale *= entry_of(table, getattr(problem.table_shapes, name), work.sequence.index, work.kv_head)
+    if query.dtype == jnp.bfloat16 and problem.operands == "float16":
+        query, powers = _near_one(query.astype(jnp.float32))
+        scale *= powers
+    query = query.astype(problem.operands)
+    return -query if problem.negated else query, scale if isinstance(scale, float) else jnp.maximum(scale, LEAST_SCALE)
+
+
+def decoded(problem: Problem, tile: Array, scales: Array | None = None) -> Array:
+    """The values of a tile of a cache, less their head's scale. Each element of `scales` is in its code's place."""
+    tile = _numbers(tile, problem.stored)
+    if scales is not None:
+        tile = tile.astype(jnp.float32) * _numbers(scales, FP8).astype(jnp.float32)
+    return tile.astype(problem.operands)
+
+
+def _numbers(tile: Array, stored: str) -> Array:
+    """Floats, from a tile that may hold the bytes of `stored` as integers."""
+    if jnp.issubdtype(tile.dtype, jnp.floating):
+        return tile
+    fields = tile.astype(jnp.int32)
+    if stored == "uint8":
+        return small_floats(fields >> (iota(tile.shape, 1) & 1) * 4 & 15, 4)
+    if stored == FP8_E5M2:
+        return lax.bitcast_convert_type((fields << 8).astype(jnp.int16), jnp.float16)
+    return small_floats(fields & 255, 8) if stored == FP8 else fields.astype(jnp.float32)
+
+
+def _near_one(query: Array) -> tuple[Array, Array]:
+    """Each row divided by the power of two that brings it into float16's range, and those powers."""
+    largest = jnp.clip(jnp.max(jnp.abs(query), 1), 2.0**-60, 2.0**126)
+    exponent = lax.bitcast_convert_type(largest, jnp.int32) & 0x7F800000
+    inverse = lax.bitcast_convert_type(0x7F000000 - exponent, jnp.float32)
+    return query * spread(inverse, query), lax.bitcast_convert_type(exponent, jnp.float32)

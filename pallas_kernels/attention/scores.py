@@ -1,0 +1,83 @@
+"""What is done to a tile's scores before the softmax. They are in base 2."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ...interop.polynomials import LOG2_E
+from ..activation import soft_capped
+from ..targets.base import Program, divide, iota, spread
+from ..targets.picking import pick
+from .problem import Problem, Refs, entry_of
+from .work import Work, sees_ahead
+
+
+class Scoring:
+    """Works out once what each row needs, and applies it to every block."""
+
+    def __init__(self, p: Program, problem: Problem, refs: Refs, work: Work, rows: int, scale: Array | float) -> None:
+        self._p, self._problem, self._refs, self._work, self._scale = p, problem, refs, work, scale
+        self._row = work.first_row + iota((rows,), 0)
+        self._position = work.sequence.position(self._row, problem.plan.group)
+        self._first, self._last = work.sequence.visible(self._position, problem, refs)
+        # Otherwise only rows from `end_row` on see too much, and they are never stored.
+        if sees_ahead(problem, refs):
+            self._last = jnp.minimum(self._last, work.sequence.length - 1)
+        self._slopes = self.by_head("alibi_slopes")
+
+    def by_head(self, name: str) -> Array | None:
+        """Each row's entry of a table whose last axis is the query heads, in base 2."""
+        table, shape = getattr(self._refs.tables, name), getattr(self._problem.table_shapes, name)
+        if table is None:
+            return None
+        group, work = self._problem.plan.group, self._work
+        member = self._row - divide(self._row, group) * group
+
+        def fill(which: Array, entries: Array) -> Array:
+            entry = entry_of(table, shape, work.sequence.index, work.kv_head * group + which)
+            return jnp.where(member == which, entry * LOG2_E, entries)
+
+        return lax.fori_loop(0, group, fill, jnp.zeros(member.shape, jnp.float32), unroll=group <= 8)
+
+    def __call__(self, products: Array, first_key: Array, masked: bool) -> tuple[Array, Array | float]:
+        """A block's scores, and the positive factor that they still lack. Unless `masked`, every row sees every key."""
+        options, scores, scale = self._problem.options, products, self._scale
+        has_tree = masked and self._refs.tables.tree_bias is not None
+        if options.soft_cap or self._slopes is not None or has_tree:
+            scores, scale = scores * by_row(scale, scores), 1.0
+        if options.soft_cap:
+            numerator, denominator = soft_capped(scores, options.soft_cap * LOG2_E)
+            scores = numerator / denominator
+        if self._slopes is not None:
+            ahead = (self._position - first_key).astype(jnp.float32)
+            distance = spread(ahead, scores) - iota(scores.shape, 1).astype(jnp.float32)
+            distance = jnp.sqrt(jnp.maximum(distance, 0)) if options.alibi_sqrt else jnp.abs(distance)
+            scores -= spread(self._slopes, scores) * distance
+        if has_tree:
+            scores = self._with_tree(scores, first_key)
+        return self._masked(scores, first_key) if masked else scores, scale
+
+    def _masked(self, scores: Array, first_key: Array) -> Array:
+        offset, span = iota(scores.shape, 1), self._work.span
+        seen = offset <= spread(self._last - first_key, scores)
+        if span.lowest is not None:
+            seen &= span.or_kept(offset >= spread(self._first - first_key, scores), first_key + offset)
+        return jnp.where(seen, scores, -math.inf)
+
+    def _with_tree(self, scores: Array, first_key: Array) -> Array:
+        sequence = self._work.sequence
+        root = sequence.length - sequence.tree_nodes(self._problem)
+
+        def biased(scores: Array) -> Array:
+            # A key past the tree is past the sequence's end too, and will be masked.
+            query, key = spread(self._position - root, scores), first_key - root + iota(scores.shape, 1)
+            bias = lax.bitcast_convert_type(pick(self._p, self._refs.tables.tree_bias, query, key), jnp.float32)
+            return scores + jnp.where(key >= 0, bias * LOG2_E, 0)
+
+        return lax.cond(first_key + scores.shape[1] > root, biased, lambda scores: scores, scores)
+
+
+def by_row(factor: Array | float, like: Array) -> Array | float:
+    """A scalar as it is, or each row's factor spread over a tile."""
+    return factor if isinstance(factor, float) or not factor.ndim else spread(factor, like)

@@ -1,0 +1,244 @@
+"""Ragged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+import triton
+from torch import Tensor
+
+from ...interop.attention_plan import most_keys_seen, plan_attention, signed_scale
+from ...interop.contracts import attention as contracts
+from ...interop.contracts.attention import Options, Tables, operand_dtype
+from ...interop.contracts.cache import Layout, head_size_of
+from ...interop.contracts.checks import Results
+from ..cache import token_major
+from ..matmul.decoding import DTYPES, has_fp8, loadable
+from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
+from .kernel import Problem, attention_kernel
+from .merge import merge_parts
+
+
+class Tiling(NamedTuple):
+    """Launch settings. `peel` gives the blocks that need no mask a loop of their own."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs_per_processor: int
+    peel: bool
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lengths: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    causal_sequences: Tensor | None = None,
+    window: int | None = None,
+    lookahead: int | None = None,
+    chunk_size: int | None = None,
+    chunk_lookback: int = 0,
+    kept_keys: Tensor | None = None,
+    prefix_ranges: Tensor | None = None,
+    window_limits_ranges: bool = False,
+    soft_cap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    alibi_sqrt: bool = False,
+    tree_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
+    swizzled_v_scales: bool = False,
+    layout: Layout = "NHD",
+    return_lse: bool = False,
+    out_scale: Tensor | None = None,
+    out_dtype: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attend from ragged `q` `[tokens, heads, head_size]` to paged caches, float or quantized. Overwrites only `out`.
+
+    Returns `[tokens, heads, value_size]`, and with `return_lse` also the float32 log-sum-exp `[heads, tokens]`.
+    """
+    return _attend(contracts.paged_attention, dict(locals()), k_cache, v_cache, block_table, kv_lengths)
+
+
+def ragged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    causal_sequences: Tensor | None = None,
+    window: int | None = None,
+    lookahead: int | None = None,
+    chunk_size: int | None = None,
+    chunk_lookback: int = 0,
+    kept_keys: Tensor | None = None,
+    prefix_ranges: Tensor | None = None,
+    window_limits_ranges: bool = False,
+    soft_cap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    alibi_sqrt: bool = False,
+    tree_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    out_scale: Tensor | None = None,
+    out_dtype: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`paged_attention` over `k` and `v` `[keys, kv_heads, size]` that lie end to end. Overwrites only `out`."""
+    return _attend(contracts.ragged_attention, dict(locals()), k, v, None, key_starts)
+
+
+def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, device: Device) -> Tiling:
+    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
+    shrink = max(triton.next_power_of_2(row_bytes) // 256, 1)
+    keys = max(64 // shrink, 16)
+    if shrink > 4:
+        return Tiling(16, keys, warps=4, stages=1, programs_per_processor=2, peel=False)
+    if rows_per_sequence > 16:
+        rows, stages = 32 if shrink > 2 else 64, 2 if shrink > 1 else 3
+        return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2, peel=True)
+    # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
+    stages = 2 if heads_in_batch > 3 * device.processors else 3
+    return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=2, peel=False)
+
+
+def _attend(
+    contract: Callable[..., Results],
+    arguments: dict[str, Any],
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+    kv_bounds: Tensor,
+) -> Tensor | tuple[Tensor, Tensor]:
+    results, q, out = contract(**arguments), arguments["q"], arguments["out"]
+    attended = allocate(results[0], out, q)
+    lse = allocate(results[1], None, q) if arguments["return_lse"] else None
+    batch = (q, k, v, table, arguments["query_starts"], kv_bounds, list(Tables.of(arguments)))
+    _attention(*batch, attended, lse, out is None, arguments["scale"], *Options.values_in(arguments))
+    return attended if lse is None else (attended, lse)
+
+
+@torch_op("out", "lse")
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_table: Tensor | None,
+    query_starts: Tensor,
+    kv_bounds: Tensor,
+    given_tables: Sequence[Tensor | None],
+    out: Tensor,
+    lse: Tensor | None,
+    zero_padding: bool,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    lookahead: int | None,
+    chunk_size: int | None,
+    chunk_lookback: int,
+    window_limits_ranges: bool,
+    soft_cap: float | None,
+    alibi_sqrt: bool,
+    swizzled_v_scales: bool,
+    layout: str,
+) -> None:
+    """With a `block_table`, `kv_bounds` are lengths. Without, they are starts, and the keys are one long page."""
+    sight = (causal, window, lookahead, chunk_size, chunk_lookback, window_limits_ranges)
+    options = Options(*sight, soft_cap, alibi_sqrt, swizzled_v_scales, cast(Layout, layout))
+    tables, (tokens, q_heads, head_size) = Tables(*given_tables), q.shape
+    k, v = (cache[None] if block_table is None else token_major(cache, layout) for cache in (k, v))
+    (pages, page_size, kv_heads, _), sequences, value_size = k.shape, len(query_starts) - 1, head_size_of(v)
+    max_keys = page_size * (1 if block_table is None else block_table.shape[1])
+    group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
+    row_bytes = max(head_size, value_size) * operands.itemsize
+    tiling = choose_tiling(tokens * group // max(sequences, 1), sequences * kv_heads, row_bytes, device)
+    plan = plan_attention(
+        tokens=tokens,
+        sequences=sequences,
+        group=group,
+        kv_heads=kv_heads,
+        max_keys=most_keys_seen(max_keys, options, tables),
+        rows=tiling.rows,
+        resident_programs=device.processors * tiling.programs_per_processor,
+    )
+    # Both get a split axis, [tokens, heads, splits, ...]. Unsplit, the only part is the result.
+    out = out if tables.out_scale is None else out.view(torch.uint8)
+    parts, part_lse, split = out[:, :, None], None if lse is None else lse.T[:, :, None], plan.splits > 1
+    if split:
+        parts = q.new_empty((tokens, q_heads, plan.splits, value_size), dtype=torch.float32)
+        part_lse = parts.new_empty(parts.shape[:-1])
+    negated, scale = signed_scale(head_size, scale)
+    launch(
+        attention_kernel,
+        (plan.tiles * kv_heads, plan.splits),
+        warps=tiling.warps,
+        stages=tiling.stages,
+        q=strided(loadable(q)),
+        k_cache=fixed_strides(loadable(k)),
+        v_cache=fixed_strides(loadable(v)),
+        block_table=strided(block_table),
+        query_starts=strided(query_starts),
+        kv_bounds=strided(kv_bounds),
+        tables=_as_arguments(tables._replace(out_scale=None) if split else tables, sequences, kv_heads, layout),
+        out=strided(parts),
+        lse=strided(part_lse),
+        tokens=tokens,
+        sequences=sequences,
+        pages=pages,
+        max_keys=max_keys,
+        scale=scale / math.log(2),
+        ranges=None if tables.prefix_ranges is None else tables.prefix_ranges.shape[1],
+        nodes=None if tables.tree_bias is None else len(tables.tree_bias),
+        OPTIONS=options,
+        PROBLEM=Problem(
+            kv_heads=kv_heads,
+            group=group,
+            head_size=head_size,
+            value_size=value_size,
+            page_size=0 if block_table is None else page_size,
+            rows=plan.rows,
+            slack=plan.slack,
+            keys=tiling.keys,
+            peel=tiling.peel,
+            integer_codes=k.dtype == torch.int8,
+            negated=negated,
+            zero_padding=zero_padding or split,
+            has_fp8=has_fp8(q),
+        ),
+        OPERANDS=operands,
+    )
+    if split:
+        assert part_lse is not None
+        merge_parts(parts, part_lse, query_starts, tables.out_scale, out, lse, zero_padding)
+
+
+def _as_arguments(tables: Tables, sequences: int, kv_heads: int, layout: str) -> Tables:
+    """As the kernel takes them: scales and slopes for each sequence, and scale caches in the order of the caches."""
+
+    def argument(name: str, table: Tensor) -> Any:
+        if name in ("k_scale_cache", "v_scale_cache"):
+            return fixed_strides(loadable(token_major(table, layout)))
+        if name in ("q_scale", "k_scale", "v_scale", "alibi_slopes"):
+            return strided(table.expand(sequences, table.shape[-1] if name == "alibi_slopes" else kv_heads))
+        return strided(table)
+
+    return Tables(*(None if table is None else argument(name, table) for name, table in tables._asdict().items()))
