@@ -14,9 +14,13 @@ from jax.experimental import pallas as pl
 
 from ..interop.contracts import rope as contracts
 from ..interop.contracts.cache import CacheShape, Layout
-from .cache import fill_slot, token_block
+from ..interop.contracts.checks import FLOATS
+from .cache.slots import Caches, Encoding, token_block
 from .targets import dispatch
-from .targets.base import Block, Program, Ref, Target, output_buffer, spread
+from .targets.base import Block, Program, Ref, Target, iota, output_buffer, spread
+from .targets.gpu import Access, GpuProgram, View
+
+_LEAST_ENCODED_COLUMNS = 32
 
 
 def apply_rope(
@@ -74,14 +78,14 @@ def rope_and_cache(
     swizzled_v_scales: bool = False,
     four_over_six: bool = False,
     out: Array | None = None,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""
-    arrays = (qkv, k_cache, v_cache, positions, slots, table)
-    results = contracts.rope_and_cache(
-        *arrays, q_weight=q_weight, k_weight=k_weight, eps=eps, interleaved=interleaved, layout=layout, out=out
-    )
+    results = contracts.rope_and_cache(**locals())
+    caches = Caches(k_scale, v_scale, k_cache, v_cache, k_scale_cache, v_scale_cache)
+    encoding = Encoding(k_cache.dtype.name, layout, swizzled_v_scales, four_over_six)
     rotation = Rotation.of_whole_heads(qkv, table, interleaved, eps)
-    return dispatch(_rope_and_cache, results, *arrays, q_weight, k_weight, out, rotation=rotation, layout=layout)
+    arrays = (qkv, positions, slots, table, q_weight, k_weight, out, caches)
+    return dispatch(_rope_and_cache, results, *arrays, rotation=rotation, encoding=encoding)
 
 
 class Heads(NamedTuple):
@@ -123,6 +127,15 @@ class Rotation:
         sin = -sin if self.inverse else sin
         return Heads(heads.first * cos - heads.second * sin, heads.second * cos + heads.first * sin, heads.rest)
 
+    def apply_by_parity(self, p: Program, ref: Ref, angles: Ref, weight: Ref | None) -> list[Array]:
+        """`apply`, giving the even and the odd columns of whole heads, as NVFP4 packs them."""
+        if isinstance(p, GpuProgram):
+            return self._gather_by_parity(p, ref, angles, weight)
+        first, second, rest = self.apply(p, ref, angles, weight)
+        turned = [jnp.stack([first, second], 2).reshape(len(first), -1)] if self.interleaved else [first, second]
+        pairs = jnp.concatenate(turned if rest is None else [*turned, rest], 1).reshape(len(first), -1, 2)
+        return [pairs[:, :, 0], pairs[:, :, 1]]
+
     def store(self, p: Program, ref: Ref, heads: Heads) -> None:
         """Write what `apply` gave."""
         if self.interleaved:
@@ -132,6 +145,35 @@ class Rotation:
             p.store(self._columns(ref, self.pairs, self.pairs), heads.second)
         if heads.rest is not None:
             p.store(self._columns(ref, 2 * self.pairs, self.rest), heads.rest)
+
+    def _gather_by_parity(self, p: GpuProgram, ref: View, angles: View, weight: View | None) -> list[Array]:
+        """Columns cannot move between threads, so each reads its partner in the rotation for itself."""
+        (rows, size), pairs = ref.shape, self.pairs
+        shape = p.padded((rows, size // 2))
+        head = iota(shape, 0)
+
+        def read(view: View, column: Array) -> Array:
+            token, row, _ = (0, 0, 0) if view is weight else (axis.start for axis in view.axes)
+            index = (token, row + head if view is ref else 0, column)[-len(view.axes) :]
+            inside = (head < rows) & (column < view.shape[1])
+            return p.gather(Access(view.ref, shape, index, inside, run=1, ways=1))[0].astype(jnp.float32)
+
+        columns = [2 * iota(shape, 1), 2 * iota(shape, 1) + 1]
+        if weight is not None:
+            even, odd = (read(ref, column) for column in columns)
+            scale = spread(lax.rsqrt(jnp.sum(even * even + odd * odd, 1) * (1 / size) + self.eps), even)
+
+        def normed(column: Array) -> Array:
+            return read(ref, column) if weight is None else read(ref, column) * scale * read(weight, column)
+
+        def turned(column: Array) -> Array:
+            pair = column >> 1 if self.interleaved else jnp.where(column < pairs, column, column - pairs)
+            first, second = (2 * pair, 2 * pair + 1) if self.interleaved else (pair, pair + pairs)
+            x, y, cos, sin = normed(first), normed(second), read(angles, pair), read(angles, pair + pairs)
+            rotated = jnp.where(column == first, x * cos - y * sin, y * cos + x * sin)
+            return jnp.where(column < 2 * pairs, rotated, normed(column))
+
+        return [turned(column) for column in columns]
 
     def _load(self, p: Program, ref: Ref, rows: int) -> Heads:
         def load(start: int, size: int) -> Array:
@@ -203,40 +245,51 @@ def _qk_norm_rope(
 def _rope_and_cache(
     target: Target,
     qkv: Array,
-    k_cache: Array,
-    v_cache: Array,
     positions: Array,
     slots: Array,
     table: Array,
     q_weight: Array | None,
     k_weight: Array | None,
     out: Array | None,
+    caches: Caches,
     *,
     rotation: Rotation,
-    layout: Layout,
+    encoding: Encoding,
 ) -> list[Array]:
     tokens, heads, head_size = qkv.shape
-    kv_heads = CacheShape.of(k_cache, layout).heads
+    kv_heads = CacheShape.of(caches.k_cache, encoding.layout).heads
     q_heads = heads - 2 * kv_heads
 
     def rope_and_cache_kernel(p: Program, _: Ref, slots: Ref, *refs: Ref) -> None:
-        qkv, angles, q_weight, k_weight, out, k_cache, v_cache = refs
-        slot, values = slots[p.ids[0]], p.load(qkv.at[pl.ds(q_heads + kv_heads, kv_heads)])
+        qkv, angles, q_weight, k_weight, k_scale, v_scale, out, *cache_refs = refs
+        k_writer, v_writer = Caches(k_scale, v_scale, *cache_refs).writers(target, p, encoding)
+        slot, values = slots[p.ids[0]], v_writer.load(qkv.at[pl.ds(q_heads + kv_heads, kv_heads)])
         queries = rotation.apply(p, qkv.at[pl.ds(0, q_heads)], angles, q_weight)
-        keys = rotation.apply(p, qkv.at[pl.ds(q_heads, kv_heads)], angles, k_weight)
+        k = qkv.at[pl.ds(q_heads, kv_heads)]
+        if encoding.is_nvfp4:
+            pieces, place = rotation.apply_by_parity(p, k, angles, k_weight), None
+        else:
+            pieces = [tile for tile in rotation.apply(p, k, angles, k_weight) if tile is not None]
+            place = lambda row, *codes: rotation.store(p, row, Heads(*codes))  # noqa: E731
+        if encoding.dtype not in FLOATS:
+            pieces = [k_writer.exact.rounded(tile, qkv.dtype) for tile in pieces]
+        keys = k_writer.with_scales(pieces, kv_heads)
         rotation.store(p, out, queries)
-        fill_slot(p, k_cache, slot, layout, lambda row: rotation.store(p, row, keys))
-        fill_slot(p, v_cache, slot, layout, lambda row: p.store(row, values))
+        k_codes, v_codes = k_writer.encode(keys), v_writer.encode(values)
+        k_writer.store(slot, k_codes, place)
+        v_writer.store(slot, v_codes)
 
-    q = output_buffer(out, (tokens, q_heads, head_size), qkv.dtype)
-    return target.launch(
+    # Few pairs make a tall tile, whose padding would be encoded too.
+    columns = rotation.pairs if encoding.dtype in FLOATS else max(rotation.pairs, _LEAST_ENCODED_COLUMNS)
+    q, *written = target.launch(
         rope_and_cache_kernel,
         grid=(tokens,),
-        tile=rotation.tile,
+        tile=dataclasses.replace(rotation, pairs=columns).tile,
         scalars=[positions, slots],
-        inputs=[token_block(qkv), _angles_block(table), _weight_block(q_weight), _weight_block(k_weight)],
-        outputs=[token_block(q), Block(k_cache), Block(v_cache)],
+        inputs=[token_block(qkv), _angles_block(table), *map(_weight_block, (q_weight, k_weight)), *caches.inputs()],
+        outputs=[token_block(output_buffer(out, (tokens, q_heads, head_size), qkv.dtype)), *caches.outputs(target)],
     )
+    return [q, *caches.restored(written)]
 
 
 def _angles_block(table: Array) -> Block:

@@ -52,17 +52,17 @@ def sum_routes(
     return _combine_rows(target, y, None, None, None, ids, expert_map, out, experts=experts)
 
 
-class _Stretches(NamedTuple):
+class Stretches(NamedTuple):
     """How a row is cut among programs. Neighbouring programs take neighbouring memory."""
 
     per_row: int
     columns: int
 
     @staticmethod
-    def of(target: Target, rows: Array) -> "_Stretches":
+    def of(target: Target, rows: Array) -> "Stretches":
         width = rows.shape[-1]
         columns = max(min(width, STRETCH_BYTES // rows.dtype.itemsize) if target.is_gpu else width, 1)
-        return _Stretches(pl.cdiv(width, columns), columns)
+        return Stretches(pl.cdiv(width, columns), columns)
 
     def place(self, program: Scalar) -> tuple[Scalar, Scalar]:
         """A program's row, or group of rows, and its stretch."""
@@ -88,7 +88,7 @@ def _rows_in_use(rows: int, offsets: Ref | None) -> Scalar:
 
 
 def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offsets: Array | None) -> Array:
-    (tokens, top_k), (rows, width), stretches = positions.shape, out.shape, _Stretches.of(target, x)
+    (tokens, top_k), (rows, width), stretches = positions.shape, out.shape, Stretches.of(target, x)
 
     def scatter_rows_kernel(p: Program, positions: Ref, offsets: Ref | None, x: Ref, out: Ref) -> None:
         token, _ = stretches.place(p.ids[0])
@@ -109,7 +109,7 @@ def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offset
 
 
 def _gather_rows(target: Target, x: Array, indices: Array, out: Array | None) -> Array:
-    (count,), (rows, width), stretches = indices.shape, x.shape, _Stretches.of(target, x)
+    (count,), (rows, width), stretches = indices.shape, x.shape, Stretches.of(target, x)
     if not rows:
         return jnp.zeros((count, width), x.dtype)
     together = min(GATHERED_ROWS if target.is_gpu else target.rows_per_program(count, width), max(count, 1))
@@ -147,7 +147,7 @@ def _combine_rows(
     (tokens, top_k), width = (y if positions is None else positions).shape[:2], y.shape[-1]
     if not (y.size and top_k):
         return jnp.zeros((tokens, width), y.dtype)
-    rows, stretches = y.size // width, _Stretches.of(target, y)
+    rows, stretches = y.size // width, Stretches.of(target, y)
 
     def combine_rows_kernel(p: Program, *refs: Ref) -> None:
         positions, weights, offsets, ids, expert_map, y, out = refs

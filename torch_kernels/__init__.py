@@ -7,7 +7,7 @@ On CPU tensors the same kernels run in Triton's interpreter, which is slow and m
 from ..interop.preallocation import share_if_mixed
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
-from .cache import write_cache
+from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
@@ -31,6 +31,8 @@ __all__ = [
     "align_routes",
     "apply_rope",
     "combine_rows",
+    "convert_cache",
+    "copy_pages",
     "current_target",
     "dequantize",
     "describe_groups",
@@ -57,6 +59,7 @@ __all__ = [
     "sort_routes",
     "unswizzle_scales",
     "write_cache",
+    "write_transposed_cache",
 ]
 
 share_if_mixed()

@@ -4,15 +4,26 @@ A program takes one token, so its angles are read once for all heads. Every load
 buffers may alias, and the compiler would not reorder them itself.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import rope as contracts
 from ..interop.contracts.cache import Layout
-from .cache import locate_slot, token_major
+from .cache.codes import Encoding, encoded
+from .cache.slots import cache_arguments, load_scale, load_token, locate_slot, store_scales, store_token, token_major
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
+
+_NO_CACHE = {
+    **dict.fromkeys(("v", "slots", "v_cache", "k_scale", "v_scale", "k_scale_cache", "v_scale_cache")),
+    "pages": 0,
+    "PAGE_SIZE": 1,
+    "ENCODING": Encoding(),
+    "SWIZZLED": False,
+}
 
 
 def apply_rope(
@@ -71,15 +82,20 @@ def rope_and_cache(
     swizzled_v_scales: bool = False,
     four_over_six: bool = False,
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""
-    q, _, _ = contracts.rope_and_cache(
-        qkv, k_cache, v_cache, positions, slots, table,
-        q_weight=q_weight, k_weight=k_weight, eps=eps, interleaved=interleaved, layout=layout, out=out,
+    q, *_ = contracts.rope_and_cache(
+        qkv, k_cache, v_cache, positions, slots, table, q_weight=q_weight, k_weight=k_weight, eps=eps,
+        interleaved=interleaved, k_scale=k_scale, v_scale=v_scale, k_scale_cache=k_scale_cache,
+        v_scale_cache=v_scale_cache, layout=layout, swizzled_v_scales=swizzled_v_scales, four_over_six=four_over_six,
+        out=out,
     )  # fmt: skip
     out = allocate(q, out, qkv)
-    _rope_and_cache(qkv, k_cache, v_cache, positions, slots, table, q_weight, k_weight, out, eps, interleaved, layout)
-    return out, k_cache, v_cache
+    _rope_and_cache(
+        qkv, positions, slots, table, q_weight, k_weight, out, eps, interleaved,
+        k_cache, v_cache, k_scale, v_scale, k_scale_cache, v_scale_cache, layout, swizzled_v_scales, four_over_six,
+    )  # fmt: skip
+    return out, *[cache for cache in (k_cache, v_cache, k_scale_cache, v_scale_cache) if cache is not None]
 
 
 @torch_op("q", "k")
@@ -105,11 +121,9 @@ def _qk_norm_rope(
     _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps)
 
 
-@torch_op("k_cache", "v_cache", "out")
+@torch_op("out", "k_cache", "v_cache", "k_scale_cache", "v_scale_cache")
 def _rope_and_cache(
     qkv: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
     positions: Tensor,
     slots: Tensor,
     table: Tensor,
@@ -118,11 +132,21 @@ def _rope_and_cache(
     out: Tensor,
     eps: float,
     interleaved: bool,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_scale_cache: Tensor | None,
+    v_scale_cache: Tensor | None,
     layout: str,
+    swizzled_v_scales: bool,
+    four_over_six: bool,
 ) -> None:
-    k_cache, v_cache = token_major(k_cache, layout), token_major(v_cache, layout)
-    q, k, v = qkv.split([out.shape[1], k_cache.shape[2], v_cache.shape[2]], dim=1)
-    cached = (v, out, k_cache, v_cache, slots)
+    kv_heads = token_major(k_cache, layout).shape[2]
+    q, k, v = qkv.split([out.shape[1], kv_heads, kv_heads], dim=1)
+    caches = (k_cache, v_cache, k_scale, v_scale, k_scale_cache, v_scale_cache)
+    cached = cache_arguments(*caches, layout, swizzled_v_scales, four_over_six)
+    cached |= {"v": strided(v), "slots": strided(slots), "q_out": strided(out)}
     _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps, cached=cached)
 
 
@@ -137,14 +161,13 @@ def _launch(
     inverse: bool = False,
     weights: tuple[Tensor | None, Tensor | None] = (None, None),
     eps: float = 0.0,
-    cached: tuple[Tensor, ...] | None = None,
+    cached: dict[str, Any] | None = None,
 ) -> None:
-    """Rotate `q` and `k` in place, or as `cached` says: `(v, q_out, k_cache, v_cache, slots)`."""
-    v, q_out, k_out, v_out, slots = cached or (None, q, k, None, None)
+    """Rotate `q` and `k` in place, unless the kernel's arguments in `cached` send them elsewhere."""
+    in_place = {"q_out": strided(q), "k_cache": strided(k), **_NO_CACHE}
     tokens, q_heads, head_size = q.shape
     k_heads = 0 if k is None else k.shape[1]
     max_positions, rotary_size = table.shape
-    pages, page_size = (0, 1) if v_out is None else v_out.shape[:2]
     # In place and without a norm, the elements that do not rotate need not be touched.
     rest = head_size - rotary_size if cached or weights[0] is not None else 0
     # With a processor to itself, a token is bound by latency, and more threads shorten it.
@@ -155,26 +178,20 @@ def _launch(
         warps=warps_for(max(q_heads, k_heads, 1) * (rotary_size + rest), per_thread),
         q=strided(q),
         k=strided(k),
-        v=strided(v),
         q_weight=strided(weights[0]),
         k_weight=strided(weights[1]),
         positions=strided(positions),
         table=strided(table),
-        slots=strided(slots),
-        q_out=strided(q_out),
-        k_out=strided(k_out),
-        v_out=strided(v_out),
         max_positions=max_positions,
-        pages=pages,
         eps=eps,
         Q_HEADS=q_heads,
         K_HEADS=k_heads,
-        PAGE_SIZE=page_size,
         OFFSET=offset,
         PAIRS=rotary_size // 2,
         REST=rest,
         INTERLEAVED=interleaved,
         INVERSE=inverse,
+        **(cached or in_place),
     )
 
 
@@ -189,8 +206,12 @@ def _rope_kernel(
     table: Strided,
     slots: Strided | None,
     q_out: Strided,
-    k_out: Strided | None,
-    v_out: Strided | None,
+    k_cache: Strided | None,
+    v_cache: Strided | None,
+    k_scale: Strided | None,
+    v_scale: Strided | None,
+    k_scale_cache: Strided | None,
+    v_scale_cache: Strided | None,
     max_positions: int,
     pages: int,
     eps: float,
@@ -202,8 +223,12 @@ def _rope_kernel(
     REST: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     INVERSE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    SWIZZLED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Without `slots`, `k_cache` is `k` itself."""
+    SIZE: tl.constexpr = 2 * PAIRS + REST
     token = tl.program_id(0)
     q_head, k_head = padded_range(Q_HEADS)[:, None], padded_range(K_HEADS)[:, None]
     q_inside, k_inside = q_head < Q_HEADS, k_head < K_HEADS
@@ -214,9 +239,9 @@ def _rope_kernel(
     cached = True
     if slots is not None:
         k_row, cached = locate_slot(slots, token, pages, PAGE_SIZE)
-        column = padded_range(2 * PAIRS + REST)[None, :]
-        v_inside = k_inside & (column < 2 * PAIRS + REST)
-        values = tl.load(at(v, (token, k_head, column)), v_inside)
+        values = load_token(v, token, k_head, K_HEADS, SIZE, ENCODING)
+    key_scale = None if k_scale is None else load_scale(k_scale, k_head, K_HEADS)
+    value_scale = None if v_scale is None else load_scale(v_scale, k_head, K_HEADS)
     queries = _load_heads(q, (token, q_head), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
     if k is not None:
         keys = _load_heads(k, (token, k_head), k_inside, OFFSET, PAIRS, REST, INTERLEAVED)
@@ -234,11 +259,52 @@ def _rope_kernel(
     _store_heads(
         q_out, (token, q_head), _rotate(queries, q_angles, INVERSE), q_inside, OFFSET, PAIRS, REST, INTERLEAVED
     )
-    if k is not None:
+    k_rows, wanted = k_row + (k_head,), k_inside & cached
+    if ENCODING.kind == "nvfp4":
+        whole = _rotate_whole(k, k_weight, table, (token, k_head), position, k_inside, eps, PAIRS, SIZE, INTERLEAVED)
+        store_token(k_cache, k_scale_cache, k_rows, whole, key_scale, wanted, SIZE, ENCODING, False)
+    elif k is not None:
         keys = _rotate(keys, k_angles, INVERSE)
-        _store_heads(k_out, k_row + (k_head,), keys, k_inside & cached, OFFSET, PAIRS, REST, INTERLEAVED)
+        if ENCODING.kind != "float":
+            pieces = keys if REST else (keys[0], keys[1])
+            keys, scales = encoded([piece.to(k.base.dtype.element_ty) for piece in pieces], key_scale, ENCODING)
+            store_scales(k_scale_cache, k_rows, scales, wanted, SIZE, ENCODING, False)
+        _store_heads(k_cache, k_rows, keys, wanted, OFFSET, PAIRS, REST, INTERLEAVED)
     if slots is not None:
-        tl.store(at(v_out, k_row + (k_head, column)), values, v_inside & cached)
+        store_token(v_cache, v_scale_cache, k_rows, values, value_scale, wanted, SIZE, ENCODING, SWIZZLED)
+
+
+@triton.jit
+def _rotate_whole(
+    array: Strided,
+    weight: Strided | None,
+    table: Strided,
+    rows: tl.tuple,
+    position: tl.tensor,
+    inside: tl.tensor,
+    eps: float,
+    PAIRS: tl.constexpr,
+    SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Heads normed, rotated and rounded in one tile, as NVFP4's groups need. Each column reads its partner itself."""
+    column = padded_range(SIZE)[None, :]
+    pair = column // 2 if INTERLEAVED else column % PAIRS
+    first = 2 * pair if INTERLEAVED else pair
+    second = first + (1 if INTERLEAVED else PAIRS)
+    turns = column < 2 * PAIRS
+    own = _load_columns(array, rows, inside, 0, SIZE)
+    x = tl.load(at(array, rows + (first,)), inside & turns, 0.0).to(tl.float32)
+    y = tl.load(at(array, rows + (second,)), inside & turns, 0.0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) * (1 / SIZE) + eps)
+        own = own * scale * _load_columns(weight, (), inside, 0, SIZE)
+        x = x * scale * tl.load(at(weight, (first,)), turns, 0.0).to(tl.float32)
+        y = y * scale * tl.load(at(weight, (second,)), turns, 0.0).to(tl.float32)
+    cos = tl.load(at(table, (position, pair)), turns, 0.0).to(tl.float32)
+    sin = tl.load(at(table, (position, PAIRS + pair)), turns, 0.0).to(tl.float32)
+    rotated = tl.where(column == first, x * cos - y * sin, y * cos + x * sin)
+    return tl.where(turns, rotated, own).to(array.base.dtype.element_ty)
 
 
 @triton.jit
@@ -294,14 +360,14 @@ def _store_heads(
     REST: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    first, second, rest = heads
+    first, second = heads[0], heads[1]
     if INTERLEAVED:
         _store_columns(array, rows, tl.interleave(first, second), inside, OFFSET, 2 * PAIRS)
     else:
         _store_columns(array, rows, first, inside, OFFSET, PAIRS)
         _store_columns(array, rows, second, inside, OFFSET + PAIRS, PAIRS)
     if REST:
-        _store_columns(array, rows, rest, inside, 2 * PAIRS, REST)
+        _store_columns(array, rows, heads[2], inside, 2 * PAIRS, REST)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The rotations."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -52,11 +54,12 @@ def plain_rope_and_cache(
     table: Array,
     q_weight: Array,
     k_weight: Array,
+    **scales: Array,
 ) -> list[Array]:
     heads = k_cache.shape[2]
     sides = (qkv[:, : -2 * heads], q_weight), (qkv[:, -2 * heads : -heads], k_weight)
     q, k = (_rotated(f, normed(f, *side), table[positions], interleaved=False) for side in sides)
-    return [q, *plain_write_cache(f, k, qkv[:, -heads:], k_cache, v_cache, slots, "NHD")]
+    return [q, *plain_write_cache(f, k, qkv[:, -heads:], k_cache, v_cache, slots, "NHD", **scales)]
 
 
 def vllm_apply_rope(q: Tensor, k: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> Call:
@@ -81,12 +84,13 @@ def vllm_rope_and_cache(
     table: Tensor,
     q_weight: Tensor,
     k_weight: Tensor,
+    **scales: Tensor,
 ) -> Call:
     """Two launches in vLLM."""
     kv_heads = k_cache.shape[2]
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     rotate = vllm_qk_norm_rope(qkv, q_weight, k_weight, positions, table, q.shape[1], kv_heads)
-    write = vllm_write_cache(k, v, k_cache, v_cache, slots, "NHD")
+    write = vllm_write_cache(k, v, k_cache, v_cache, slots, "NHD", **scales)
 
     def call() -> tuple[Tensor, ...]:
         rotate()
@@ -135,9 +139,27 @@ def normed_rope(model: str, tokens: int, q_heads: int, kv_heads: int, size: int,
     return Row("rope", "qk_norm_rope", shape, build, moved, plain_qk_norm_rope, vllm_qk_norm_rope, options=options)
 
 
+def rope_into_fp8(model: str, tokens: int, q_heads: int, kv_heads: int, size: int) -> Row:
+    row = normed_rope(model, tokens, q_heads, kv_heads, size, cached=True)
+
+    def settled(results: list[Tensor]) -> list[Tensor]:
+        """A key that is rounded the other way may take the next code. A sum over its head hides only that."""
+        q, k_cache, v_cache = results
+        return [q, k_cache.float().abs().sum(3), v_cache]
+
+    return dataclasses.replace(
+        row,
+        label="rope_and_cache, fp8",
+        build=lambda: row.build() | scattered(tokens, kv_heads, size, fp8=True),
+        bytes=row.bytes - 2 * tokens * kv_heads * size,
+        settled=settled,
+    )
+
+
 ROWS = [
     *(rope("Llama-3-8B", tokens, 32, 8, 128, interleaved=False) for tokens in TOKENS),
     *(rope("DeepSeek-V3", tokens, 128, 1, 64, interleaved=True) for tokens in TOKENS),
     *(normed_rope("Qwen3-8B", tokens, 32, 8, 128, cached=False) for tokens in TOKENS),
     *(normed_rope("Qwen3-8B", tokens, 32, 8, 128, cached=True) for tokens in TOKENS),
+    *(rope_into_fp8("Qwen3-8B", tokens, 32, 8, 128) for tokens in TOKENS),
 ]

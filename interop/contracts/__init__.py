@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
-from .cache import write_cache
+from .cache import write_cache, write_transposed_cache
 from .checks import Results
+from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
@@ -36,6 +37,9 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         gated_activation,
         activate,
         write_cache,
+        write_transposed_cache,
+        convert_cache,
+        copy_pages,
         paged_attention,
         ragged_attention,
         merge_attention,

@@ -202,3 +202,47 @@ def written_caches(
     if k_scale_cache is None:
         return caches
     return *caches, updated("k_scale_cache", k_scale_cache), updated("v_scale_cache", v_scale_cache)
+
+
+def write_transposed_cache(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+) -> Results:
+    """`write_cache` for the layout of vLLM's first attention kernel, in which a page's tokens lie side by side.
+
+    Args:
+        k: float `[tokens, heads, head_size]`.
+        v: `[tokens, heads, value_size]`, in the dtype of `k`.
+        k_cache: `[pages, heads, head_size / run, page_size, run]`, in the dtype of `k`, float8_e4m3fn or float8_e5m2.
+            It keeps `run` elements of a key together. The addressed elements are overwritten.
+        v_cache: `[pages, heads, page_size / rows, value_size, rows]`, in the dtype of `k_cache`. It keeps an element of
+            `rows` tokens together, which may be all of a page. The addressed elements are overwritten.
+        slots: as in `write_cache`.
+        k_scale: as in `write_cache`.
+        v_scale: as in `write_cache`.
+
+    Returns:
+        `(k_cache, v_cache)`.
+    """
+    tokens, heads, head_size = expect("k", k, ("tokens", "heads", "head_size"), FLOATS)
+    _, _, value_size = expect("v", v, (tokens, heads, "value_size"), (dtype_name(k),))
+    k_axes = ("pages", heads, "head_size / run", "page_size", "run")
+    pages, _, runs, page_size, run = expect("k_cache", k_cache, k_axes, (dtype_name(k), FP8, FP8_E5M2))
+    v_axes = (pages, heads, "page_size / rows", value_size, "rows")
+    _, _, parts, _, rows = expect("v_cache", v_cache, v_axes, (dtype_name(k_cache),))
+    if 0 in (*k_cache.shape, value_size):
+        raise ValueError(f"the caches must not be empty, got shapes {list(k_cache.shape)} and {list(v_cache.shape)}")
+    if runs * run != head_size:
+        raise ValueError(f"k_cache must hold the {head_size} elements of a key, got {runs} runs of {run}")
+    if parts * rows != page_size:
+        raise ValueError(f"v_cache must have the {page_size} rows of a page of k_cache, got {parts} times {rows}")
+    expect("slots", slots, (tokens,), INDICES)
+    expect_scale("k_scale", k_scale, k_cache, (heads,))
+    expect_scale("v_scale", v_scale, v_cache, (heads,))
+    return updated("k_cache", k_cache), updated("v_cache", v_cache)

@@ -6,7 +6,8 @@ overwritten, the reference returns a new array with what the buffer would then h
 
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
-from .cache import write_cache
+from .cache import write_cache, write_transposed_cache
+from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
@@ -29,6 +30,8 @@ __all__ = [
     "align_routes",
     "apply_rope",
     "combine_rows",
+    "convert_cache",
+    "copy_pages",
     "dequantize",
     "describe_groups",
     "fused_experts",
@@ -54,4 +57,5 @@ __all__ = [
     "sort_routes",
     "unswizzle_scales",
     "write_cache",
+    "write_transposed_cache",
 ]

@@ -43,7 +43,7 @@ def write_cache(
     caches, scale_caches = [], []
     sides = (k, k_cache, k_scale, k_scale_cache, False), (v, v_cache, v_scale, v_scale_cache, swizzled_v_scales)
     for x, cache, scale, scale_cache, swizzled in sides:
-        codes, scales = _encoded(x, cache.dtype.name, scale, scale_cache is not None, four_over_six)
+        codes, scales = encoded(x, cache.dtype.name, scale, scale_cache is not None, four_over_six)
         caches.append(cache.copy())
         for token, page, row in places:
             as_nhd(caches[-1], layout)[page, row] = codes[token]
@@ -57,6 +57,27 @@ def write_cache(
     return *caches, *scale_caches
 
 
+def write_transposed_cache(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+) -> tuple[Array, Array]:
+    """See `contracts.cache.write_transposed_cache`."""
+    contract.write_transposed_cache(**locals())
+    (pages, heads, _, page_size, run), rows = k_cache.shape, v_cache.shape[4]
+    (keys, _), (values, _) = encoded(k, k_cache.dtype.name, k_scale), encoded(v, v_cache.dtype.name, v_scale)
+    k_cache, v_cache = k_cache.copy(), v_cache.copy()
+    for token, page, row in _places(slots, pages, page_size):
+        k_cache[page, :, :, row] = keys[token].reshape(heads, -1, run)
+        v_cache[page, :, row // rows, :, row % rows] = values[token]
+    return k_cache, v_cache
+
+
 def as_nhd(cache: Array, layout: Layout) -> Array:
     """A view of a cache as `[pages, page_size, heads, head_size]`."""
     return cache if layout == "NHD" else cache.swapaxes(1, 2)
@@ -68,7 +89,7 @@ def _places(slots: Array, pages: int, page_size: int) -> list[tuple[int, int, in
 
 
 @np.errstate(all="ignore")
-def _encoded(
+def encoded(
     x: Array, dtype: str, scale: Array | None, has_scale_cache: bool = False, four_over_six: bool = False
 ) -> tuple[Array, Array | None]:
     """What a cache and its scale cache hold for `[tokens, heads, size]`."""

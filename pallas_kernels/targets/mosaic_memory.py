@@ -9,7 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -52,6 +52,10 @@ def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
     """Store `tiles`, which are in `layout`. A constant must come as a scalar: Mosaic GPU fails on a tile of it."""
     where, where_types = operands_of(access, layout)
     fragments = layout.to_mgpu()
+    # LLVM knows fp8 only as bytes.
+    tiles = [
+        lax.bitcast_convert_type(tile, jnp.uint8) if tile.dtype.name.startswith("float8") else tile for tile in tiles
+    ]
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, _types(tiles, layout)))
     def store(_: Any, ref: ir.Value, where: Any, ways: list[mgpu.FragmentedArray]) -> None:

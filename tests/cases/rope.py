@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .cache import FAR_PAGES, empty_caches
+from .cache import FAR_PAGES, FORMATS, cache_count, empty_caches
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import rounded_once, rounded_once_in, same_bits
-from .data import BF16, F16, F32, INT32_MAX, normal
+from .data import BF16, F16, F32, INT32_MAX, bits, is_poison, normal
 
 TABLE_ROWS = 50
 
@@ -55,21 +55,41 @@ def norm_rope(tokens, heads, head_size, dtype, *, rotary_size=None, table=None, 
     return Case("qk_norm_rope", name, build, (rounded_once_in(np.s_[:, : q_heads + k_heads]),))
 
 
-def fused(tokens, heads, head_size, dtype, *, rotary_size=None, normed=False, page_size=16, layout="NHD", **options):
+def fused(
+    tokens, heads, head_size, dtype, form=None, *, scales=None, rotary_size=None, normed=False, page_size=16,
+    layout="NHD", **options,
+):  # fmt: skip
     q_heads, kv_heads = heads
 
     def build(seed):
         rng = np.random.default_rng(seed)
-        return {
+        pool = {"pages": 20, "page_size": page_size, "layout": layout, "form": form, "scales": scales}
+        arguments = {
             "qkv": normal(rng, (tokens, q_heads + 2 * kv_heads, head_size), dtype),
-            **empty_caches(rng, tokens, kv_heads, head_size, dtype, pages=20, page_size=page_size, layout=layout),
+            **empty_caches(rng, tokens, kv_heads, (head_size, head_size), dtype, **pool),
             **angles(rng, tokens, rotary_size or head_size, F32),
             **(head_weights(rng, head_size, dtype) if normed else {}),
             **options,
         }
+        if form:
+            # Products of 8 bits by 8 are exact, so without a norm the keys have one right value, and so do their codes.
+            for name in ("qkv", "table"):
+                arguments[name][:] = arguments[name].astype(BF16)
+        return arguments
 
-    name = label((tokens, *heads, head_size), dtype, layout, rotary_size=rotary_size, normed=normed, **options)
-    return Case("rope_and_cache", name, build, (rounded_once, rounded_once, same_bits))
+    keys = rounded_once if form is None else nearly_same_codes if normed else same_bits
+    name = label(
+        (tokens, *heads, head_size), dtype, layout, form=form, scales=scales, rotary_size=rotary_size, normed=normed,
+        **options,
+    )  # fmt: skip
+    return Case("rope_and_cache", name, build, (rounded_once, *(keys, same_bits) * (cache_count(form) // 2)))
+
+
+def nearly_same_codes(got, want):
+    """A key near a tie may round either way, and take its code with it."""
+    written = ~is_poison(want).all(-1)
+    same_bits(got[~written], want[~written])
+    assert np.count_nonzero(bits(got) != bits(want)) <= 1 + want[written].size // 200
 
 
 def wide_positions(arguments):
@@ -101,10 +121,18 @@ CASES = [
     with_out(fused(7, (7, 1), 96, F16, rotary_size=48, page_size=48, layout="HND", interleaved=True)),
     fused(6, (2, 2), 72, F32, rotary_size=18, normed=True, layout="HND", eps=0.5),
     fused(0, (4, 2), 64, BF16),
+    thorough(fused(9, (6, 3), 128, BF16, "e4m3", scales="head", normed=True)),
+    fused(7, (2, 1), 72, F16, "e5m2", scales="tensor", rotary_size=18, interleaved=True, layout="HND"),
+    thorough(fused(7, (3, 3), 96, BF16, "int8_by_token", rotary_size=24)),
+    fused(7, (2, 2), 512, F32, "e4m3_by_token", scales="head", interleaved=True, layout="HND"),
+    thorough(fused(9, (3, 3), 80, BF16, "nvfp4", scales="head", rotary_size=20, normed=True, swizzled_v_scales=True)),
+    fused(7, (4, 2), 64, F16, "nvfp4", rotary_size=40, interleaved=True, layout="HND", four_over_six=True),
+    fused(6, (1, 1), 32, F32, "nvfp4", scales="tensor", rotary_size=4),
     on_gpu(rope(300, (32, 8), 128, BF16)),
     on_gpu(norm_rope(300, (32, 8, 8), 128, BF16)),
     on_gpu(fused(1, (32, 8), 128, BF16, normed=True)),
     on_gpu(fused(300, (32, 8), 128, BF16)),
+    *(on_gpu(fused(300, (32, 8), 128, BF16, form, scales="tensor")) for form in FORMATS),
 ]
 
 HUGE = [
@@ -137,6 +165,8 @@ BAD_CALLS = [
     BadCall(NORMED, {"k_heads": 1.0}, TypeError, "k_heads must be a Python int"),
     BadCall(NORMED, {"k_weight": zeros(4)}, ValueError, "k_weight must have shape [8]"),
     BadCall(FUSED, {"qkv": zeros(4, 2, 8)}, ValueError, "qkv must have query heads"),
+    BadCall(FUSED, {"v_cache": zeros(20, 16, 1, 4)}, ValueError, "v_cache must have the keys' head size of 8, got 4"),
+    BadCall(FUSED, {"v_scale": zeros(1)}, ValueError, "v_scale scales codes"),
     BadCall(FUSED, {"q_weight": zeros(8)}, TypeError, "k_weight must be an array"),
     BadCall(FUSED, {"out": zeros(4, 4, 8)}, ValueError, "out must have shape [4, 2, 8]"),
 ]

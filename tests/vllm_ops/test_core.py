@@ -20,8 +20,6 @@ SCHEMAS = [
     "fused_qk_norm_rope(Tensor! qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,"
     " Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids,"
     " int forced_token_heads_per_warp=-1) -> ()",
-    "reshape_and_cache_flash(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, Tensor slot_mapping,"
-    " str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()",
     # A Python function in vLLM, here without its scratch and tuning arguments.
     "unified_attention(Tensor q, Tensor k, Tensor v, Tensor! out, Tensor cu_seqlens_q, int max_seqlen_q,"
     " Tensor seqused_k, int max_seqlen_k, float softmax_scale, bool causal, int[]? window_size, Tensor block_table,"
@@ -119,7 +117,6 @@ UNSUPPORTED = [
     ("unified_attention.decode", "use_alibi_sqrt", True),
     ("unified_attention.decode", "chunk_lookback", 0),
     ("unified_attention.decode", "k", ONES.to(torch.float8_e4m3fn)),
-    ("reshape_and_cache_flash.nhd", "kv_cache_dtype", "fp8"),
 ]
 
 
@@ -141,10 +138,6 @@ BAD_CALLS = [
     ("rotary_embedding.interleaved", {"head_size": 48}, "query must have shape [3, heads, 48]"),
     ("fused_qk_norm_rope.neox", {"num_heads_v": 2}, "qkv must have shape [tokens, 896]"),
     ("silu_and_mul.aligned", {"result": torch.ones(3, 1024).bfloat16()}, "must have shape [3, 512]"),
-    ("reshape_and_cache_flash.nhd", {"kv_cache_dtype": "int3"}, "kv_cache_dtype must be one of"),
-    ("reshape_and_cache_flash.nhd", {"slot_mapping": torch.arange(8)}, "slot_mapping must have at most the 7 tokens"),
-    ("reshape_and_cache_flash.nhd", {"v_scale": ONES}, "v_scale must have shape [1]"),
-    ("reshape_and_cache_flash.hnd", {"k_scale": ONES, "v_scale": ONES}, "k_scale must have 1 or 3 elements"),
 ]
 
 

@@ -11,6 +11,7 @@ from gemel.interop.vllm import REPLACES, VllmOps
 
 from . import (
     test_activation,
+    test_cache,
     test_core,
     test_hadamard,
     test_matmul,
@@ -25,6 +26,7 @@ from .harness import backend_calls, recorded_call, recordings
 
 FAMILIES = (
     test_core,
+    test_cache,
     test_merging,
     test_activation,
     test_routing,
