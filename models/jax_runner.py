@@ -35,6 +35,8 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
 }
 COMPILER_THREADS = 8
+# Their kernels take fp8 as bytes. Were the cache held as fp8, XLA would copy it to bytes and back in every step.
+BYTE_TARGETS = ("interpret", "triton")
 _GAPS = 8  # Two steps are in flight, and their copies are freed a little late.
 
 
@@ -111,7 +113,7 @@ class JaxRunner:
     step takes the GPU. So a step's input and results are donated too, and two tiny programs copy them in and out.
     """
 
-    caches: list[Cache]
+    _held: list[Cache]  # The caches, with fp8 as bytes on the `BYTE_TARGETS`.
     _drawn: Drawn
     _fences: list[jax.Array]
 
@@ -135,11 +137,17 @@ class JaxRunner:
         self._device = device
         self._cache_shape = cache_shape
         self._coding = coding
+        self._dtypes = tuple(dtype for _, dtype in coding.type.rows(cache_shape[3]))
         self._most_sequences = max(bucket.sequences for bucket in buckets)
         self._copy_in: dict[Bucket, jax.stages.Compiled] = {}
         self._inputs: dict[Bucket, jax.Array] = {}
         self._allocate()
         self._copy_out = jax.jit(partial(jax.tree.map, jnp.copy)).lower(self._drawn).compile()
+
+    @property
+    def caches(self) -> list[Cache]:
+        """Arrays that are held as bytes come as copies."""
+        return _viewed(self._held, self._dtypes)
 
     def compile(self, buckets: Sequence[Bucket]) -> None:
         # Lowering is Python, and reads this thread's settings. XLA lets go of the interpreter, so it gets the others.
@@ -167,11 +175,11 @@ class JaxRunner:
         return lambda: (tokens.tolist(), logprobs.tolist())
 
     def cache_addresses(self) -> list[int]:
-        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(jax.block_until_ready(self.caches))]
+        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(jax.block_until_ready(self._held))]
 
     def _run(self, program: jax.stages.Compiled, bucket: Bucket, packed: Packed, drawn: Drawn) -> Drawn:
         staged = self._copy_in[bucket](self._input(bucket), packed)
-        self.caches, self._inputs[bucket], drawn = program(self.params, self.caches, staged, drawn)
+        self._held, self._inputs[bucket], drawn = program(self.params, self._held, staged, drawn)
         return drawn
 
     def _leave_gaps(self) -> None:
@@ -187,7 +195,9 @@ class JaxRunner:
     def _lower(self, bucket: Bucket) -> jax.stages.Lowered:
         self._recover()
         with jax.default_device(self._device.handle):
-            return _packed_step.lower(self.ops, bucket, self.params, self.caches, self._input(bucket), self._drawn)
+            return _packed_step.lower(
+                self.ops, bucket, self._dtypes, self.params, self._held, self._input(bucket), self._drawn
+            )
 
     def _input(self, bucket: Bucket) -> jax.Array:
         if bucket not in self._inputs or self._inputs[bucket].is_deleted():
@@ -197,29 +207,50 @@ class JaxRunner:
     def _allocate(self) -> None:
         zeros = partial(jnp.zeros, device=self._device.handle)
 
+        def pages(shape: tuple[int, ...], dtype: str) -> jax.Array:
+            return zeros(shape, "uint8" if "float8" in dtype and self._device.target in BYTE_TARGETS else dtype)
+
         def copy(scales: NDArray[Any]) -> jax.Array:
             # On a CPU `put` may borrow the host's memory, which cannot be donated.
             return jnp.copy(self._device.put(scales))
 
         layers = range(len(self.params.layers))
-        self.caches = [Cache.allocate(layer, self._cache_shape, self._coding, zeros, copy) for layer in layers]
+        self._held = [Cache.allocate(layer, self._cache_shape, self._coding, pages, copy) for layer in layers]
         self._drawn = Drawn(zeros(self._most_sequences, jnp.int32), zeros(self._most_sequences, jnp.float32))
 
     def _recover(self) -> None:
         # Ctrl-C can land after a step has consumed its buffers and before its results are stored.
-        if not self.caches or self.caches[0].keys.is_deleted() or self._drawn.tokens.is_deleted():
-            self.caches = []  # There may be no room for a second set.
+        if not self._held or self._held[0].keys.is_deleted() or self._drawn.tokens.is_deleted():
+            self._held = []  # There may be no room for a second set.
             self._allocate()
 
 
-@partial(jax.jit, static_argnames=("ops", "bucket"), donate_argnames=("caches", "packed", "drawn"), keep_unused=True)
+def _viewed(caches: list[Cache], dtypes: Sequence[str]) -> list[Cache]:
+    """With the bits of their leading arrays read as `dtypes`."""
+
+    def view(array: Any, dtype: str) -> jax.Array:
+        return array if array.dtype == dtype else array.view(dtype)
+
+    return [Cache(*map(view, cache, dtypes), *cache[len(dtypes) :]) for cache in caches]
+
+
+@partial(
+    jax.jit, static_argnames=("ops", "bucket", "dtypes"), donate_argnames=("held", "packed", "drawn"), keep_unused=True
+)
 def _packed_step(
-    ops: ModelOps, bucket: Bucket, params: Params, caches: list[Cache], packed: jax.Array, drawn: Drawn
+    ops: ModelOps,
+    bucket: Bucket,
+    dtypes: tuple[str, ...],
+    params: Params,
+    held: list[Cache],
+    packed: jax.Array,
+    drawn: Drawn,
 ) -> tuple[list[Cache], jax.Array, Drawn]:
     batch = unpack(bucket, packed, packed.view(jnp.float32))
-    tokens, logprobs, caches = step(ops, params, caches, batch, drawn.tokens)
+    tokens, logprobs, caches = step(ops, params, _viewed(held, dtypes), batch, drawn.tokens)
+    held = _viewed(caches, [array.dtype.name for array in held[0].arrays()[: len(dtypes)]])
     unused = (0, len(drawn.tokens) - len(tokens))
-    return caches, packed, Drawn(jnp.pad(tokens, unused), jnp.pad(logprobs, unused))
+    return held, packed, Drawn(jnp.pad(tokens, unused), jnp.pad(logprobs, unused))
 
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)

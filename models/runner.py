@@ -129,7 +129,10 @@ class Runner(Protocol):
 
     ops: ModelOps
     params: Any
-    caches: list[Cache]
+
+    @property
+    def caches(self) -> list[Cache]:
+        """One for each layer."""
 
     @property
     def programs(self) -> Mapping[Bucket, Any]:

@@ -46,12 +46,16 @@ ROUNDINGS = {
 
 
 class RoundedOracle(Oracle):
-    """`scales` broadcast to `[layers, 2, heads]`."""
+    """`scales` broadcast to `[layers, 2, heads]`.
 
-    def __init__(self, model, cache_type="auto", scales=1):
+    float32 noise can tip a value to its other neighbour, which then tips many in later layers. So the judge can check
+    that the `followed` contents of a cache are its own but for a few, and go on from those.
+    """
+
+    def __init__(self, model, cache_type="auto", scales=1, followed=None):
         super().__init__(model)
         config = self.model.config
-        self.rounding = ROUNDINGS[cache_type]
+        self.rounding, self.followed = ROUNDINGS[cache_type], followed
         self.scales = torch.tensor(np.full((config.num_hidden_layers, 2, config.num_key_value_heads), scales))
 
     @torch.no_grad()
@@ -61,7 +65,12 @@ class RoundedOracle(Oracle):
         def update(keys, values, layer, *_, **__):
             self.stored.append(both := torch.cat([keys, values]))
             scales = self.scales[layer, :, :, None, None].float()
-            return (self.rounding(both / scales) * scales).chunk(2)
+            rounded = self.rounding(both / scales)
+            if self.followed is not None:
+                theirs = self.followed[layer, :, :, : len(token_ids)]
+                assert theirs.isclose(rounded, rtol=1e-4, atol=0).float().mean() > 0.99
+                rounded = theirs
+            return (rounded * scales).chunk(2)
 
         cache.update = update
         return self.model(torch.tensor([token_ids]), past_key_values=cache).logits[0]
@@ -109,6 +118,24 @@ def coding_llm(folder, backend=None, **options):
         return LLM(folder, backend=backend, **options)
     with mock.patch("gemel.models.llm.open_device", return_value=CodingDevice()):
         return LLM(folder, backend="reference", **options)
+
+
+def contents_of(llm):
+    """What a lone sequence left in the cache, before the static scales: `[layers, 2, heads, tokens, head_size]`."""
+
+    def decoded(pages, scale_cache):
+        codes = llm.device.get(pages)
+        if codes.dtype == np.uint8:
+            codes = torch.cat([FP4, -FP4]).numpy()[np.dstack([codes.ravel() & 15, codes.ravel() >> 4])]
+        values = codes.astype(np.float32).reshape(*pages.shape[:3], -1)
+        if scale_cache is not None:
+            steps = llm.device.get(scale_cache).astype(np.float32)
+            values *= steps.repeat(values.shape[3] // steps.shape[3], axis=3)
+        # The scheduler hands out the last page first.
+        return np.concatenate(values[::-1]).swapaxes(0, 1)
+
+    caches = llm.engine.runner.caches
+    return torch.tensor(np.array([list(map(decoded, cache[:2], cache[2:4])) for cache in caches]))
 
 
 def scales_of(llm):

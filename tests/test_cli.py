@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from kv_caches import coding_llm
 from tiny_models import ReferenceDevice, edit_json, greedy, reference_llm, save_model, save_tokenizer
 
 from gemel.models import SamplingParams, backends, cli
@@ -21,8 +22,12 @@ def folder(tmp_path):
 
 @pytest.fixture
 def gemel(monkeypatch, capsys):
-    """Run the command in this process, with models on the reference ops. Gives its status and both outputs."""
-    monkeypatch.setattr(cli, "LLM", lambda model, backend, **options: reference_llm(model, **options))
+    return command(monkeypatch, capsys)
+
+
+def command(monkeypatch, capsys):
+    """Runs `gemel` in this process, on the reference ops unless told otherwise. Gives its status and both outputs."""
+    monkeypatch.setattr(cli, "LLM", coding_llm)
 
     def run(*arguments):
         capsys.readouterr()

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from kv_caches import ROUNDINGS, CodingDevice, RoundedOracle, coding_llm, save_uneven_model, scales_of
+from kv_caches import ROUNDINGS, CodingDevice, RoundedOracle, coding_llm, contents_of, save_uneven_model, scales_of
 from test_models import compilations
 from tiny_models import edit_tensors, greedy, logits_of_every_token, random_prompts, save_model
 
@@ -36,36 +36,59 @@ def scaled(tmp_path_factory):
     return folder
 
 
-def misjudged(folder, cache_type, scales):
-    """Judges that stand for faults: no rounding, and scales that are ignored or on the wrong layer, side or head."""
-    wrong = [1, *(np.flip(scales, axis) for axis in range(3) if np.shape(scales)[axis] > 1)] if np.ndim(scales) else []
-    return [RoundedOracle(folder), *(RoundedOracle(folder, cache_type, each) for each in wrong)]
+def mistaken(scales):
+    """Ignored, or on the wrong layer, side or head."""
+    return [1, *(np.flip(scales, axis) for axis in range(3))]
 
 
-def assert_judged(found, expected_of, folder, cache_type, scales=1):
-    """float32 noise can tip a value to its other neighbour, so the bar is a share of what each fault would cost."""
-    error = np.linalg.norm(found - expected_of(RoundedOracle(folder, cache_type, scales)))
-    faults = [np.linalg.norm(found - expected_of(judge)) for judge in misjudged(folder, cache_type, scales)]
-    assert error < 0.15 * min(faults)
-
-
-def assert_generates(llm, folder, cache_type, scales=1, length=18):
+def generate_and_judge(llm, folder, length=18):
+    """Gives a function that checks the cache and the logprobs against a type of cache and its scales."""
     [prompt] = random_prompts(length)
-    [done] = llm.generate(prompt, greedy(4))
+    [done] = llm.generate(prompt, greedy(3))
 
-    def expected_of(judge):
-        return judge.logprobs(prompt, done.token_ids)[np.arange(4), done.token_ids]
+    def judge(cache_type, scales=1):
+        logits = RoundedOracle(folder, cache_type, scales, contents_of(llm)).logits(prompt + done.token_ids[:-1])
+        expected = logits[length - 1 :].log_softmax(1).max(1)
+        assert done.token_ids == expected.indices.tolist()
+        np.testing.assert_allclose(done.logprobs, expected.values, atol=1e-4, rtol=0)
 
-    assert_judged(np.array(done.logprobs), expected_of, folder, cache_type, scales)
+    return judge
 
 
 @pytest.mark.parametrize("cache_type", QUANTIZED)
 @pytest.mark.parametrize("has_scales", [False, True])
-def test_logits_match_the_judge(plain, scaled, cache_type, has_scales):
-    prompts = random_prompts(19, 1, 4)
-    found = logits_of_every_token(coding_llm(scaled if has_scales else plain, kv_cache_dtype=cache_type), prompts)
-    scales = USED.get(cache_type, 1) if has_scales else 1
-    assert_judged(found, lambda judge: torch.cat(list(map(judge.logits, prompts))).numpy(), plain, cache_type, scales)
+def test_the_reference_ops_match_the_judge(plain, scaled, cache_type, has_scales):
+    judge = generate_and_judge(coding_llm(scaled if has_scales else plain, kv_cache_dtype=cache_type), plain)
+    judge(cache_type, USED.get(cache_type, 1) if has_scales else 1)
+
+
+@pytest.mark.parametrize("cache_type", USED)
+def test_the_judge_notices_scales_that_are_ignored_or_swapped(plain, scaled, cache_type):
+    judge = generate_and_judge(coding_llm(scaled, kv_cache_dtype=cache_type), plain)
+    for scales in mistaken(USED[cache_type]):
+        with pytest.raises(AssertionError):
+            judge(cache_type, scales)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("gemma2", {"attn_logit_softcapping": 2.0}), ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2})],
+)
+def test_windows_caps_and_sinks_combine_with_scales(tmp_path, model_type, options):
+    folder = save_uneven_model(tmp_path, model_type, head_dim=64, sliding_window=8, **options)
+    llm = coding_llm(folder, kv_cache_dtype="fp8", calculate_kv_scales=True, **SMALL)
+    generate_and_judge(llm, folder)("fp8", scales_of(llm))
+
+
+@each_backend
+def test_a_16_bit_model_heeds_its_scales(plain, scaled, backend):
+    """Its own rounding tips many more values, so it needs only to be well nearer to the right judge."""
+    llm = LLM(scaled, backend=backend, kv_cache_dtype="fp8", **SMALL | {"dtype": "bfloat16"})
+    [prompt] = random_prompts(16)
+    found = logits_of_every_token(llm, [prompt])
+    judges = [RoundedOracle(plain, "fp8", scales) for scales in (SCALES, *mistaken(SCALES))]
+    error, *faults = (np.linalg.norm(found - judge.logits(prompt).numpy()) for judge in judges)
+    assert error < 0.6 * min(faults)
 
 
 @each_backend
@@ -75,24 +98,23 @@ def test_a_warm_model_matches_the_judge_without_compiling_or_moving_its_cache(pl
     llm.warmup()
     addresses = llm.engine.runner.cache_addresses()
     with compilations() as seen:
-        assert_generates(llm, plain, cache_type, USED.get(cache_type, 1))
+        judge = generate_and_judge(llm, plain)
     assert not seen
+    judge(cache_type, USED.get(cache_type, 1))
     assert llm.engine.runner.cache_addresses() == addresses
 
 
-@pytest.mark.parametrize("cache_type", QUANTIZED)
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("cache_type", ["fp8", "int8_per_token_head", "nvfp4"])
 def test_xla_keeps_no_second_cache(scaled, cache_type):
     """Addresses would miss a copy that is made and copied back within a step."""
-
-    def scratch_bytes(pages):
-        options = SMALL | {"dtype": "bfloat16", "max_num_batched_tokens": 1, "num_gpu_blocks_override": pages}
-        llm = LLM(scaled, backend="jax", kv_cache_dtype=cache_type, **options)
-        llm.warmup()
-        [program] = llm.engine.runner.programs.values()
-        return program.memory_analysis().temp_size_in_bytes, llm.engine.runner.caches[0].keys.nbytes
-
-    scratch, keys = scratch_bytes(2**14)
-    assert scratch < keys / 4
+    options = SMALL | {"dtype": "bfloat16", "max_num_batched_tokens": 1, "num_gpu_blocks_override": 2**16}
+    llm = LLM(scaled, backend="jax", kv_cache_dtype=cache_type, **options)
+    llm.warmup()
+    [program] = llm.engine.runner.programs.values()
+    assert program.memory_analysis().temp_size_in_bytes < min(
+        a.nbytes for a in llm.engine.runner.caches[0][:4] if a is not None
+    )
 
 
 @pytest.mark.parametrize("backend", ["reference", "jax", "torch"])
@@ -101,7 +123,7 @@ def test_measured_scales_are_fixed_before_any_request(plain, scaled, backend):
     peaks = RoundedOracle(plain).peaks([warm_up_prompt(llm.config.vocabulary, 32)]).max(2, keepdims=True)
     scales = scales_of(llm)
     np.testing.assert_allclose(scales, np.repeat(peaks / [[200], [100]], 2, axis=2), rtol=1e-4)
-    assert_generates(llm, plain, "fp8", scales[..., :1], length=5)
+    generate_and_judge(llm, plain, length=5)("fp8", scales)
     llm.warmup()
     np.testing.assert_array_equal(scales_of(llm), scales)
 
@@ -109,7 +131,7 @@ def test_measured_scales_are_fixed_before_any_request(plain, scaled, backend):
 def test_jax_keeps_its_scales_when_an_interrupt_loses_the_cache(scaled):
     llm = LLM(scaled, backend="jax", kv_cache_dtype="fp8", **SMALL | {"max_num_batched_tokens": 1})
     before = llm.generate([1, 2], greedy(2))
-    for array in jax.tree.leaves(llm.engine.runner.caches):
+    for array in jax.tree.leaves(llm.engine.runner._held):
         array.delete()
     assert llm.generate([1, 2], greedy(2)) == before
     np.testing.assert_array_equal(scales_of(llm), SCALES)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,8 @@ import torch
 from kv_caches import RoundedOracle, coding_llm, save_uneven_model, scales_of
 from quantized_models import gptq, write, write_compressed
 from safetensors.torch import load_file
+from test_cli import command
 from tiny_models import BOS, edit_json, edit_tensors, save_model, save_tokenizer
-
-from gemel.models import cli
 
 TEXT = "Tide tables, 1931.\nHigh water came at 4:07 — naïve crews left late.\n\n終わり!"
 VERSION_1 = Path(__file__).parent / "fixtures" / "kv_scales_v1.json"
@@ -33,20 +31,11 @@ def folder(original, tmp_path):
 
 @pytest.fixture
 def gemel(monkeypatch, capsys, tmp_path):
-    """Run the command in an empty folder but for `text.txt`. Gives its status and both outputs."""
+    """Run the command in an empty folder but for `text.txt`."""
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
-    monkeypatch.setattr(cli, "LLM", coding_llm)
     Path("text.txt").write_text(TEXT, encoding="utf-8")
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["gemel", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            cli.main()
-        return caught.value.code, *capsys.readouterr()
-
-    return run
+    return command(monkeypatch, capsys)
 
 
 @pytest.fixture
