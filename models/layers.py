@@ -84,9 +84,9 @@ class Attention(NamedTuple):
         )
         # The table has a row for each position, so a window at least as long hides nothing.
         window = self.window.keys if self.window and self.window.keys < len(context.rope_table) else None
-        options = {"window": window, "soft_cap": config.attention_cap, "sinks": self.sinks}
-        options = {name: value for name, value in options.items() if value is not None}
-        attended = cache.attend(ops, q, batch, scale=config.attention_scale, **options)
+        attended = cache.attend(
+            ops, q, batch, scale=config.attention_scale, window=window, soft_cap=config.attention_cap, sinks=self.sinks
+        )
         projected = ops.linear(attended.reshape(len(x), -1), *self.o)
         return ops.scaled(projected, config.branch_scale), cache
 
