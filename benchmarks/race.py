@@ -40,7 +40,8 @@ def race(row: Row, entrants: dict[str, Entrant]) -> dict[str, float]:
     times = {}
     for name, enter in entrants.items():
         results, time = enter()
-        expect_close(f"{name} on {row.name}", row.settled(results), expected)
+        allowed = row.peer_error if name == "vllm" and row.peer_error else _MAX_RELATIVE_ERROR
+        expect_close(f"{name} on {row.name}", row.settled(results), expected, allowed)
         times[name] = round(time(), 2)
         del results, time
         torch.cuda.empty_cache()
@@ -84,11 +85,13 @@ def _in_torch(row: Row, contender: str) -> Entrant:
     return enter
 
 
-def expect_close(what: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def expect_close(
+    what: str, results: Sequence[Tensor], expected: Sequence[Tensor], allowed: float = _MAX_RELATIVE_ERROR
+) -> None:
     """Integers must be equal, and floats close in norm."""
     for got, want in zip(results, expected, strict=True):
         error = float((got.float() - want.float()).norm() / want.float().norm())
-        if not error <= (_MAX_RELATIVE_ERROR if want.is_floating_point() else 0):
+        if not error <= (allowed if want.is_floating_point() else 0):
             raise AssertionError(f"{what} is wrong: its relative error is {error:.2g}")
 
 

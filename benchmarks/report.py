@@ -14,7 +14,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from . import decode_step
 from .families import ROWS
-from .targets import MAX_MEMORY_RATIO, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
+from .targets import MAX_MEMORY_RATIO, MAX_WINDOW_GROWTH, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
 
 type Record = dict[str, Any]
 
@@ -126,6 +126,18 @@ def speedups(results: Results) -> list[str]:
     return [sentence(row) for row in results.rows if "speedup" in row]
 
 
+def window_growth(results: Results) -> list[str]:
+    """A sentence on what a longer context costs a window, once both have been timed."""
+    times = [row["us"] for row in results.rows if row["group"] == "windowed decode"]
+    if len(times) < 2:
+        return []
+    growths = {label: times[-1][name] / times[0][name] for name, label in BACKENDS.items()}
+    figures = " and ".join(
+        f"{growth:.2f}{' (missed)' * (growth > MAX_WINDOW_GROWTH)} on {label}" for label, growth in growths.items()
+    )
+    return [f"A window's time at the longest context over the shortest is {figures}; the limit is {MAX_WINDOW_GROWTH}."]
+
+
 def unmeasured(results: Results) -> list[str]:
     """A section that names the rows which this card lacks, if any."""
     measured = {row["name"] for row in results.rows}
@@ -151,6 +163,7 @@ def page(results: Results) -> str:
         "## Geometric means",
         summary(results),
         *speedups(results),
+        *window_growth(results),
         memory(results),
         "## Against the card's limits",
         "A share is of the bandwidth measured in the same run for decode, and of cuBLAS's dense rate for prefill.",

@@ -26,6 +26,7 @@ class Row:
         composed: for a row of several ops that update no argument. It takes the backend first.
         without: contenders that cannot run at this size.
         settled: maps a list of results to the part of them that is specified, before they are compared.
+        peer_error: the relative error allowed to a peer whose arithmetic is coarser than bfloat16.
     """
 
     family: str
@@ -42,6 +43,7 @@ class Row:
     composed: Callable[..., Any] | None = None
     without: tuple[str, ...] = ()
     settled: Callable[[list[Tensor]], list[Tensor]] = list
+    peer_error: float | None = None
 
     @property
     def group(self) -> str:

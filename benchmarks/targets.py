@@ -13,8 +13,10 @@ TARGETS = {
     "write_cache, fp8": 1.2,
     "write_transposed_cache": 1.2,
     "rope_and_cache, fp8": 1.2,
-    "paged decode": 0.9,
-    "paged prefill": 0.6,
+    "paged decode": 1.0,
+    "fp8 paged decode": 1.1,
+    "paged prefill": 0.8,
+    "mixed batch": 0.9,
     "merge_attention": 1.2,
     "route": 1.3,
     "route, in groups": 1.3,
@@ -38,5 +40,7 @@ TARGETS = {
 SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65, "fp4 product": 0.5}
 # The least speed of a quantized model's decode step over the same in bfloat16.
 SPEEDUPS = {"fp8 decode step": 1.5, "int4 decode step": 2.0}
+# A window's time in the longest context, over its time in the shortest.
+MAX_WINDOW_GROWTH = 1.2
 # Peak device memory during generation, over weights plus cache.
 MAX_MEMORY_RATIO = 1.1

@@ -11,7 +11,7 @@ sequence, which has no keys.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .contracts.attention import Options, Tables
 

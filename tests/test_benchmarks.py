@@ -5,12 +5,19 @@ import torch
 from ops.harness import numpy_array, torch_tensor
 
 from benchmarks import report
-from benchmarks.families import ROWS
+from benchmarks.families import ROWS, attention
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
 from gemel.interop import reference
 
 SMALLEST = {row.group: row for row in sorted(ROWS, key=lambda row: -row.bytes) if row.flops < 10**8}
+TINY, Run = attention.Model("tiny", 4, 2, 32), attention.Run
+SMALLEST |= {
+    "mixed batch": attention.paged("mixed batch", TINY, Run(2, 1, 48), Run(1, 8, 96), Run(2, 16, 16)),
+    "fp8 paged decode": attention.paged("fp8 paged decode", TINY, Run(3, 1, 64), fp8=True),
+    "windowed decode": attention.paged("windowed decode", TINY, Run(3, 1, 96), window=32),
+    "ragged_attention": attention.ragged(TINY, 2, 16),
+}
 
 
 def as_list(results):
@@ -42,6 +49,13 @@ def test_a_missed_target_is_marked():
 def test_a_missed_speedup_is_marked():
     results = report.Results("card", rows=[{"group": "int4 decode step", "speedup": {"pallas": 1.9, "triton": 2.1}}])
     assert "1.90 (missed) on Pallas and 2.10 on Triton" in report.speedups(results)[0]
+
+
+def test_a_window_that_grows_with_its_context_is_marked():
+    rows = [
+        {"group": "windowed decode", "us": us} for us in ({"pallas": 10, "triton": 10}, {"pallas": 13, "triton": 11})
+    ]
+    assert "1.30 (missed) on Pallas and 1.10 on Triton" in report.window_growth(report.Results("card", rows=rows))[0]
 
 
 def test_the_committed_pages_are_current_and_account_for_every_row():

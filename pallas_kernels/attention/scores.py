@@ -7,10 +7,13 @@ from jax import Array, lax
 
 from ...interop.polynomials import LOG2_E
 from ..activation import soft_capped
-from ..targets.base import Program, divide, iota, spread
+from ..targets.base import Program, Scalar, divide, iota, spread
 from ..targets.picking import pick
 from .problem import Problem, Refs, entry_of
 from .work import Work, sees_ahead
+
+# In a loop, each head's load would wait for the one before.
+_UNROLLED_HEADS = 8
 
 
 class Scoring:
@@ -34,11 +37,16 @@ class Scoring:
         group, work = self._problem.plan.group, self._work
         member = self._row - divide(self._row, group) * group
 
-        def fill(which: Array, entries: Array) -> Array:
+        def fill(which: Scalar, entries: Array) -> Array:
             entry = entry_of(table, shape, work.sequence.index, work.kv_head * group + which)
             return jnp.where(member == which, entry * LOG2_E, entries)
 
-        return lax.fori_loop(0, group, fill, jnp.zeros(member.shape, jnp.float32), unroll=group <= 8)
+        entries = jnp.zeros(member.shape, jnp.float32)
+        if group > _UNROLLED_HEADS:
+            return lax.fori_loop(0, group, fill, entries)
+        for which in range(group):
+            entries = fill(which, entries)
+        return entries
 
     def __call__(self, products: Array, first_key: Array, masked: bool) -> tuple[Array, Array | float]:
         """A block's scores, and the positive factor that they still lack. Unless `masked`, every row sees every key."""

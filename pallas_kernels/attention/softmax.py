@@ -30,7 +30,8 @@ class Softmax(NamedTuple):
         """The state before any key. A sink is a score that the first split has seen already."""
         peak, total = jnp.full(rows, NO_SCORE, jnp.float32), jnp.zeros(rows, jnp.float32)
         if sinks is not None:
-            sinks = jnp.minimum(sinks, jnp.where(work.sequence.real & (work.split == 0), math.inf, -math.inf))
+            counts = work.sequence.real & (work.split == 0)
+            sinks = jnp.minimum(sinks, jnp.where(counts, jnp.float32(math.inf), -math.inf))
             peak = jnp.maximum(sinks, peak)
             total = jnp.exp2(sinks - peak)
         return Softmax(peak, total, jnp.zeros((rows, width), jnp.float32))

@@ -39,7 +39,7 @@ class Sequence(NamedTuple):
         lookahead = MAX_SPAN if options.lookahead is None else options.lookahead
         ahead: Scalar = 0 if options.causal else lookahead
         if tables.causal_sequences is not None:
-            ahead = jnp.where(tables.causal_sequences[self.index] != 0, 0, lookahead)
+            ahead = jnp.where(tables.causal_sequences[self.index] != 0, jnp.int32(0), lookahead)
         first = reach = jnp.maximum(position - ((options.window or MAX_SPAN) - 1), 0)
         if options.chunk_size:
             chunk = divide(jnp.maximum(position, 0), options.chunk_size)

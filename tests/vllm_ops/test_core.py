@@ -4,9 +4,6 @@ import pytest
 import torch
 from ops.harness import TORCH_DEVICE, numpy_array
 
-from gemel import torch_kernels
-from gemel.interop.vllm import VllmOps
-
 from .harness import backend_calls, expect_refusal, expected, integers, normal, recorded_call, recordings
 
 RECORDINGS = recordings("core")
@@ -20,12 +17,6 @@ SCHEMAS = [
     "fused_qk_norm_rope(Tensor! qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,"
     " Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids,"
     " int forced_token_heads_per_warp=-1) -> ()",
-    # A Python function in vLLM, here without its scratch and tuning arguments.
-    "unified_attention(Tensor q, Tensor k, Tensor v, Tensor! out, Tensor cu_seqlens_q, int max_seqlen_q,"
-    " Tensor seqused_k, int max_seqlen_k, float softmax_scale, bool causal, int[]? window_size, Tensor block_table,"
-    " float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, Tensor? alibi_slopes=None,"
-    " Tensor? output_scale=None, Tensor? qq_bias=None, Tensor? sinks=None, Tensor? mm_prefix_range=None,"
-    " bool use_alibi_sqrt=False, int chunk_lookback=-1) -> ()",
 ]
 
 
@@ -108,25 +99,6 @@ def test_keys_and_values_packed_in_one_buffer_are_written_and_attended(ops):
 
 
 ONES = torch.ones(2)
-UNSUPPORTED = [
-    *[("unified_attention.decode", name, ONES) for name in ("alibi_slopes", "output_scale", "qq_bias", "sinks")],
-    *[("unified_attention.decode", name, ONES) for name in ("mm_prefix_range", "causal", "rswa_prefix_lens")],
-    ("unified_attention.decode", "causal", False),
-    ("unified_attention.decode", "window_size", (0, 0)),
-    ("unified_attention.decode", "softcap", 30.0),
-    ("unified_attention.decode", "use_alibi_sqrt", True),
-    ("unified_attention.decode", "chunk_lookback", 0),
-    ("unified_attention.decode", "k", ONES.to(torch.float8_e4m3fn)),
-]
-
-
-@pytest.mark.parametrize(("recording", "name", "value"), UNSUPPORTED, ids=[name for _, name, _ in UNSUPPORTED])
-def test_an_option_that_gemel_lacks_is_refused_by_name(recording, name, value):
-    op, arguments = recorded_call(recording)
-    with pytest.raises(NotImplementedError, match=rf"{op} does not support .*\b{name}\b"):
-        getattr(VllmOps(torch_kernels), op)(**arguments | {name: value})
-
-
 BAD_CALLS = [
     ("rms_norm.odd_width", {"weight": ONES}, "weight must have shape [769]"),
     ("fused_add_rms_norm.odd_width", {"residual": torch.ones(3, 131)}, "residual must be float16"),

@@ -11,6 +11,7 @@ from gemel.interop.vllm import REPLACES, VllmOps
 
 from . import (
     test_activation,
+    test_attention,
     test_cache,
     test_core,
     test_hadamard,
@@ -29,6 +30,7 @@ FAMILIES = (
     test_cache,
     test_merging,
     test_activation,
+    test_attention,
     test_routing,
     test_sorting,
     test_matmul,
@@ -50,7 +52,7 @@ def test_a_recording_replays(ops, path):
 
 
 def test_every_recording_of_a_name_is_replayed():
-    for folder in ("core", "routing", "elementwise", "quantization"):
+    for folder in ("core", "routing", "elementwise", "quantization", "attention"):
         assert {path for path in recordings(folder) if hasattr(VllmOps, path.stem.partition(".")[0])} <= set(RECORDINGS)
 
 

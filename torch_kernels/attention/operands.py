@@ -17,6 +17,8 @@ def from_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Floats in another dtype. Where Triton lacks e4m3, its bytes come as int8."""
     if codes.dtype == tl.int8:
         codes = small_floats(codes.to(tl.int32) & 255, 8)
+    elif codes.dtype == tl.float8e5:  # Triton's own conversion does not assemble for Ampere.
+        codes = (codes.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     return codes.to(DTYPE)
 
 

@@ -12,7 +12,12 @@ _LEAST_RANGE = tl.constexpr(formats.LEAST_RANGE)
 # Added to a number of at most 2**22, this leaves the nearest integer in the low bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _REACH = tl.constexpr(2**22 - 256)
-_STATIC_FP8 = tl.constexpr(formats.parse("fp8:tensor").rule(static=True))
+_STATIC_FP8 = formats.parse("fp8:tensor").rule(static=True)
+
+
+@triton.constexpr_function
+def _static_fp8() -> formats.Rule:
+    return _STATIC_FP8
 
 
 @triton.jit
@@ -115,7 +120,7 @@ def encoded(scaled: tl.tensor, zero: tl.tensor | None, RULE: tl.constexpr, HAS_F
 def result_in_fp8(values: tl.tensor, scale: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
     """The e4m3 bytes of `values * (1 / scale)`, saturated. A NaN stays one."""
     scaled = values * reciprocal(scale)
-    codes = encoded(scaled, None, _STATIC_FP8.value, HAS_FP8)
+    codes = encoded(scaled, None, _static_fp8(), HAS_FP8)
     return codes if HAS_FP8 else tl.where(scaled == scaled, codes, 0x7F)
 
 
