@@ -239,7 +239,8 @@ def _rope_kernel(
     cached = True
     if slots is not None:
         k_row, cached = locate_slot(slots, token, pages, PAGE_SIZE)
-        values = load_token(v, token, k_head, K_HEADS, SIZE, ENCODING)
+        column = padded_range(SIZE)[None, :]
+        values = load_token(v, (token, k_head, column), k_inside & (column < SIZE), ENCODING)
     key_scale = None if k_scale is None else load_scale(k_scale, k_head, K_HEADS)
     value_scale = None if v_scale is None else load_scale(v_scale, k_head, K_HEADS)
     queries = _load_heads(q, (token, q_head), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)

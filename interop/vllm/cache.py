@@ -149,8 +149,8 @@ class CacheOps(Family):
         for source, destination, size in zip(src_ptrs.tolist(), dst_ptrs.tolist(), sizes.tolist(), strict=True):
             if stream is None:
                 ctypes.memmove(destination, source, size)
-            elif size:
-                torch.cuda.check_error(_cuda_memcpy_async()(destination, source, size, _ANY_DIRECTION, stream))
+            elif size and (error := _cuda_memcpy_async()(destination, source, size, _ANY_DIRECTION, stream)):
+                raise RuntimeError(f"copying {size} bytes from {source:#x} to {destination:#x} gave CUDA error {error}")
 
 
 def nvfp4_views(cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ def fp8(exact: Exact, x: Array, scale: Array | float | None, dtype: str) -> Arra
     elif scale is not None:
         # `quotient` is exact below 1024, and a power of two brings e5m2's range under that.
         reach = 1.0 if dtype == FP8 else 64.0
-        x = exact.quotient(x, scale * reach, exact.divided(1.0, scale * reach)) * reach
+        x = exact.quotient(x * (1 / reach), scale, exact.inverse(scale)) * reach
     if exact.is_hopper:
         return x.astype(dtype)  # It saturates.
     details = jnp.finfo(dtype)
@@ -88,7 +88,7 @@ def nvfp4(p: Program, exact: Exact, halves: Sequence[Array], scale: Array | None
         # Where the scale is 0, any step will do.
         step = jnp.maximum(group_scale, _LEAST_FP8)
         step = step if scale is None else step * scale
-        inverse, codes, errors = exact.divided(1.0, step), [], []
+        inverse, codes, errors = exact.inverse(step), [], []
         for x in halves:
             code, value = minifloat(jnp.minimum(exact.quotient(jnp.abs(x), step, inverse), 6.0), 1, 0)
             codes.append(jnp.where(group_scale > 0, code | (bits_of(x) >> 28) & 8, 0))

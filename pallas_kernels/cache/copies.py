@@ -90,7 +90,7 @@ def _copy_pages(
         shares = pl.cdiv(_COUNTED_PROGRAMS * target.processors, programs or 1) if target.is_gpu else 1
 
     def copy_pages_kernel(p: Program, starts: Ref, places: Ref, counts: Ref | None, source: Ref, out: Ref) -> None:
-        run, _ = stretches.place(p.ids[0])
+        run = stretches.place(p.ids[0])[0]
         start, place, count = starts[run], places[run], 1 if counts is None else jnp.maximum(counts[run], 0)
         inside = (start >= 0) & (place >= 0) & (start <= len(source_pages) - count) & (place <= len(pages) - count)
         steps = divide(count - p.ids[1] * rows + (shares * rows - 1), shares * rows)

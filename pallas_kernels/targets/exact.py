@@ -30,6 +30,14 @@ _QUOTIENT = """{
     neg.f32 negated, $3;
     fma.rn.f32 $0, remainder, negated, estimate;
 }"""
+# One step of Newton's, which is all that `rcp.rn` does for a number of ordinary size.
+_INVERSE = """{
+    .reg .f32 estimate, negated, error;
+    rcp.approx.ftz.f32 estimate, $1;
+    neg.f32 negated, $1;
+    fma.rn.f32 error, negated, estimate, 1.0;
+    fma.rn.f32 $0, estimate, error, estimate;
+}"""
 _FP8_WORD = """{
     .reg .b16 low, high;
     cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
@@ -67,6 +75,10 @@ class Exact:
             return self._ptx(f"div.rn.f32 $0, {a}, {b};", tiles)
         first, second = jnp.broadcast_arrays(jnp.float32(dividend), jnp.float32(divisor))
         return self.held(self.held(first) / self.held(second))
+
+    def inverse(self, scale: Array) -> Array:
+        """`1 / scale` for a normal number, without the branch of a division, past which Hopper would delay loads."""
+        return self._ptx(_INVERSE, [scale]) if self.is_hopper else self.divided(1.0, scale)
 
     def quotient(self, x: Array, scale: Array, inverse: Array) -> Array:
         """`x / scale` wherever that is below 1024, given `1 / scale`. An `inverse` of 0 gives 0."""

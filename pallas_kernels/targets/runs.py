@@ -29,9 +29,8 @@ def reduce_runs(p: Program, exact: Exact, kind: Literal["sum", "max"], tile: Arr
 
 
 def _across_threads(layout: Any, combine: Any, tile: Array) -> Array:
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout))
     def in_warp(_: Any, tile: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        length = tile.layout.vector_length
+        length = layout.to_mgpu().vector_length
 
         def reduced(register: Any) -> Any:
             terms = [lane_of(register, lane) for lane in range(length)]
@@ -45,4 +44,5 @@ def _across_threads(layout: Any, combine: Any, tile: Array) -> Array:
         registers = np.frompyfunc(reduced, 1, 1)(tile.registers)
         return mgpu.FragmentedArray(_registers=registers, _layout=tile.layout, _is_signed=None)
 
-    return in_warp(tile)
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(in_warp)(tile)

@@ -193,7 +193,7 @@ FP8, INT8, NVFP4 = (write((4, 2, 16), F32, form, page_size=6) for form in ("e4m3
 BAD_CALLS = [
     BadCall(GOOD, {"v": zeros(3, 2, 8)}, ValueError, "v must have shape [4, 2, 8]"),
     BadCall(GOOD, {"k_cache": zeros(5, 16, 2, 8, dtype=F16)}, TypeError, "k_cache must be float32"),
-    BadCall(GOOD, {"k_cache": zeros(0, 16, 2, 8)}, ValueError, "k_cache must not be empty"),
+    BadCall(GOOD, dict.fromkeys(("k_cache", "v_cache"), zeros(0, 16, 2, 8)), ValueError, "k_cache must not be empty"),
     BadCall(GOOD, {"v_cache": zeros(4, 16, 2, 8)}, ValueError, "v_cache must have shape [5, 16, 2, value_size]"),
     BadCall(GOOD, {"layout": "HND"}, ValueError, "k_cache must have the 2 heads of k"),
     BadCall(GOOD, {"layout": "nhd"}, ValueError, "layout must be one of NHD, HND"),

@@ -172,20 +172,16 @@ def test_swap_blocks_batch_copies_ranges_both_ways(ops):
     assert torch.equal(device.cpu(), wanted[0]) and torch.equal(host, wanted[1])
 
 
-def test_swap_blocks_batch_queues_on_the_current_stream():
-    function, memcpy = cache._cuda_memcpy_async(), mock.Mock(return_value=0)
-    assert function.argtypes[0] is ctypes.c_void_p
+def test_swap_blocks_batch_queues_on_the_current_stream_and_reports_a_failure():
+    assert cache._cuda_memcpy_async().argtypes[0] is ctypes.c_void_p
+    memcpy = mock.Mock(side_effect=[0, 1])
     with (
         mock.patch.object(cache, "_cuda_memcpy_async", lambda: memcpy),
-        mock.patch.multiple(
-            torch.cuda,
-            is_initialized=lambda: True,
-            current_stream=lambda: mock.Mock(cuda_stream=9),
-            check_error=mock.Mock(),
-        ),
+        mock.patch.multiple(torch.cuda, is_initialized=lambda: True, current_stream=lambda: mock.Mock(cuda_stream=9)),
+        pytest.raises(RuntimeError, match="6 bytes from 0x8 to 0x10 gave CUDA error 1"),
     ):
-        VllmOps(torch_kernels).swap_blocks_batch(*torch.tensor([[2**40], [2**41], [5]]))
-    memcpy.assert_called_once_with(2**41, 2**40, 5, 4, 9)
+        VllmOps(torch_kernels).swap_blocks_batch(*torch.tensor([[2**40, 8], [2**41, 16], [5, 6]]))
+    assert memcpy.call_args_list[0] == mock.call(2**41, 2**40, 5, 4, 9)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def fp8(x: tl.tensor, scale: tl.tensor | None, ENCODING: tl.constexpr) -> tl.ten
     if scale is not None:
         # `quotient` is exact below 1024, and a power of two brings e5m2's range under that.
         REACH: tl.constexpr = 1.0 if E4M3 else 64.0
-        x = quotient(x, scale * REACH, divided(1.0, scale * REACH)) * REACH
+        x = quotient(x * (1 / REACH), scale, divided(1.0, scale)) * REACH
     if ENCODING.has_fp8:
         codes = x.to(tl.float8e4nv if E4M3 else tl.float8e5).to(tl.uint8, bitcast=True)  # It saturates.
     else:

@@ -109,11 +109,10 @@ def _merged(a: Tensor, b: Tensor, first: int) -> tuple[Tensor, Tensor]:
 @triton.jit
 def _unravel(flat: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
     """The index of each element, in an array whose axes after the first have these sizes."""
-    index = ()
+    index = (flat,)
     for axis in tl.static_range(len(inner_sizes) - 1, -1, -1):
-        index = (flat % inner_sizes[axis],) + index
-        flat //= inner_sizes[axis]
-    return (flat,) + index
+        index = (index[0] // inner_sizes[axis], index[0] % inner_sizes[axis]) + index[1:]  # type: ignore[assignment]
+    return index
 
 
 @triton.jit

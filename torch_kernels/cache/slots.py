@@ -63,12 +63,9 @@ def load_scale(scale: Strided, head: tl.tensor, HEADS: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def load_token(
-    x: Strided, token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, ENCODING: tl.constexpr
-) -> tl.tensor:
+def load_token(x: Strided, index: tl.tuple, inside: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     """A token's heads. Where they are to be searched for their largest magnitudes, the padding is 0."""
-    column = padded_range(SIZE)[None, :]
-    return tl.load(at(x, (token, head, column)), (head < HEADS) & (column < SIZE), 0.0 if ENCODING.by_token else None)
+    return tl.load(at(x, index), inside, 0.0 if ENCODING.by_token else None)
 
 
 @triton.jit

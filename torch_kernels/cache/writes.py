@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...interop.contracts import cache as contracts
 from ...interop.contracts.cache import Layout
-from ..runtime import Strided, launch, strided, torch_op, warps_for
+from ..runtime import Strided, fixed_strides, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs, padded_range
 from .codes import Encoding, as_operand, encoded
 from .slots import by_head, cache_arguments, load_scale, load_token, locate_slot, store_token
@@ -105,11 +105,13 @@ def _write_cache_kernel(
     PDL: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0), padded_range(HEADS)[:, None]
+    k_column, v_column = padded_range(HEAD_SIZE)[None, :], padded_range(VALUE_SIZE)[None, :]
+    k_inside, v_inside = (head < HEADS) & (k_column < HEAD_SIZE), (head < HEADS) & (v_column < VALUE_SIZE)
     await_inputs(PDL)
 
     # The rows are loaded whatever the slot says, so that all the loads are in flight together.
-    keys = load_token(k, token, head, HEADS, HEAD_SIZE, ENCODING)
-    values = load_token(v, token, head, HEADS, VALUE_SIZE, ENCODING)
+    keys = load_token(k, (token, head, k_column), k_inside, ENCODING)
+    values = load_token(v, (token, head, v_column), v_inside, ENCODING)
     slot, cached = locate_slot(slots, token, pages, PAGE_SIZE)
     key_scale = None if k_scale is None else load_scale(k_scale, head, HEADS)
     value_scale = None if v_scale is None else load_scale(v_scale, head, HEADS)
@@ -136,8 +138,8 @@ def _write_transposed_cache(
         warps=warps_for(heads * max(head_size, v.shape[2]), per_thread=8),
         k=strided(k),
         v=strided(v),
-        k_cache=strided(as_operand(k_cache)),
-        v_cache=strided(as_operand(v_cache)),
+        k_cache=fixed_strides(as_operand(k_cache)),
+        v_cache=fixed_strides(as_operand(v_cache)),
         slots=strided(slots),
         k_scale=by_head(k_scale),
         v_scale=by_head(v_scale),
