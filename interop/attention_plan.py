@@ -8,6 +8,14 @@ for all of them. Each sequence's rows are cut into tiles. Sequence `s` starts at
 where `slack` leaves room for every earlier sequence's last, partial tile. A program finds its sequence by bisection on
 that formula, so there is no planning launch and no length is read on the host. The padding rows count as one more
 sequence, which has no keys.
+
+A few tiles cannot fill a device, so each one's keys are split evenly among programs. But shapes do not show one long
+sequence among short ones. Where that could cost more than a launch, a small kernel writes a schedule from the lengths:
+
+    schedule[token]             its sequence's splits: how many times that holds an even share of all the keys
+    schedule[tokens + program]  `tile * MAX_SPLITS + split`, for each of the `leading` programs
+
+Those programs start first, and take the sequences that have splits. The usual programs take the rest, whole.
 """
 
 import math
@@ -20,17 +28,27 @@ MAX_SPLITS = 64
 LEAST_SCALE = 1e-30
 # Below this context, merging costs more than splitting saves.
 _MIN_KEYS_TO_SPLIT = 512
-_MIN_KEYS_PER_SPLIT = 128
+MIN_KEYS_PER_SPLIT = 128
+# The most tokens and sequences that get a schedule. Each token's result passes through float32 parts.
+MAX_BALANCED = 512
+_MAX_PARTS = 4096
+# One program reads this many keys in about the time that twenty launches take.
+_MAX_UNBALANCED_KEYS = 4096
 
 
 class AttentionPlan(NamedTuple):
-    """One program for each tile, KV head and split of the keys."""
+    """A KV head has a program for each tile and split, or with a schedule, `leading` ones and one for each tile."""
 
     group: int
     rows: int
     slack: int
     tiles: int
     splits: int
+    leading: int = 0
+
+    def grid(self, kv_heads: int) -> tuple[int, int]:
+        """The KV heads of a tile are adjacent, along the first axis."""
+        return (self.leading + self.tiles) * kv_heads, 1 if self.leading else self.splits
 
 
 def plan_attention(
@@ -42,8 +60,14 @@ def plan_attention(
     slack = rows - math.gcd(rows, group)
     tiles = (tokens * group + (sequences + 1) * slack) // rows
     busy_tiles = max(min(sequences, tokens), -(-tokens * group // rows))
-    splits = min(resident_programs // (busy_tiles * kv_heads), max_keys // _MIN_KEYS_PER_SPLIT, MAX_SPLITS)
-    return AttentionPlan(group, rows, slack, tiles, max(splits, 1) if max_keys >= _MIN_KEYS_TO_SPLIT else 1)
+    lanes = resident_programs // kv_heads
+    splits = min(lanes // busy_tiles, max_keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
+    splits = max(splits, 1) if max_keys >= _MIN_KEYS_TO_SPLIT else 1
+    most_splits = min(lanes, MAX_SPLITS, _MAX_PARTS // tokens)
+    could_be_uneven = sequences > 1 and max_keys > splits * _MAX_UNBALANCED_KEYS and most_splits > splits
+    if could_be_uneven and max(tokens, sequences) <= MAX_BALANCED:
+        return AttentionPlan(group, rows, slack, tiles, most_splits, leading=lanes)
+    return AttentionPlan(group, rows, slack, tiles, splits)
 
 
 def most_keys_seen(capacity: int, options: Options, tables: Tables) -> int:

@@ -19,6 +19,7 @@ from ..targets import dispatch
 from ..targets.base import Block, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
 from . import hopper, portable
+from .balance import balance
 from .merge import merge_parts
 from .operands import loadable
 from .problem import Problem
@@ -146,13 +147,13 @@ def _attention(
         row_bytes = max(head_size, value_size) * jnp.dtype(operands).itemsize
         (rows, keys), resident = portable.choose_tile(target, rows_per_sequence, group, row_bytes), 2
         launcher, body = target, portable.body
-    column_parts = pl.cdiv(value_size, value_width)
+    column_parts, most_keys = pl.cdiv(value_size, value_width), most_keys_seen(max_keys, options, tables)
     plan = plan_attention(
         tokens=tokens,
         sequences=sequences,
         group=group,
         kv_heads=kv_heads,
-        max_keys=most_keys_seen(max_keys, options, tables),
+        max_keys=most_keys,
         rows=rows,
         resident_programs=target.processors * resident // column_parts,
     )
@@ -179,6 +180,7 @@ def _attention(
         zero_padding=out is None,
     )
 
+    schedule = balance(problem, query_starts, kv_bounds, most_keys) if plan.leading else None
     q, k, v, tables = loadable(target, (q, k, v, tables))
     scalars, (tree_bias, out_scale, *scale_caches) = _as_operands(tables)
     result, return_lse = described[0], len(described) > 1
@@ -191,15 +193,15 @@ def _attention(
     operand_blocks = Block(q.reshape(tokens, kv_heads, group, head_size)), Block(k), Block(v)
     attended, lse = launcher.launch(
         body(problem),
-        grid=(plan.tiles * kv_heads, plan.splits, column_parts),
+        grid=(*plan.grid(kv_heads), column_parts),
         tile=None,
-        scalars=[None if block_table is None else block_table.ravel(), query_starts, kv_bounds, *scalars],
+        scalars=[None if block_table is None else block_table.ravel(), query_starts, kv_bounds, schedule, *scalars],
         inputs=[tree_bias, None if split else out_scale, *scale_caches, *operand_blocks],
         outputs=[Block(parts), part_lse],
     )
     if split:
         attended, lse = (part.reshape(tokens, q_heads, plan.splits, -1) for part in (attended, lse))
-        attended, lse = merge_parts(target, attended, lse, query_starts, out_scale, out, dtype, return_lse)
+        attended, lse = merge_parts(target, attended, lse, query_starts, schedule, out_scale, out, dtype, return_lse)
     return attended.reshape(result.shape).view(result.dtype), lse.reshape(tokens, q_heads).T if return_lse else None
 
 

@@ -185,7 +185,7 @@ def _decode(problem: Problem, pages: Pages, stream: Stream, slot: Array, first_k
     """
     keys, width = stream.floats.shape
     decoder = MosaicProgram((), (keys, math.gcd(width, 128)))
-    codes = plgpu.load(stream.ring.at[slot], (), layout=decoder.layout, optimized=False)
+    codes = plgpu.load(stream.ring.at[slot], layout=decoder.layout, optimized=False)
     scales = None if stream.scales is None else gather_block(decoder, pages, stream.scales, first_key, keys)
     mosaic_rows.stage(decoder, stream.floats, jnp.int32(0), decoded(problem, codes, scales))
     plgpu.commit_smem()

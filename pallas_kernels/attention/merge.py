@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from ..quantization.codes import result_in_fp8
-from ..targets.base import Block, Buffer, Program, Ref, Target, iota, output_buffer, spread
+from ..targets.base import Block, Buffer, Listed, Program, Ref, Target, iota, output_buffer, spread
 from ..targets.exact import Exact
 from .softmax import NO_SCORE
 
@@ -18,6 +18,7 @@ def merge_parts(
     parts: Array,
     part_lse: Array,
     query_starts: Array,
+    schedule: Array | None,
     out_scale: Block | None,
     out: Array | None,
     dtype: jnp.dtype,
@@ -28,31 +29,40 @@ def merge_parts(
     keep_padding = out is not None
 
     def merge_kernel(
-        p: Program, query_starts: Ref, parts: Ref, part_lse: Ref, out_scale: Ref | None, out: Ref, lse: Ref | None
+        p: Program,
+        query_starts: Ref,
+        schedule: Ref | None,
+        parts: Ref,
+        part_lse: Ref,
+        out_scale: Ref | None,
+        out: Ref,
+        lse: Ref | None,
     ) -> None:
-        values = p.load(parts)
-        logs = jnp.where(iota(values.shape, 0) < splits, p.load(part_lse, parts.shape), -math.inf)
+        used = Listed(None, 0, splits, limit=splits if schedule is None else jnp.maximum(schedule[p.ids[0]], 1))
+        values = p.load_listed(parts.at[*p.ids], used)
+        logs = p.load_listed(part_lse.at[*p.ids], used, head_size)
+        logs = jnp.where(iota(values.shape, 0) < used.limit, logs, -math.inf)
         peak = jnp.maximum(jnp.max(logs, 0), NO_SCORE)
         weights = jnp.exp(logs - spread(peak, logs, 0))
         total = jnp.sum(weights, 0)
         merged = spread(jnp.sum(values * weights, 0) * jnp.where(total == 0, 0, 1 / total), values, 0)
         if out_scale is not None:
-            merged = result_in_fp8(Exact(target, p), merged, p.load(out_scale, parts.shape))
+            merged = result_in_fp8(Exact(target, p), merged, p.load(out_scale, (splits, head_size)))
         written = p.ids[0] < query_starts[query_starts.shape[0] - 1] if keep_padding else True
         pl.when(written)(lambda: p.store(out, merged))
         if lse is not None:
             p.store(lse, spread(peak + jnp.log(total), values, 0))
 
     def head_block(array: Buffer) -> Block:
-        return Block(array, (None, None, *array.shape[2:]), lambda token, head, _: (token, head, 0, 0))
+        return Block(array, (None, None, *array.shape[2:]), lambda token, head, *_: (token, head, 0, 0))
 
     return target.launch(
         merge_kernel,
         grid=(tokens, heads),
         # A warp for each of four splits. Wider than this, Mosaic GPU cannot sum across warps.
         tile=(4, min(head_size, 128)),
-        scalars=[query_starts],
-        inputs=[head_block(parts), head_block(part_lse), out_scale],
+        scalars=[query_starts, schedule],
+        inputs=[Block(parts), Block(part_lse), out_scale],
         outputs=[
             head_block(output_buffer(out, (tokens, heads, 1, head_size), dtype)),
             head_block(jax.ShapeDtypeStruct((tokens, heads, 1, 1), jnp.float32)) if lse else None,

@@ -7,23 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...interop.attention_plan import LEAST_SCALE
-from ...interop.contracts.cache import FP8_E5M2
 from ...interop.formats import FP8
 from ...interop.polynomials import LOG2_E
+from ..cache.codes import from_fp8, held_dtype
 from ..matmul.decoding import small_floats
 from ..targets.base import Program, Target, iota, spread
-from ..targets.triton import Triton
 from .problem import Problem, Refs, entry_of
 from .work import Work
 
 
 def loadable(target: Target, arrays: Any) -> Any:
-    """A tree of arrays, with fp8 as int8 bytes on the GPUs that may lack the types."""
-
-    def as_bytes(array: Array) -> Array:
-        return lax.bitcast_convert_type(array, jnp.int8) if array.dtype.name in (FP8, FP8_E5M2) else array
-
-    return jax.tree.map(as_bytes, arrays) if isinstance(target, Triton) else arrays
+    """A tree of arrays, with fp8 as the cache's writes hold it, so that XLA converts no cache in between."""
+    return jax.tree.map(lambda array: array.view(held_dtype(target, array.dtype)), arrays)
 
 
 def load_queries(p: Program, problem: Problem, refs: Refs, work: Work, rows: int) -> tuple[Array, Array | float]:
@@ -52,12 +47,9 @@ def _numbers(tile: Array, stored: str) -> Array:
     """Floats, from a tile that may hold the bytes of `stored` as integers."""
     if jnp.issubdtype(tile.dtype, jnp.floating):
         return tile
-    fields = tile.astype(jnp.int32)
     if stored == "uint8":
-        return small_floats(fields >> (iota(tile.shape, 1) & 1) * 4 & 15, 4)
-    if stored == FP8_E5M2:
-        return lax.bitcast_convert_type((fields << 8).astype(jnp.int16), jnp.float16)
-    return small_floats(fields & 255, 8) if stored == FP8 else fields.astype(jnp.float32)
+        return small_floats(tile.astype(jnp.int32) >> (iota(tile.shape, 1) & 1) * 4 & 15, 4)
+    return tile.astype(jnp.float32) if stored == "int8" else from_fp8(tile, stored)
 
 
 def _near_one(query: Array) -> tuple[Array, Array]:

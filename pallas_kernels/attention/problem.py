@@ -41,6 +41,7 @@ class Refs(NamedTuple):
     block_table: Ref | None
     query_starts: Ref
     kv_bounds: Ref
+    schedule: Ref | None
     tables: Tables
     q: Ref  # [tokens, kv_heads, group, head_size]
     k_cache: Ref
@@ -49,10 +50,10 @@ class Refs(NamedTuple):
     lse: Ref | None  # likewise, with a last axis of 1
 
     @staticmethod
-    def of(block_table: Ref, query_starts: Ref, kv_bounds: Ref, *refs: Ref) -> "Refs":
+    def of(block_table: Ref, query_starts: Ref, kv_bounds: Ref, schedule: Ref, *refs: Ref) -> "Refs":
         """Name them. The tables come in their own order, which has the scalar ones first."""
         count = len(Tables._fields)
-        return Refs(block_table, query_starts, kv_bounds, Tables(*refs[:count]), *refs[count:])
+        return Refs(block_table, query_starts, kv_bounds, schedule, Tables(*refs[:count]), *refs[count:])
 
 
 def entry_of(table: Ref, shape: tuple[int, ...], *index: Scalar) -> Array:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ...interop.attention_plan import MAX_SPLITS
 from ...interop.contracts.attention import MAX_SPAN
 from ..targets.base import Program, Scalar, divide
 from ..targets.pages import Paged, Pages, Span
@@ -47,9 +48,9 @@ class Sequence(NamedTuple):
 
         def widen(entry: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             start, end = (entry_of(tables.prefix_ranges, shape, self.index, entry, side) for side in range(2))
-            start, end = jnp.maximum(start, 0), jnp.where(start < end, jnp.minimum(end, MAX_SPAN), -1)
+            end = jnp.where(start < end, jnp.minimum(end, MAX_SPAN), -MAX_SPAN)
             inside = (start <= position) & (position <= end)
-            low = jnp.maximum(start, reach) if options.window_limits_ranges else start
+            low = jnp.maximum(start, reach if options.window_limits_ranges else 0)
             first, last = bounds
             return jnp.where(inside, jnp.minimum(first, low), first), jnp.where(inside, jnp.maximum(last, end), last)
 
@@ -86,8 +87,7 @@ class Work(NamedTuple):
     def of(p: Program, problem: Problem, refs: Refs) -> "Work":
         """Find what program `p` has to do. It has nothing if `first_row >= end_row`."""
         plan, keys, (flat, split, part) = problem.plan, problem.keys, p.ids
-        # The last tiles of a prefill see the most keys, so they start first.
-        sequence, first_row = _find_rows(problem, refs, plan.tiles - 1 - divide(flat, problem.kv_heads))
+        sequence, first_row, split, splits = _find_share(problem, refs, divide(flat, problem.kv_heads), split)
 
         # The first and last rows bound what any row sees, and what all rows do.
         lowest, last_of_all = sequence.visible(sequence.position(first_row, plan.group), problem, refs)
@@ -104,7 +104,7 @@ class Work(NamedTuple):
         if problem.options.forgets or refs.block_table is None:
             span = _span_from(jnp.minimum(lowest, seen_by_any), seen_by_any, sequence, problem, refs)
         blocks = divide(seen_by_any + keys - 1, keys)
-        share = divide(blocks - span.origin + plan.splits - 1, plan.splits)
+        share = divide(blocks - span.origin + splits - 1, splits)
         begin = unmasked_begin = jnp.minimum(span.origin + split * share, blocks)
         end = jnp.minimum(begin + share, blocks)
         if span.lowest is not None:
@@ -129,6 +129,21 @@ def sees_ahead(problem: Problem, refs: Refs) -> bool:
     """Whether a query may see past its own key, and so must be kept from passing the sequence's end."""
     tables = refs.tables
     return not problem.options.causal or tables.causal_sequences is not None or tables.prefix_ranges is not None
+
+
+def _find_share(problem: Problem, refs: Refs, program: Array, split: Scalar) -> tuple[Sequence, Array, Scalar, Scalar]:
+    """A program's sequence, its first packed row, and which of how many splits it takes."""
+    plan = problem.plan
+    # The last tiles of a prefill see the most keys, so they start first.
+    tile = plan.leading + plan.tiles - 1 - program
+    if refs.schedule is None:
+        return *_find_rows(problem, refs, tile), split, plan.splits
+    leads = program < plan.leading
+    entry = jnp.where(leads, refs.schedule[problem.tokens + jnp.minimum(program, plan.leading - 1)], tile * MAX_SPLITS)
+    sequence, first_row = _find_rows(problem, refs, divide(entry, MAX_SPLITS))
+    splits = refs.schedule[jnp.clip(sequence.start, 0, problem.tokens - 1)]
+    first_row = jnp.where(leads | (splits == 0), first_row, sequence.stop * plan.group)
+    return sequence, first_row, lax.rem(entry, MAX_SPLITS), jnp.maximum(splits, 1)
 
 
 def _find_rows(problem: Problem, refs: Refs, tile: Array) -> tuple[Sequence, Array]:

@@ -55,7 +55,7 @@ def fp8(exact: Exact, x: Array, scale: Array | float | None, dtype: str) -> Arra
 
 def from_fp8(codes: Array, dtype: str) -> Array:
     """The float32 values of codes, or of their bytes."""
-    if codes.dtype != jnp.uint8:
+    if jnp.issubdtype(codes.dtype, jnp.floating):
         return codes.astype(jnp.float32)
     # e5m2 is the upper byte of a float16, and e4m3 is one with a shorter exponent.
     byte = codes.astype(jnp.int32)

@@ -83,6 +83,18 @@ PLAIN = [
     on_gpu(attention("65536_heads", decodes(*[1, 2, 3, 5] * 512), (32, 32), 16, BF16)),
 ]
 
+# Tables with room for so many keys that the splits follow the lengths.
+ROOMY = {"max_pages": 4096, **LSE}
+UNEVEN = [
+    thorough(with_out(attention("uneven", [(1, 3), (1, 900), (0, 0), (2, 260)], (4, 1), 64, BF16, padding=2, **ROOMY))),
+    attention("uneven", [(1, 130), (70, 1300), (0, 900), (1, 0)], (2, 2), 32, F32, sinks=True, **ROOMY),
+    attention("uneven_but_short", decodes(5, 127, 0), (2, 1), 64, F16, cache=E4M3, out_scale=True, **ROOMY),
+    attention("uneven", decodes(700, 2, 8400, *[1] * 6), (4, 1), 16, BF16, page_size=None, padding=1, **LSE),
+    on_gpu(attention("uneven", decodes(*[700] * 7, 40000, *range(9)), (32, 8), 128, BF16, **LSE)),
+    on_gpu(attention("uneven", decodes(*range(511), 9000), (8, 1), 128, BF16, **LSE)),
+    on_gpu(attention("uneven", [*decodes(20000, *[300] * 30), (400, 3000)], (16, 4), 128, BF16, padding=9, **LSE)),
+]
+
 VISIBILITY = [
     attention("window", DEEP, (2, 1), 64, BF16, window=400, **LSE),
     attention("window", decodes(1, 128, 129, 400), (8, 1), 64, F16, window=128, layout="HND", **LSE),
@@ -94,6 +106,7 @@ VISIBILITY = [
     attention("encoder", CROSS, (2, 2), 32, F32, causal=False, window=6, lookahead=5, **LSE),
     attention("images", DEEP, (1, 1), 64, BF16, prefix_ranges=True, **LSE),
     attention("images", MIXED, (2, 1), 32, F32, prefix_ranges=True, window=3, window_limits_ranges=True, **LSE),
+    attention("images", HOLLOW, (1, 1), 32, F32, prefix_ranges=True, **LSE),
     attention("kept", DEEP, (2, 1), 64, F16, window=50, kept_keys=True, **LSE),
     attention("split_kept", decodes(2000), (4, 1), 64, BF16, window=100, kept_keys=True, **LSE),
 ]
@@ -148,7 +161,7 @@ REAL_SHAPES = [
     attention("all", [(400, 1500), *DRAFTS], (8, 2), 128, BF16, **EVERY_LIMIT, **EVERY_BIAS, **LSE),
     attention("encoder", [(577, 577), (1025, 1025)], (16, 16), 80, BF16, page_size=None, causal=False, **LSE),
 ]
-CASES = [*PLAIN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *map(on_gpu, REAL_SHAPES)]
+CASES = [*PLAIN, *UNEVEN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *map(on_gpu, REAL_SHAPES)]
 
 FEW = attention("few", [(1, 37), (6, 20), (1, 16)], (16, 8), 128, BF16)
 HUGE = [

@@ -77,7 +77,7 @@ def test_triton_compiles_and_fits(case, capability):
 
 
 @pytest.mark.parametrize("queries", [1, 200])
-@pytest.mark.parametrize(("dtype", "head_size"), [(F32, 128), (F32, 256), (BF16, 128), (BF16, 256)])
+@pytest.mark.parametrize(("dtype", "head_size"), [(dtype, size) for dtype in (F32, BF16) for size in (128, 256, 512)])
 def test_attention_fits_the_99_kib_of_a_consumer_card(queries, dtype, head_size):
     [kernel] = compiled_kernels(attention("wide", [(queries, 200)], (4, 1), head_size, dtype), 89)
     assert kernel.metadata.shared <= 99 * 1024

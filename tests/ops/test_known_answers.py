@@ -72,3 +72,39 @@ def test_equal_scores_average_the_visible_values(answer):
     )
     assert_allclose(attended[:, 0].T, np.tile([0, 1.5, 2], (16, 1)), rtol=1e-6)
     assert_allclose(lse, [[-np.inf, math.log(2), math.log(3)]], rtol=1e-6)
+
+
+def mean_positions(answer, queries, length, **options):
+    """With equal scores and each value its key's position, a query gets the weighted mean of the positions it sees."""
+    k, v = np.zeros((length, 1, 16), np.float32), np.arange(length, dtype=np.float32)[:, None, None]
+    starts = {"query_starts": ints(0, queries), "key_starts": ints(0, length)}
+    [attended] = answer("ragged_attention", q=k[:queries], k=k, v=v + k, **starts, **options)
+    return attended[:, 0, 0]
+
+
+@pytest.mark.parametrize("queries", [1, 10])
+def test_a_window_counts_the_querys_own_key(answer, queries):
+    assert_allclose(mean_positions(answer, queries, 10, window=4)[-1], 7.5, rtol=1e-6)
+
+
+HIDES_A_SIBLING = floats([0, 0, 0], [0, 0, 0], [0, -np.inf, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [1, 1.5, 2]),
+        ({"causal": False}, [2, 2, 2]),
+        ({"causal": False, "window": 2, "lookahead": 1}, [2, 3, 3.5]),
+        ({"chunk_size": 3}, [1, 3, 3.5]),
+        ({"window": 1, "kept_keys": ints(1)}, [1, 1.5, 2]),
+        ({"window": 1, "prefix_ranges": ints([[1, 3]])}, [2, 2, 4]),
+        ({"window": 1, "prefix_ranges": ints([[1, 3]]), "window_limits_ranges": True}, [2.5, 3, 4]),
+        ({"sinks": floats(math.log(3))}, [3 / 6, 6 / 7, 10 / 8]),
+        ({"alibi_slopes": floats(math.log(2))}, [10 / 7, 34 / 15, 98 / 31]),
+        ({"tree_bias": HIDES_A_SIBLING}, [1, 1.5, 7 / 4]),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_what_the_last_three_of_five_tokens_see(answer, options, expected):
+    assert_allclose(mean_positions(answer, 3, 5, **options), expected, rtol=1e-5)

@@ -34,7 +34,8 @@ def test_the_backend_gets_views_in_one_call(path):
 @pytest.mark.parametrize("name", ["reshape_and_cache_flash.hnd", "unified_attention.chunked_prefill"])
 def test_an_hnd_cache_reaches_the_backend_dense(name):
     [(_, args, kwargs)] = backend_calls(*recorded_call(name))
-    assert kwargs["layout"] == "HND" and [cache.is_contiguous() for cache in args if cache.ndim == 4] == [True, True]
+    caches = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor) and each.ndim == 4]
+    assert kwargs["layout"] == "HND" and [cache.is_contiguous() for cache in caches] == [True, True]
 
 
 def test_rms_norm_takes_a_weight_per_row_and_a_strided_result(ops):

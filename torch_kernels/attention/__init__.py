@@ -16,6 +16,7 @@ from ...interop.contracts.checks import Results
 from ..cache import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
+from .balance import balance
 from .kernel import Problem, attention_kernel
 from .merge import merge_parts
 
@@ -171,15 +172,18 @@ def _attention(
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
     row_bytes = max(head_size, value_size) * operands.itemsize
     tiling = choose_tiling(tokens * group // max(sequences, 1), sequences * kv_heads, row_bytes, device)
+    most_keys = most_keys_seen(max_keys, options, tables)
     plan = plan_attention(
         tokens=tokens,
         sequences=sequences,
         group=group,
         kv_heads=kv_heads,
-        max_keys=most_keys_seen(max_keys, options, tables),
+        max_keys=most_keys,
         rows=tiling.rows,
         resident_programs=device.processors * tiling.programs_per_processor,
     )
+    paged = block_table is not None
+    schedule = balance(plan, tokens, query_starts, kv_bounds, most_keys, paged) if plan.leading else None
     # Both get a split axis, [tokens, heads, splits, ...]. Unsplit, the only part is the result.
     out = out if tables.out_scale is None else out.view(torch.uint8)
     parts, part_lse, split = out[:, :, None], None if lse is None else lse.T[:, :, None], plan.splits > 1
@@ -189,7 +193,7 @@ def _attention(
     negated, scale = signed_scale(head_size, scale)
     launch(
         attention_kernel,
-        (plan.tiles * kv_heads, plan.splits),
+        plan.grid(kv_heads),
         warps=tiling.warps,
         stages=tiling.stages,
         q=strided(loadable(q)),
@@ -198,6 +202,7 @@ def _attention(
         block_table=strided(block_table),
         query_starts=strided(query_starts),
         kv_bounds=strided(kv_bounds),
+        schedule=schedule,
         tables=_as_arguments(tables._replace(out_scale=None) if split else tables, sequences, kv_heads, layout),
         out=strided(parts),
         lse=strided(part_lse),
@@ -214,9 +219,10 @@ def _attention(
             group=group,
             head_size=head_size,
             value_size=value_size,
-            page_size=0 if block_table is None else page_size,
+            page_size=page_size if paged else 0,
             rows=plan.rows,
             slack=plan.slack,
+            leading=plan.leading,
             keys=tiling.keys,
             peel=tiling.peel,
             integer_codes=k.dtype == torch.int8,
@@ -228,7 +234,7 @@ def _attention(
     )
     if split:
         assert part_lse is not None
-        merge_parts(parts, part_lse, query_starts, tables.out_scale, out, lse, zero_padding)
+        merge_parts(parts, part_lse, query_starts, schedule, tables.out_scale, out, lse, zero_padding)
 
 
 def _as_arguments(tables: Tables, sequences: int, kv_heads: int, layout: str) -> Tables:

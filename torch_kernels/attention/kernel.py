@@ -12,6 +12,7 @@ from ..activation import LOG2_E
 from ..quantization.codes import result_in_fp8
 from ..runtime import Strided
 from ..tiles import at, await_inputs, padded_range
+from .balance import MAX_SPLITS
 from .operands import from_fp8, in_float16, load_rows, look_up
 from .scores import HIDDEN, NO_SCORE, capped_and_sloped, tree_biases, visible
 
@@ -30,6 +31,7 @@ class Problem:
     page_size: int  # 0 for keys that lie end to end
     rows: int
     slack: int
+    leading: int
     keys: int
     peel: bool
     integer_codes: bool
@@ -46,6 +48,7 @@ def attention_kernel(
     block_table: Strided | None,
     query_starts: Strided,
     kv_bounds: Strided,
+    schedule: tl.tensor | None,
     tables: Tables,
     out: Strided,
     lse: Strided | None,
@@ -67,9 +70,13 @@ def attention_kernel(
     KEYS: tl.constexpr = PROBLEM.keys
     # The last tiles of a prefill see the most keys, so they start first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // PROBLEM.kv_heads
-    kv_head, split = tl.program_id(0) % PROBLEM.kv_heads, tl.program_id(1)
+    kv_head, split, splits = tl.program_id(0) % PROBLEM.kv_heads, tl.program_id(1), tl.num_programs(1)
     await_inputs(PDL)
 
+    if schedule is not None:
+        leads = tl.program_id(0) < PROBLEM.leading * PROBLEM.kv_heads
+        entry = tl.load(schedule + tokens + tl.program_id(0) // PROBLEM.kv_heads, leads, tile * MAX_SPLITS)
+        tile, split = entry // MAX_SPLITS, entry % MAX_SPLITS
     sequence = _find_sequence(query_starts, sequences, tile, GROUP, ROWS, PROBLEM.slack)
     real = sequence < sequences
     start = tl.maximum(tl.load(at(query_starts, (sequence,))), 0)
@@ -79,7 +86,11 @@ def attention_kernel(
         first_key = tl.maximum(length, 0)
         length = tl.maximum(tl.minimum(tl.load(at(kv_bounds, (sequence + 1,)), real, 0), max_keys), 0) - first_key
     first_row = (tile - (start * GROUP + sequence * PROBLEM.slack) // ROWS) * ROWS
-    if (first_row < 0) | (first_row >= queries * GROUP):
+    idle = (first_row < 0) | (first_row >= queries * GROUP)
+    if schedule is not None:
+        splits = tl.load(schedule + start, start < tokens, 0)
+        idle, splits = idle | (leads != (splits > 0)), tl.maximum(splits, 1)
+    if idle:
         return
 
     row = first_row + tl.arange(0, ROWS)
@@ -111,7 +122,7 @@ def attention_kernel(
             kept = tl.minimum(tl.maximum(tl.load(at(tables.kept_keys, (sequence,)), real, 0), 0), seen_by_any)
         origin = tl.maximum(lowest // KEYS - tl.cdiv(kept, KEYS), 0)
     blocks = tl.cdiv(seen_by_any, KEYS)
-    share = tl.cdiv(blocks - origin, tl.num_programs(1))
+    share = tl.cdiv(blocks - origin, splits)
     begin, end = origin + split * share, tl.minimum(origin + (split + 1) * share, blocks)
 
     slopes = tl.zeros([ROWS], tl.float32)

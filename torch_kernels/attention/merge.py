@@ -15,6 +15,7 @@ def merge_parts(
     parts: Tensor,
     part_lse: Tensor,
     query_starts: Tensor,
+    schedule: Tensor | None,
     out_scale: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
@@ -30,6 +31,7 @@ def merge_parts(
         parts=strided(parts),
         part_lse=strided(part_lse),
         query_starts=strided(query_starts),
+        schedule=schedule,
         out_scale=out_scale,
         out=strided(out),
         lse=strided(lse),
@@ -47,6 +49,7 @@ def _merge_kernel(
     parts: Strided,
     part_lse: Strided,
     query_starts: Strided,
+    schedule: tl.tensor | None,
     out_scale: tl.tensor | None,
     out: Strided,
     lse: Strided | None,
@@ -62,6 +65,8 @@ def _merge_kernel(
     split, column = tl.arange(0, TILE_SPLITS), padded_range(HEAD_SIZE)
     await_inputs(PDL)
 
+    if schedule is not None:
+        splits = tl.maximum(tl.load(schedule + token), 1)
     written = column < HEAD_SIZE
     inside = (split < splits)[:, None] & written[None, :]
     values = tl.load(at(parts, (token, head, split[:, None], column[None, :])), inside, 0.0)

@@ -1,0 +1,128 @@
+"""What the case table cannot list: any mix of attention's options, and what a call costs."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from cases.attention_inputs import E4M3, E5M2, attention
+from cases.data import BF16, F16, F32
+from gemel import pallas_kernels, torch_kernels
+from gemel.interop.attention_plan import MAX_SPLITS, plan_attention
+from gemel.pallas_kernels.targets.mosaic import MosaicGpu
+from gemel.torch_kernels import runtime
+from gemel.torch_kernels.attention.balance import balance
+
+from .harness import (
+    BACKENDS,
+    call,
+    converted,
+    expect_contract,
+    poisoned_allocations,
+    torch_tensor,
+)
+
+# Lengths near the edges of pages and blocks come up more often than they would by chance.
+LENGTHS = st.sampled_from([0, 1, 15, 16, 17, 63, 64, 65, 128, 129]) | st.integers(0, 400)
+SPANS = st.sampled_from([1, 2, 16, 64]) | st.integers(1, 200)
+FLAGS = ["causal_sequences", "kept_keys", "prefix_ranges", "window_limits_ranges", "tree_bias", "sinks", "out_scale"]
+
+
+@st.composite
+def attention_cases(draw):
+    def one_of(*choices):
+        return draw(st.sampled_from(choices))
+
+    options = {flag: True for flag in FLAGS if draw(st.booleans())} | {"causal": draw(st.booleans())}
+    options |= {name: draw(st.none() | SPANS) for name in ("window", "lookahead", "chunk_size")}
+    options["chunk_lookback"] = one_of(0, 1, 2) if options["chunk_size"] else 0
+    options["soft_cap"] = one_of(None, 4.0)
+    if slopes := one_of(None, "alibi_slopes", "alibi_slopes_by_sequence"):
+        options |= {slopes: True, "alibi_sqrt": draw(st.booleans())}
+
+    page_size = one_of(16, 48, 128, None)
+    cache = one_of(None, None, E4M3, E5M2, *(["int8", "fp8_by_token", "nvfp4"] if page_size else []))
+    if page_size:
+        options |= {"layout": one_of("NHD", "HND"), "max_pages": one_of(None, 40, 4096)}
+    if cache == "nvfp4":
+        options["swizzled_v_scales"] = draw(st.booleans())
+    return attention(
+        "drawn",
+        draw(st.lists(st.tuples(st.sampled_from([1, 1, 0, 3, 7, 40]), LENGTHS), min_size=1, max_size=4)),
+        one_of((1, 1), (4, 2), (5, 1)),
+        one_of(64, 32, 80),
+        one_of(BF16, F16, F32, *([E4M3] if cache else [])),
+        page_size=page_size,
+        padding=one_of(0, 2),
+        value_size=one_of(None, 64),
+        cache=cache,
+        scales=one_of("tensor", "head", "sequence"),
+        return_lse=True,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(case=attention_cases(), seed=st.integers(0, 99))
+def test_any_options_pages_and_lengths(backend, case, seed):
+    """The seed shuffles the pages. Every slot and table entry that must not be read is a trap."""
+    (ops, convert), arguments = BACKENDS[backend], case.build(seed)
+    arrays = converted(arguments, convert)
+    with poisoned_allocations():
+        expect_contract(case, arguments, arrays, call(ops, case.op, arrays))
+
+
+def test_one_long_sequence_gets_most_of_the_programs():
+    lengths = [2048] * 7 + [131072] + [1024] * 8
+    plan = plan_attention(tokens=16, sequences=16, group=4, kv_heads=8, max_keys=131072, rows=16, resident_programs=264)
+    starts, kv_lengths = (torch_tensor(np.array(each, np.int32)) for each in (range(17), lengths))
+    splits, leading = balance(plan, 16, starts, kv_lengths, 131072, paged=True).split([16, 33])
+    assert splits.tolist() == [0] * 7 + [27] + [0] * 8
+    assert leading.tolist() == [7 * MAX_SPLITS + split for split in range(27)] + [plan.tiles * MAX_SPLITS] * 6
+
+
+def launches(backend, tokens, sequences, context, **options):
+    """The grid of each kernel of a call on Hopper at Llama-3-8B's shape, and all the bytes that it allocates."""
+    shapes = [(tokens, 32, 128), *[(8, 16, 8, 128)] * 2, (sequences, context // 16), (sequences + 1,), (sequences,)]
+    arrays = [np.zeros(shape, BF16 if len(shape) > 2 else np.int32) for shape in shapes]
+    grids, allocated = [], []
+
+    def record(_, launch):
+        grids.append(launch.grid)
+        allocated.extend(result.size * np.dtype(result.dtype).itemsize for result in launch.results)
+        return launch.buffers(fresh=jnp.zeros)
+
+    if backend == "jax":
+        with mock.patch.object(MosaicGpu, "_run", record), pallas_kernels.targets.use("mosaic_gpu"):
+            jax.jit(functools.partial(pallas_kernels.paged_attention, **options)).lower(*arrays)
+        return grids, sum(allocated)
+    tensors = [torch_tensor(array).cpu() for array in arrays]
+    with (
+        runtime.compile_only(90),
+        mock.patch("triton.compile"),
+        mock.patch.object(torch_kernels.attention, "launch", lambda _, grid, **__: grids.append(grid)),
+        torch.profiler.profile(profile_memory=True) as profile,
+    ):
+        torch_kernels.paged_attention(*tensors, **options)
+    return grids, sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_window_is_launched_alike_in_any_context(backend):
+    short, long = (launches(backend, 16, 16, context, window=4096) for context in (2**13, 2**17))
+    assert short == long != launches(backend, 16, 16, 2**17)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (256, 256), (512, 9), (8192, 4)])
+def test_scratch_is_bounded_whatever_the_context(backend, tokens, sequences):
+    result, most_parts = tokens * 32 * 128 * 2, 4096 * 32 * (128 + 1) * 4
+    long, longer = (launches(backend, tokens, sequences, context)[1] for context in (2**18, 2**20))
+    assert result <= long == longer <= result + (1.01 * most_parts if tokens <= 512 else 0)
