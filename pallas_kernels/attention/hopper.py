@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..targets import mosaic_rows
-from ..targets.base import Ref, iota
+from ..targets.base import Ref, Scalar, iota
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
 from ..targets.pages import Paged, Pages, Span, gather_block
 from .operands import decoded, load_queries
@@ -27,12 +27,16 @@ _REGISTERS, _PRODUCER_REGISTERS = 512, 40
 
 
 class Tiling(NamedTuple):
-    """Launch settings. Each consumer warpgroup takes 64 rows. One fetches for itself; several get a producer."""
+    """Launch settings. Each consumer warpgroup takes 64 rows. One fetches for itself; several get a producer.
+
+    Two may `take_turns`: one has the tensor cores while the other does its softmax.
+    """
 
     consumers: int
     keys: int
     stages: int
     programs_per_processor: int
+    take_turns: bool = False
 
     @property
     def warpgroups(self) -> int:
@@ -62,7 +66,9 @@ def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quan
     """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
     widest, block = max(head_size, value_width), 64 * (head_size + value_width)
     if rows_per_sequence > WGMMA_ROWS and widest <= WGMMA_COLUMNS and not quantized:
-        return Tiling(consumers=2, keys=128 if widest <= 128 else 64, stages=2, programs_per_processor=1)
+        return Tiling(
+            consumers=2, keys=128 if widest <= 128 else 64, stages=2, programs_per_processor=1, take_turns=True
+        )
     programs = 2 if widest <= 128 else 1
     room = _SHARED_BYTES // programs - 2 * WGMMA_ROWS * head_size
     stages = min(room // block - 2, 3) if quantized else min(room // (2 * block), 2)
@@ -99,8 +105,13 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                         pl.when(reused)(functools.partial(plgpu.barrier_wait, stream.released.at[slot_of(block)]))
                     fetch(stream, block, runs)
 
-        def consume(streams: list[Stream], query: Ref, work: Work) -> None:
+        def consume(streams: list[Stream], query: Ref, work: Work, role: Scalar, turn: Ref) -> None:
             k, v = streams
+
+            def change_turns() -> None:
+                if tiling.take_turns:
+                    plgpu.barrier_arrive(turn)
+                    plgpu.barrier_wait(turn)
 
             def attend(block: Array, state: Softmax, masked: bool) -> Softmax:
                 slot, refill, first_key = slot_of(block), block + stages, work.span.first_key(block, keys)
@@ -116,13 +127,17 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                     plgpu.barrier_wait(stream.arrived.at[slot])
                     return _decode(problem, pages, stream, slot, first_key) if quantized else stream.ring.at[slot]
 
-                products = _product(query, await_operand(k).transpose((1, 0)))
+                products = _product(query, await_operand(k).transpose((1, 0)), meanwhile=change_turns)
                 release(k)
                 weights, state = state.weigh(*scoring(products, first_key, masked))
+                weights = weights.astype(problem.operands)
+                if tiling.take_turns:  # Or the compiler may move the softmax into the next turn.
+                    weights, state = lax.optimization_barrier((weights, state))
                 values = await_operand(v)
                 if masked:
                     _clear_unused(values, work.span, first_key)
-                weighted = _accumulate(state.weighted, weights.astype(problem.operands), values)
+                change_turns()
+                weighted = _accumulate(state.weighted, weights, values)
                 release(v)
                 return state._replace(weighted=weighted)
 
@@ -135,11 +150,13 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
             if tiling.consumers > 1:
                 stretches = [] if work.span.lowest is None else [(work.begin, work.unmasked_begin, True)]
                 stretches += [(work.unmasked_begin, work.unmasked_end, False), (work.unmasked_end, work.end, True)]
+            pl.when(role == 1)(change_turns)  # It runs half a block behind.
             for begin, end, masked in stretches:
                 state = lax.fori_loop(begin, end, functools.partial(attend, masked=masked), state)
+            pl.when(role == 0)(change_turns)
             state.store(p, problem, refs, work)
 
-        def assign_roles(queries: Ref, *buffers: tuple[Ref, ...]) -> None:
+        def assign_roles(queries: Ref, turn: Ref, *buffers: tuple[Ref, ...]) -> None:
             caches, scales = pages.arrays[:2], pages.arrays[2:] or (None, None)
             streams = [Stream(*arrays, *parts) for *arrays, parts in zip(caches, scales, buffers, strict=True)]
             role = lax.axis_index(WARPGROUP_AXIS) if tiling.consumers > 1 else 0
@@ -152,7 +169,8 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
                 else:
                     share = (_REGISTERS - _PRODUCER_REGISTERS) // tiling.consumers
                     plgpu.set_max_registers(share - share % 8, action="increase")
-                consume(streams, queries.at[role], work._replace(first_row=work.first_row + role * WGMMA_ROWS))
+                own = work._replace(first_row=work.first_row + role * WGMMA_ROWS)
+                consume(streams, queries.at[role], own, role, turn)
 
             if tiling.consumers > 1:
 
@@ -172,7 +190,8 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
         queries = swizzled((tiling.consumers, WGMMA_ROWS, problem.head_size), problem.operands)
         shared_by = (WARPGROUP_AXIS,) if tiling.consumers > 1 else ()
         streams = buffers(problem.head_size), buffers(problem.value_width)
-        pl.run_scoped(assign_roles, queries, *streams, collective_axes=shared_by)
+        turn = plgpu.Barrier(num_arrivals=tiling.consumers)
+        pl.run_scoped(assign_roles, queries, turn, *streams, collective_axes=shared_by)
 
     return attention_kernel
 
@@ -192,9 +211,10 @@ def _decode(problem: Problem, pages: Pages, stream: Stream, slot: Array, first_k
     return stream.floats
 
 
-def _product(a: Ref, b: Ref) -> Array:
+def _product(a: Ref, b: Ref, meanwhile: Callable[[], None]) -> Array:
     def multiply(total: Ref) -> Array:
         plgpu.wgmma(total, a, b)
+        meanwhile()
         return total[...]
 
     return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((a.shape[0], b.shape[1]), jnp.float32))

@@ -108,7 +108,7 @@ def ragged_attention(
     return _attend(contracts.ragged_attention, dict(locals()), k, v, None, key_starts)
 
 
-def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, device: Device) -> Tiling:
+def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, coded: bool, device: Device) -> Tiling:
     """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
     shrink = max(triton.next_power_of_2(row_bytes) // 256, 1)
     keys = max(64 // shrink, 16)
@@ -119,6 +119,8 @@ def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, d
         return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2, peel=True)
     # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
     stages = 2 if heads_in_batch > 3 * device.processors else 3
+    if coded and shrink == 1:  # A stage holds half the bytes, and decoding leaves registers for fewer programs.
+        stages = 4
     return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=2, peel=False)
 
 
@@ -171,7 +173,8 @@ def _attention(
     max_keys = page_size * (1 if block_table is None else block_table.shape[1])
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
     row_bytes = max(head_size, value_size) * operands.itemsize
-    tiling = choose_tiling(tokens * group // max(sequences, 1), sequences * kv_heads, row_bytes, device)
+    rows_per_sequence = tokens * group // max(sequences, 1)
+    tiling = choose_tiling(rows_per_sequence, sequences * kv_heads, row_bytes, k.itemsize == 1, device)
     most_keys = most_keys_seen(max_keys, options, tables)
     plan = plan_attention(
         tokens=tokens,
