@@ -34,13 +34,14 @@ TARGETS = {
     "Pallas, TPU": "simulated",
     "Both, CPU": "interpreted",
 }
-# The families whose tests have not all been run through Pallas-Triton on a GPU.
-NOT_FORCED = ("quantization",)
+# The families whose present kernels have not passed their tests on a GPU, and what they have instead.
+NOT_RUN = ("rope", "cache", "copies", "attention", "merging", "indexer", "quantization", "quantized_products")
+WITHOUT_A_GPU = ["lowered", "compiled", "lowered", *[*TARGETS.values()][3:]]
 EVIDENCE = {
     "run": "The tests pass on this hardware.",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
-    "lowered": "The kernels lower for this target, and pass in its simulator. Few of their tests have run on a GPU.",
-    "compiled": "The kernels compile for this hardware, and have not run on it.",
+    "lowered": "The kernels lower for this target. In their present form they have not been tested on a GPU.",
+    "compiled": "The kernels compile for this hardware. In their present form they have not run on it.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
     "interpreted": "The tests pass in Pallas's and Triton's interpreters.",
 }
@@ -87,8 +88,7 @@ def signature(contract: Callable[..., object]) -> str:
 
 def evidence(op: str) -> list[str]:
     """An op's word for each target."""
-    is_forced = CONTRACTS[op].__module__.rpartition(".")[2] not in NOT_FORCED
-    return [word if is_forced or word != "forced" else "lowered" for word in TARGETS.values()]
+    return WITHOUT_A_GPU if CONTRACTS[op].__module__.rpartition(".")[2] in NOT_RUN else [*TARGETS.values()]
 
 
 def vllm_names(op: str) -> str:

@@ -58,6 +58,12 @@ def test_a_window_that_grows_with_its_context_is_marked():
     assert "1.30 (missed) on Pallas and 1.10 on Triton" in report.window_growth(report.Results("card", rows=rows))[0]
 
 
+def test_only_outdated_groups_are_named_as_such():
+    rows = [{"group": "rms_norm"}, {"group": "permute", "outdated": True}]
+    assert report.outdated(report.Results("card", rows=rows))[0].endswith("** permute.")
+    assert not report.outdated(report.Results("card", rows=rows[:1]))
+
+
 def test_the_committed_pages_are_current_and_account_for_every_row():
     paths = list(report.FOLDER.glob("*.json"))
     assert paths
