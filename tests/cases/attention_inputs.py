@@ -52,10 +52,10 @@ def forgotten_keys(sequence, position, options):
     """The keys that lie behind all that a sequence's first query sees."""
     window, chunk = options.get("window") or INT32_MAX, options.get("chunk_size") or INT32_MAX
     first = max(position - window + 1, (position // chunk - options.get("chunk_lookback", 0)) * chunk)
-    for start, end in options["prefix_ranges"][sequence].tolist() if "prefix_ranges" in options else []:
+    for start, end in options["prefix_ranges"][sequence] if "prefix_ranges" in options else []:
         if start <= position <= end and start < end:
             first = min(first, max(start, position - window + 1) if options.get("window_limits_ranges") else start)
-    return np.arange(max(options["kept_keys"][sequence], 0) if "kept_keys" in options else 0, first)
+    return np.arange(max(options["kept_keys"][sequence], 0) if "kept_keys" in options else 0, max(first, 0))
 
 
 def ranges(rng, lengths, _):
