@@ -8,15 +8,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ..interop.contracts import merging as contracts
-from ..interop.formats import FP8, parse
+from ..interop.formats import FP8
 from .quantization import codes
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, next_power_of_2
 from .targets.exact import Exact
 
 # The elements of a GPU's tile: two 16-byte loads of each side for each thread.
-TILE = 2048
-_FP8_RULE = parse("fp8:tensor").rule(static=True)
+_TILE = 2048
 
 
 def merge_attention(
@@ -54,7 +53,7 @@ def _merge_attention(
     return_lse: bool,
 ) -> list[Array | None]:
     tokens, heads, head_size = prefix.shape
-    tile_heads = max(min(TILE // next_power_of_2(head_size), heads) if target.is_gpu else heads, 1)
+    tile_heads = max(min(_TILE // next_power_of_2(head_size), heads) if target.is_gpu else heads, 1)
     tiles = max(pl.cdiv(heads, tile_heads), 1)
 
     def merge_attention_kernel(p: Program, out_scale: Ref | None, *refs: Ref) -> None:
@@ -67,7 +66,7 @@ def _merge_attention(
         if prefix_tokens < tokens:
             has_prefix = jnp.full(merged.shape, lax.div(p.ids[0], tiles)) < prefix_tokens
             merged, lse = jnp.where(has_prefix, merged, suffix), jnp.where(has_prefix, lse, suffix_lse)
-        p.store(out, merged if scale is None else _fp8_bytes(Exact(target, p), merged, scale))
+        p.store(out, merged if scale is None else codes.result_in_fp8(Exact(target, p), merged, scale))
         if out_lse is not None:
             p.store(out_lse, lse)
 
@@ -110,10 +109,3 @@ def _merged(prefix: Array, prefix_lse: Array, suffix: Array, suffix_lse: Array) 
     inverse = 1 / jnp.maximum(total, 1.0)
     prefix, suffix = jnp.where(no_prefix, 0.0, prefix), jnp.where(no_suffix, 0.0, suffix)
     return prefix * (prefix_weight * inverse) + suffix * (suffix_weight * inverse), peak + jnp.log(total)
-
-
-def _fp8_bytes(exact: Exact, values: Array, scale: Array) -> Array:
-    scaled = exact.held(values) * codes.reciprocal(exact, scale)
-    [encoded] = codes.encoded(exact, [scaled], None, _FP8_RULE)
-    # Only Hopper's own conversion keeps a NaN.
-    return encoded if exact.is_hopper else jnp.where(jnp.isnan(scaled), 0x7F, encoded)

@@ -8,14 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import merging as contracts
-from ..interop.formats import parse
 from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
 
 # The elements of a tile, and the warps that share it: two 16-byte loads of each side for each thread.
-TILE, WARPS = 2048, 4
-_FP8_RULE = parse("fp8:tensor").rule(static=True)
+_TILE, _WARPS = 2048, 4
 _INF = tl.constexpr(math.inf)
 
 
@@ -53,11 +51,11 @@ def _merge_attention(
     prefix_tokens: int | None,
 ) -> None:
     tokens, heads, head_size = prefix.shape
-    rows = max(TILE // triton.next_power_of_2(head_size), 1)
+    rows = max(_TILE // triton.next_power_of_2(head_size), 1)
     launch(
         _merge_attention_kernel,
         (triton.cdiv(tokens * heads, rows),),
-        warps=WARPS,
+        warps=_WARPS,
         prefix=strided(prefix),
         prefix_lse=strided(prefix_lse),
         suffix=strided(suffix),
@@ -70,8 +68,7 @@ def _merge_attention(
         HEADS=heads,
         HEAD_SIZE=head_size,
         ROWS=rows,
-        FP8_RULE=_FP8_RULE,
-        HAS_FP8=device_of(prefix).capability >= 89,
+        HAS_FP8=device_of(prefix).rounds_to_fp8,
     )
 
 
@@ -104,7 +101,6 @@ def _merge_attention_kernel(
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
-    FP8_RULE: tl.constexpr,
     HAS_FP8: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -120,10 +116,7 @@ def _merge_attention_kernel(
     merged, lse = _merged(prefix_rows, prefix_logs, suffix_rows, suffix_logs)
     merged, lse = tl.where(has_prefix, merged, suffix_rows), tl.where(has_prefix, lse, suffix_logs)
     if out_scale is not None:
-        scaled = merged * codes.reciprocal(tl.load(out_scale))
-        merged = codes.encoded(scaled, None, FP8_RULE, HAS_FP8)
-        if not HAS_FP8:  # Only the hardware's own conversion keeps a NaN.
-            merged = tl.where(scaled == scaled, merged, 0x7F)
+        merged = codes.result_in_fp8(merged, tl.load(out_scale), HAS_FP8)
     tl.store(at(out, (token, head, column)), merged, exists & in_head)
     if out_lse is not None:
         tl.store(at(out_lse, (head, token)), lse, exists)

@@ -25,6 +25,11 @@ class Device(NamedTuple):
     capability: int
     processors: int
 
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """Whether a cast from float32 gives the nearest code. Before Hopper, Triton has no fp8 or rounds twice."""
+        return self.capability >= 90
+
 
 class Strided(NamedTuple):
     """A tensor as a kernel sees it. Triton specializes a stride of 1, so unit strides cost nothing."""

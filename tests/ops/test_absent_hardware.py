@@ -83,6 +83,11 @@ def test_attention_fits_the_99_kib_of_a_consumer_card(queries, dtype, head_size)
     assert kernel.metadata.shared <= 99 * 1024
 
 
+@over(case for case in THOROUGH if case.op in ("merge_attention", "convert_cache", "write_transposed_cache"))
+def test_ada_does_not_round_to_fp8_through_float16(case):
+    assert not any("cvt.rz.f16.f32" in kernel.asm["ptx"] for kernel in compiled_kernels(case, 89))
+
+
 @over(case for case in CASES if not case.gpu and not has_tokens(case))
 def test_triton_launches_nothing_for_no_tokens(case):
     assert compiled_kernels(case, 90) == []

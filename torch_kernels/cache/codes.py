@@ -44,7 +44,7 @@ class Encoding:
         """That of a cache on its device."""
         dtype = dtype_name(cache)
         top = contracts.LARGEST_CODE.get(dtype, 0.0)
-        return Encoding(_KINDS[dtype], top, has_scale_cache, four_over_six, device_of(cache).capability >= 90)
+        return Encoding(_KINDS[dtype], top, has_scale_cache, four_over_six, device_of(cache).rounds_to_fp8)
 
 
 def as_operand(array: Tensor) -> Tensor:

@@ -273,8 +273,7 @@ def _plan(
         run=run,
         experts=0 if offsets is None else len(offsets) - 1,
         unused_scale=unused_scale,
-        # Before Hopper, Triton has no fp8 or rounds to it twice.
-        has_fp8=device_of(out).capability >= 90,
+        has_fp8=device_of(out).rounds_to_fp8,
     )
 
 
