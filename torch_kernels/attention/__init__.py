@@ -117,11 +117,11 @@ def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, c
     if rows_per_sequence > 16:
         rows, stages = 32 if shrink > 2 else 64, 2 if shrink > 1 else 3
         return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2, peel=True)
-    # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
-    stages = 2 if heads_in_batch > 3 * device.processors else 3
     if coded and shrink == 1:  # A stage holds half the bytes, and decoding leaves registers for fewer programs.
-        stages = 4
-    return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=2, peel=False)
+        return Tiling(16, keys, warps=4, stages=4, programs_per_processor=2, peel=False)
+    # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
+    stages, programs = (2, 4) if heads_in_batch > 3 * device.processors else (3, 2)
+    return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=programs, peel=False)
 
 
 def _attend(
