@@ -1,4 +1,6 @@
-"""The cache writes."""
+"""The cache writes and copies."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +15,14 @@ from ..row import PAGE_SIZE, TOKENS, Row, normal
 
 # The bfloat16 elements of a key that vLLM's transposed cache keeps together.
 _RUN = 8
+# vLLM queues a transfer for each page, and a graph of many more would take long to launch.
+_COPY_CALLS = 8
 
 
-def _stored(f: Framework, x: Array, cache: Array, scale: Array | None) -> Array:
+def _stored(f: Framework, x: Array, dtype: Any, scale: Array | None) -> Array:
     if scale is None:
         return x
-    return f.cast(f.xp.clip(f.cast(x, f.xp.float32) / scale, -LARGEST_CODE[FP8], LARGEST_CODE[FP8]), cache.dtype)
+    return f.cast(f.xp.clip(f.cast(x, f.xp.float32) / scale, -LARGEST_CODE[FP8], LARGEST_CODE[FP8]), dtype)
 
 
 def plain_write_cache(
@@ -34,9 +38,8 @@ def plain_write_cache(
 ) -> list[Array]:
     page_size = CacheShape.of(k_cache, layout).page_size
     rows = in_layout(layout, slots // page_size, slots % page_size, slice(None))
-    return [
-        f.put(cache, rows, _stored(f, x, cache, s)) for x, cache, s in ((k, k_cache, k_scale), (v, v_cache, v_scale))
-    ]
+    sides = (k, k_cache, k_scale), (v, v_cache, v_scale)
+    return [f.put(cache, rows, _stored(f, x, cache.dtype, scale)) for x, cache, scale in sides]
 
 
 def plain_write_transposed_cache(
@@ -125,9 +128,55 @@ def transposed_write(model: str, tokens: int, heads: int, size: int) -> Row:
     )
 
 
+def plain_convert_cache(f: Framework, cache: Array, dtype: str, scale: float) -> Array:
+    return _stored(f, cache, getattr(f.xp, dtype), scale)
+
+
+def plain_copy_pages(
+    f: Framework, source: Array, destination: Array, source_offsets: Array, destination_offsets: Array
+) -> Array:
+    return f.put(destination, destination_offsets, source[source_offsets])
+
+
+def vllm_convert_cache(cache: Tensor, dtype: str, scale: float) -> Call:
+    codes = torch.empty_like(cache, dtype=getattr(torch, dtype))
+    arguments = (codes.view(torch.uint8), cache, scale, "fp8")
+    return lambda: torch.ops._C_cache_ops.convert_fp8(*arguments) or codes
+
+
+def vllm_copy_pages(source: Tensor, destination: Tensor, source_offsets: Tensor, destination_offsets: Tensor) -> Call:
+    mapping = torch.stack([source_offsets, destination_offsets], 1).long().cpu()
+    arguments = (source, destination, source[0].nbytes, mapping)
+    return lambda: torch.ops._C_cache_ops.swap_blocks(*arguments) or destination
+
+
+def converted(model: str, pages: int, heads: int, size: int) -> Row:
+    return Row(
+        "cache",
+        "convert_cache",
+        f"{model}, {pages} pages of {heads} x {size}",
+        lambda: {"cache": normal(pages, PAGE_SIZE, heads, size)},
+        3 * pages * PAGE_SIZE * heads * size,
+        plain_convert_cache,
+        vllm_convert_cache,
+        options={"dtype": FP8, "scale": 2.0**-5},
+    )
+
+
+def copied(model: str, pages: int, heads: int, size: int) -> Row:
+    def build() -> dict[str, Tensor]:
+        arrays = {side: normal(2 * pages, PAGE_SIZE, heads, size) for side in ("source", "destination")}
+        return arrays | {f"{side}_offsets": torch.randperm(2 * pages)[:pages].int() for side in arrays}
+
+    shape, moved = f"{model}, {pages} pages of {heads} x {size}", 4 * pages * PAGE_SIZE * heads * size
+    return Row("cache", "copy_pages", shape, build, moved, plain_copy_pages, vllm_copy_pages, max_calls=_COPY_CALLS)
+
+
 ROWS = [
     *(cache_write("Llama-3-8B", tokens, 8, 128, "NHD") for tokens in TOKENS),
     *(cache_write("Llama-3-8B", tokens, 8, 128, "HND") for tokens in TOKENS),
     *(cache_write("Llama-3-8B", tokens, 8, 128, "NHD", fp8=True) for tokens in TOKENS),
     *(transposed_write("Llama-3-8B", tokens, 8, 128) for tokens in TOKENS),
+    converted("Llama-3-8B", 512, 8, 128),
+    copied("Llama-3-8B", 512, 8, 128),
 ]
