@@ -9,6 +9,7 @@ from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
 from .hadamard import hadamard_transform
+from .indexer import select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
 from .merging import merge_attention
@@ -55,6 +56,7 @@ __all__ = [
     "route",
     "sample",
     "scatter_rows",
+    "select_top_k",
     "skinny_matmul",
     "sort_routes",
     "unswizzle_scales",

@@ -9,6 +9,7 @@ from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
+from .indexer import select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .moe import fused_experts
@@ -53,6 +54,7 @@ __all__ = [
     "route",
     "sample",
     "scatter_rows",
+    "select_top_k",
     "skinny_matmul",
     "sort_routes",
     "unswizzle_scales",

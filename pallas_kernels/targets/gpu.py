@@ -108,6 +108,10 @@ class GpuProgram(Program):
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
         """Store `access.ways` tiles."""
 
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Let each of the program's threads load what the others have stored."""
+
     def run(self, launch: Launch, refs: Sequence[Ref]) -> None:
         """Run the body on the whole arrays' `refs`, each block's narrowed to this program's view."""
         scalars, rest = refs[: len(launch.scalars)], iter(refs[len(launch.scalars) :])

@@ -38,6 +38,9 @@ class MosaicProgram(GpuProgram):
     def scatter(self, access: Access, tiles: Sequence[Array]) -> None:
         mosaic_memory.scatter(access, self.layout, tiles)
 
+    def synchronize(self) -> None:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
     def reduce(self, kind: Literal["sum", "max", "min"], tile: Array) -> Array:
         # Pallas would flatten the tile first, which its layout does not allow.
         scalar = plgpu.ShapeDtypeStruct((), tile.dtype, layout=plgpu.Layout.WG_SPLAT(()))

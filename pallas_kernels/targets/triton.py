@@ -34,6 +34,10 @@ class TritonProgram(GpuProgram):
         for way, tile in enumerate(tiles):
             pltriton.store(self._way(access, way), jnp.broadcast_to(tile, access.shape), mask=access.mask)
 
+    def synchronize(self) -> None:
+        if not self._interpreted:
+            pltriton.debug_barrier()
+
     def prefix_sum(self, values: Array) -> Array:
         return jnp.cumsum(values, 1)
 

@@ -15,6 +15,7 @@ from . import (
     test_cache,
     test_core,
     test_hadamard,
+    test_indexer,
     test_matmul,
     test_merging,
     test_quantization,
@@ -31,6 +32,7 @@ FAMILIES = (
     test_merging,
     test_activation,
     test_attention,
+    test_indexer,
     test_routing,
     test_sorting,
     test_matmul,
@@ -52,7 +54,7 @@ def test_a_recording_replays(ops, path):
 
 
 def test_every_recording_of_a_name_is_replayed():
-    for folder in ("core", "routing", "elementwise", "quantization", "attention"):
+    for folder in ("core", "routing", "elementwise", "quantization", "attention", "mla"):
         assert {path for path in recordings(folder) if hasattr(VllmOps, path.stem.partition(".")[0])} <= set(RECORDINGS)
 
 

@@ -1,0 +1,95 @@
+"""Cases of the ops by which sparse attention chooses its keys."""
+
+import numpy as np
+
+from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
+from .compare import same_bits
+from .data import BF16, F16, F32, INT32_MAX, bits, normal
+
+
+def hostile_rows(rng, rows, columns, dtype):
+    """Rows of eight kinds in turn, each hard for some way of selecting."""
+    logits = normal(rng, (rows, columns), dtype)
+    special = np.array([np.nan, -np.nan, -np.inf, np.inf, 0.0, -0.0], dtype)
+    for number, row in enumerate(logits):
+        match number % 8:
+            case 1:  # Only the low bits differ.
+                bits(row)[:] = bits(np.ones(1, dtype)) + rng.integers(1024, size=columns)
+            case 2:  # The k-th is one of many equals.
+                row[:] = rng.integers(-1, 2, columns) * rng.choice([-0.0, 0.0, 1.0], columns, p=[0.49, 0.49, 0.02])
+            case 3:  # Too few are numbers.
+                row[:] = np.where(rng.random(columns) < 0.005, row, rng.choice(special[:3], columns))
+            case 4:  # The best are neighbours.
+                row[:] = np.sort(-np.abs(row))
+            case 5:  # Every binade, of either sign.
+                bits(row)[:] = rng.integers(256**row.itemsize, size=columns)
+                row[: len(special)] = special[:columns]
+            case 6:  # Subnormal.
+                bits(row)[:] = rng.integers(100, size=columns) | rng.integers(2, size=columns) << 8 * row.itemsize - 1
+            case 7:
+                row[:] = -3
+    return logits
+
+
+def top_k(name, columns, k, dtype, ends, starts=None, queries=1):
+    """Columns outside a window hold +inf, which would be chosen. Each seed gives the windows to other rows."""
+
+    def build(seed):
+        own_ends = np.roll(np.array(ends, np.int32), seed)
+        own_starts = None if starts is None else np.roll(np.array(starts, np.int32), seed)
+        logits = hostile_rows(np.random.default_rng(seed), len(ends) * queries, columns, dtype)
+        for row, values in enumerate(logits):
+            values[max(int(own_ends[row // queries]) - queries + 1 + row % queries, 0) :] = np.inf
+            values[: 0 if starts is None else max(own_starts[row], 0)] = np.inf
+        return {"logits": logits, "ends": own_ends, "k": k, "starts": own_starts, "queries": queries}
+
+    return Case("select_top_k", label(name, (len(ends) * queries, columns), dtype, k=k), build, (same_bits,))
+
+
+def wide_bounds(arguments):
+    arguments["starts"], arguments["ends"] = (arguments[name].astype(np.int64) for name in ("starts", "ends"))
+
+
+# With k up to 128, a window needs one more level of the tree past 512, 2048 and 8192 columns.
+WINDOWS = top_k(
+    "windows",
+    8300,
+    37,
+    F32,
+    starts=(3, 4090, 0, 1, 5, 8, -7, 4095, 100, 100, 100, 9000, 0),
+    ends=(8299, 4700, 2049, 8300, 515, 520, INT32_MAX, 6200, 137, 138, 90, 9100, -INT32_MAX - 1),
+)
+SELECTIONS = [
+    thorough(with_out(WINDOWS)),
+    top_k("speculative", 301, 32, BF16, (301, 33, 1, 303, 150), queries=3),
+    top_k("every_kind", 2501, 128, F16, (2501,) * 8),
+    top_k("every_kind", 4098, 200, BF16, (4097,) * 8),
+    top_k("many_ties", 70000, 1, F32, (70000, 1, 0, 2, 300, 512, 513, 70000)),
+    top_k("real_k", 8200, 2048, F32, (8200, 8192, 2049, 2048)),
+    edited("int64", top_k("narrow", 3, 5, F32, (3, 2, 9), (0, 1, -1)), wide_bounds),
+    top_k("no_rows", 700, 8, F32, ()),
+    on_gpu(top_k("decode", 163840, 2048, F32, (163840, 131073, 131072, 32769, 8193, 100000, 163839, 163840, 5, 9000))),
+    on_gpu(top_k("prefill", 20001, 2048, F32, range(9000, 20001, 37), range(1, 597, 2))),
+    on_gpu(top_k("largest_k", 40000, 8192, BF16, (40000,) * 8)),
+]
+
+CASES = [*SELECTIONS]
+
+TOP_K = top_k("plain", 1024, 16, F32, (1024, 700, 9, 300))
+HUGE = [Huge("past_2^31", TOP_K, filler={"logits": 2**21, "ends": 2**21})]
+
+SWEEPS = [
+    Sweep(lambda rows: top_k("rows", 640, 16, F32, (640,) * rows), kernels=2),
+    # A prefill's logits are as wide as its keys are many. The kernels differ in what divides that width.
+    Sweep(lambda keys: top_k("keys", 600 + keys, 16, F32, (600,)), kernels=8),
+]
+
+BAD_CALLS = [
+    BadCall(TOP_K, {"k": 0}, ValueError, "k must be from 1 to 8192"),
+    BadCall(TOP_K, {"k": 2.0}, TypeError, "k must be a Python int"),
+    BadCall(TOP_K, {"logits": zeros(4, 0)}, ValueError, "logits must have 1 to 2097152 columns"),
+    BadCall(TOP_K, {"queries": 3}, ValueError, "queries must be positive and divide the 4 rows"),
+    BadCall(TOP_K, {"queries": 2}, ValueError, "ends must have shape [2]"),
+    BadCall(TOP_K, {"starts": zeros(4)}, TypeError, "starts must be int32 or int64"),
+    BadCall(TOP_K, {"out": zeros(4, 17, dtype="int32")}, ValueError, "out must have shape [4, 16]"),
+]
