@@ -78,8 +78,10 @@ class ScalesFile:
     def ranges_for(self, folder: Folder, config: ModelConfig) -> PerHead:
         """The magnitudes that a cache should cover. Refuses any model but the one that was calibrated."""
         layers, _, heads = self.peaks.shape
-        if layers != config.layers or heads not in (1, config.kv_heads):
-            reason = f"it has {layers} layers of {heads} heads, and {folder.path} {config.layers} of {config.kv_heads}"
+        if layers != config.layers:
+            reason = f"it has {layers} layers, and {folder.path} has {config.layers}"
+        elif heads not in (1, config.kv_heads):
+            reason = f"it has {heads} KV heads, and {folder.path} has {config.kv_heads}"
         elif self.fingerprint != fingerprint(Checkpoint(folder)):
             reason = f"the weights in {folder.path} differ"
         else:

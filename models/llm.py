@@ -136,8 +136,8 @@ class LLM:
         if calculate_kv_scales:
             ranges = warm_up_ranges(params, device, limits)
         cache_shape = CacheShape(limits.pages, limits.block_size, config.kv_heads, config.head_size).axes("NHD")
-        quantized = {"coding": cache_type.coding(ranges)} if cache_type else {}
-        self.engine = Engine(device.runner(params, cache_shape, limits.buckets, **quantized), limits)
+        coding = cache_type.coding(ranges) if cache_type else None
+        self.engine = Engine(device.runner(params, cache_shape, limits.buckets, coding), limits)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, on_text: OnText | None = None

@@ -70,10 +70,6 @@ class Cache(NamedTuple):
         return {name: scale for name, scale in zip(self._fields[2:], self[2:], strict=True) if scale is not None}
 
 
-def _soft_cap(x: NDArray[Any], cap: float) -> NDArray[Any]:
-    return (cap * np.tanh(x.astype(np.float32) / cap)).astype(x.dtype)
-
-
 @dataclass(frozen=True)
 class ModelOps:
     """A backend's kernels, and the little that an architecture takes from the framework itself.
@@ -86,7 +82,7 @@ class ModelOps:
         hstack: as NumPy's.
         take_along_rows: `(x, indices)` gives NumPy's `take_along_axis` on axis 1.
         trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
-        soft_cap: `(x, cap)` gives `cap * tanh(x / cap)`, rounded as by `multiply`. The default is for NumPy.
+        soft_cap: `(x, cap)` gives `cap * tanh(x / cap)`, rounded as by `multiply`.
     """
 
     kernels: Ops
@@ -97,7 +93,7 @@ class ModelOps:
     hstack: Callable[[list[Array]], Array]
     take_along_rows: Callable[[Array, Array], Array]
     trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
-    soft_cap: Callable[[Array, float], Array] = _soft_cap
+    soft_cap: Callable[[Array, float], Array]
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""

@@ -147,9 +147,12 @@ def test_a_model_of_the_same_shape_is_refused(folder, calibrated, module):
     assert_refused(folder, r"made for another model, 'uneven\d*': the weights in .* differ", kv_scales=calibrated)
 
 
-@pytest.mark.parametrize("sizes", [{"num_hidden_layers": 1}, {"num_key_value_heads": 4}])
-def test_a_model_of_another_shape_is_refused(tmp_path, calibrated, sizes):
-    assert_refused(save_model(tmp_path / "other", **sizes), "it has 2 layers of 2 heads, and", kv_scales=calibrated)
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [({"num_hidden_layers": 1}, "2 layers, and .* has 1;"), ({"num_key_value_heads": 4}, "2 KV heads, and .* has 4;")],
+)
+def test_a_model_of_another_shape_is_refused(tmp_path, calibrated, sizes, message):
+    assert_refused(save_model(tmp_path / "other", **sizes), message, kv_scales=calibrated)
 
 
 def test_a_quantized_checkpoint_is_calibrated_and_told_from_others(gemel, tmp_path):

@@ -131,7 +131,8 @@ class ReferenceDevice:
     def uniform(self, shape, dtype, bound, seed):
         return np.random.default_rng(seed).uniform(-bound, bound, shape).astype(NUMPY_DTYPES[dtype])
 
-    def runner(self, params, cache_shape, buckets):
+    def runner(self, params, cache_shape, buckets, coding=None):
+        assert coding is None
         return ReferenceRunner(params, cache_shape, buckets)
 
 
@@ -147,6 +148,7 @@ class ReferenceRunner:
         hstack=np.hstack,
         take_along_rows=lambda x, indices: np.take_along_axis(x, indices, 1),
         trace_once=lambda layer: layer,
+        soft_cap=lambda x, cap: (cap * np.tanh(x.astype(np.float32) / cap)).astype(x.dtype),
     )
 
     def __init__(self, params, cache_shape, buckets):
