@@ -90,7 +90,7 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
 
         def fetch(stream: Stream, block: Array, runs: list[tuple[Array, ...]]) -> None:
             slot, (cache, size, width, first, _) = slot_of(block), stream.cache
-            columns = (pl.ds(pl.multiple_of(first, width), width),) if width < size else ()
+            columns = (pl.ds(pl.multiple_of(jnp.int32(first), width), width),) if width < size else ()
             for i, rows in enumerate(runs):
                 destination = stream.ring.at[slot, pl.ds(i * run, run)]
                 plgpu.copy_gmem_to_smem(cache.ref.at[*rows, *columns], destination, stream.arrived.at[slot])
@@ -158,7 +158,7 @@ def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
 
         def assign_roles(queries: Ref, turn: Ref, *buffers: tuple[Ref, ...]) -> None:
             caches, scales = pages.arrays[:2], pages.arrays[2:] or (None, None)
-            streams = [Stream(*arrays, *parts) for *arrays, parts in zip(caches, scales, buffers, strict=True)]
+            streams = [Stream(cache, own, *parts) for cache, own, parts in zip(caches, scales, buffers, strict=True)]
             role = lax.axis_index(WARPGROUP_AXIS) if tiling.consumers > 1 else 0
             busy = work.first_row < work.end_row
 
@@ -202,6 +202,7 @@ def _decode(problem: Problem, pages: Pages, stream: Stream, slot: Array, first_k
     No warp still reads the last block's: each has waited for that product, and then for the others at the other
     stream's `commit_smem`.
     """
+    assert stream.floats is not None
     keys, width = stream.floats.shape
     decoder = MosaicProgram((), (keys, math.gcd(width, 128)))
     codes = plgpu.load(stream.ring.at[slot], layout=decoder.layout, optimized=False)

@@ -56,7 +56,8 @@ class Softmax(NamedTuple):
             factor *= entry_of(tables.v_scale, problem.table_shapes.v_scale, work.sequence.index, work.kv_head)
         attended = self.weighted * spread(factor, self.weighted)
         if tables.out_scale is not None:
-            attended = result_in_fp8(Exact(problem.target, p), attended, p.load(tables.out_scale, attended.shape))
+            rows, width = attended.shape
+            attended = result_in_fp8(Exact(problem.target, p), attended, p.load(tables.out_scale, (rows, width)))
         part = (slice(None), work.kv_head, slice(None), work.split)
         columns = (
             slice(None) if problem.value_width == problem.value_size else pl.ds(work.first_column, problem.value_width)

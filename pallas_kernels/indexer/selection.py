@@ -181,7 +181,8 @@ def _threshold(p: Program, keys: Sequence[Array], low: Array, plan: Selection) -
         return low, high, middle(low, high), jnp.where(count > plan.k, ties, plan.k - count * short)
 
     high = jnp.maximum(p.reduce("max", functools.reduce(jnp.maximum, keys)), low)
-    first = (low, high, high - jnp.minimum(high - middle(low, high), plan.reach), jnp.int32(plan.k))
+    pivot = high - jnp.minimum(high - middle(low, high), plan.reach)
+    first: tuple[Array, ...] = (low, high, pivot, jnp.int32(plan.k))
     low, _, _, ties = lax.while_loop(lambda state: state[0] < state[1], narrow, first)
     return low, ties
 

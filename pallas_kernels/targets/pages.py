@@ -140,7 +140,7 @@ def gather_block(p: GpuProgram, pages: Pages, array: Paged, first: Array, keys: 
         [page] = p.gather(Access(pages.table, shape, (page,), used, run=1, ways=1))
     if array.width < shape[1] or array.size % array.width:
         used &= column < jnp.minimum(array.first + array.width, array.size)
-    element = 0 if array.repeat == array.size else divide(column, array.repeat) if array.repeat > 1 else column
+    element: Any = 0 if array.repeat == array.size else divide(column, array.repeat) if array.repeat > 1 else column
     if array.swizzled:
         row, element = swizzled_place(row, element, array.ref.shape[-1])
     run = math.gcd(array.size, array.width, 2)  # The tensor cores' layout gives a thread two adjacent columns.

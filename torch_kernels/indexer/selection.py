@@ -1,6 +1,7 @@
 """The exact top k of each row. `interop/selection_plan.py` explains the tree of maxima that a program walks down."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -36,7 +37,7 @@ def _select_top_k(logits: Tensor, starts: Tensor | None, ends: Tensor, out: Tens
     rows, columns = logits.shape
     plan = Selection.of(columns, dtype_name(logits), out.shape[1], queries)
     width = plan.tree_width(columns)
-    arguments = {
+    arguments: dict[str, Any] = {
         "logits": strided(logits),
         "starts": strided(starts),
         "ends": strided(ends),
