@@ -9,7 +9,7 @@ from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
 from .hadamard import hadamard_transform
-from .indexer import select_top_k
+from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
 from .merging import merge_attention
@@ -46,6 +46,7 @@ __all__ = [
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
+    "positions_to_slots",
     "qk_norm_rope",
     "quantize",
     "quantized_matmul",

@@ -12,7 +12,7 @@ from ..peer import Call
 from ..row import Row
 from ..timing import time_torch
 
-K = 2048
+K, PAGE_SIZE = 2048, 64
 _MAX_COOPERATIVE_ROWS = 64
 
 
@@ -70,7 +70,31 @@ def selection(rows: int, columns: int) -> Row:
     )
 
 
+def plain_positions_to_slots(
+    f: Framework, positions: Array, block_table: Array, sequences: Array, page_size: int
+) -> Array:
+    return block_table[sequences[:, None], positions // page_size] * page_size + positions % page_size
+
+
+def _table(sequences: int, length: int) -> Tensor:
+    return torch.randperm(sequences * length // PAGE_SIZE).int().view(sequences, -1)
+
+
+def conversion(tokens: int, sequences: int, length: int = 32768) -> Row:
+    def build() -> dict[str, Tensor]:
+        return {
+            "positions": torch.randint(length, (tokens, K)).sort().values.int(),
+            "block_table": _table(sequences, length),
+            "sequences": (torch.arange(tokens) * sequences // tokens).int(),
+        }
+
+    shape, options = f"DeepSeek-V3.2, {tokens} x {K}", {"page_size": PAGE_SIZE}
+    return Row("indexer", "positions_to_slots", shape, build, 8 * tokens * K, plain_positions_to_slots, options=options)
+
+
 ROWS = [
     *(selection(rows, columns) for rows in (1, 64) for columns in (8192, 163840)),
     selection(2048, 32768),
+    conversion(64, 64),
+    conversion(8192, 1),
 ]

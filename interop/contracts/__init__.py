@@ -13,7 +13,7 @@ from .cache import write_cache, write_transposed_cache
 from .checks import Results
 from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
-from .indexer import select_top_k
+from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .moe import fused_experts
@@ -45,6 +45,7 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         ragged_attention,
         merge_attention,
         select_top_k,
+        positions_to_slots,
         sample,
         route,
         sort_routes,

@@ -1,6 +1,6 @@
 """Contracts of the ops by which sparse attention chooses its keys."""
 
-from .checks import FLOATS, INDICES, Array, Results, expect, expect_count, output
+from .checks import FLOATS, INDICES, Array, Result, Results, expect, expect_count, output
 
 MAX_K = 8192
 MAX_COLUMNS = 2**21
@@ -37,6 +37,56 @@ def select_top_k(
     if starts is not None:
         expect("starts", starts, (rows,), INDICES)
     return (output(out, (rows, k), "int32"),)
+
+
+def positions_to_slots(
+    positions: Array,
+    block_table: Array,
+    sequences: Array,
+    *,
+    page_size: int,
+    gathered: Array | None = None,
+    gathered_starts: Array | None = None,
+    return_counts: bool = False,
+    out: Array | None = None,
+) -> Results:
+    """Turn positions within sequences into slots of a paged cache, each `page * page_size + row`.
+
+    A position is invalid, and gives -1, if it is negative, if its sequence or its page's entry is outside
+    `block_table`, or if the page or start that it leads to is negative or too large for int32 slots.
+
+    Args:
+        positions: int32 `[tokens, k]`, with `k` from 1 to 8192.
+        block_table: int32 `[sequences, max_pages]`, each sequence's pages in order.
+        sequences: int `[tokens]`, each token's row of `block_table`.
+        page_size: the tokens in a page.
+        gathered: int `[tokens]`. Unless its entry is negative, a token's keys have been copied to adjacent rows of
+            another array, and its results are `gathered_starts[entry] + position`, or -1 if there is no such start.
+        gathered_starts: int32 `[runs]`, given together with `gathered`.
+        return_counts: also return how many of each token's positions are valid.
+        out: a buffer for the slots. It may be `positions`.
+
+    Returns:
+        int32 `[tokens, k]`, or `(that, counts)` with int32 `counts` `[tokens]`.
+    """
+    tokens, k = expect("positions", positions, ("tokens", "k"), ("int32",))
+    if not 1 <= k <= MAX_K:
+        raise ValueError(f"positions must have 1 to {MAX_K} columns, got {k}")
+    expect("block_table", block_table, ("sequences", "max_pages"), ("int32",))
+    expect("sequences", sequences, (tokens,), INDICES)
+    expect_count("page_size", page_size)
+    if not 0 < page_size < 2**31:
+        raise ValueError(f"page_size must be positive and fit int32, got {page_size}")
+    if gathered is not None or gathered_starts is not None:
+        expect("gathered", gathered, (tokens,), INDICES)
+        expect("gathered_starts", gathered_starts, ("runs",), ("int32",))
+    slots = output(out, (tokens, k), "int32")
+    return (slots, Result((tokens,), "int32")) if return_counts else (slots,)
+
+
+def last_page(page_size: int) -> int:
+    """The highest page whose slots all fit int32."""
+    return 2**31 // page_size - 1
 
 
 def _sequences(rows: int, queries: int) -> int:

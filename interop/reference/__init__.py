@@ -9,7 +9,7 @@ from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
-from .indexer import select_top_k
+from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .moe import fused_experts
@@ -44,6 +44,7 @@ __all__ = [
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
+    "positions_to_slots",
     "qk_norm_rope",
     "quantize",
     "quantized_matmul",

@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from ..contracts.checks import expect
 from .family import Family
 
 REPLACES = {
     "select_top_k": ("top_k_per_row_prefill", "top_k_per_row_decode", "persistent_topk", "cooperative_topk"),
+    "positions_to_slots": ("triton_convert_req_index_to_global_index",),
 }
 
 
@@ -52,6 +54,33 @@ class IndexerOps(Family):
         self.backend.select_top_k(logits, lengths.flatten(), k=k, out=output)
 
     cooperative_topk = persistent_topk
+
+    def triton_convert_req_index_to_global_index(
+        self,
+        req_id: Tensor,
+        block_table: Tensor,
+        token_indices: Tensor,
+        BLOCK_SIZE: int = 64,
+        NUM_TOPK_TOKENS: int = 2048,
+        BLOCK_N: int = 128,
+        HAS_PREFILL_WORKSPACE: bool = False,
+        prefill_workspace_request_ids: Tensor | None = None,
+        prefill_workspace_starts: Tensor | None = None,
+        return_valid_counts: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The slots of `token_indices`, or their rows in the prefill workspace, and perhaps how many are valid."""
+        expect("token_indices", token_indices, ("tokens", NUM_TOPK_TOKENS), ("int32",))
+        if HAS_PREFILL_WORKSPACE and prefill_workspace_request_ids is None:
+            raise ValueError("HAS_PREFILL_WORKSPACE needs prefill_workspace_request_ids")
+        return self.backend.positions_to_slots(
+            token_indices,
+            block_table,
+            req_id,
+            page_size=BLOCK_SIZE,
+            gathered=prefill_workspace_request_ids if HAS_PREFILL_WORKSPACE else None,
+            gathered_starts=prefill_workspace_starts if HAS_PREFILL_WORKSPACE else None,
+            return_counts=return_valid_counts,
+        )
 
 
 def _expect_layout(logits: Tensor, rows: int, *strides: int) -> None:

@@ -1,5 +1,6 @@
 """The ops by which sparse attention chooses its keys."""
 
 from .selection import select_top_k
+from .slots import positions_to_slots
 
-__all__ = ["select_top_k"]
+__all__ = ["positions_to_slots", "select_top_k"]

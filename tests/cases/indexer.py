@@ -50,6 +50,38 @@ def wide_bounds(arguments):
     arguments["starts"], arguments["ends"] = (arguments[name].astype(np.int64) for name in ("starts", "ends"))
 
 
+def slots(tokens, k, page_size, *, sequences=3, max_pages=5, runs=None, counts=False):
+    """Every array has entries that lead nowhere, if there is room for them."""
+
+    def build(seed):
+        rng = np.random.default_rng(seed)
+
+        def spoiled(array, *wild):
+            array.flat[rng.permutation(array.size)[: len(wild) if array.size > len(wild) else 0]] = wild
+            return array.astype(np.int32)
+
+        reach, last = max_pages * page_size, 2**31 // page_size - 1
+        table = rng.permutation(sequences * max_pages).reshape(sequences, max_pages)
+        arguments = {
+            "positions": spoiled(rng.integers(-2, reach + 2, (tokens, k)), INT32_MAX, -INT32_MAX - 1, -page_size),
+            "block_table": spoiled(table, -1, last, min(last + 1, INT32_MAX), -INT32_MAX - 1),
+            "sequences": spoiled(np.arange(tokens) % max(sequences, 1), -1, sequences, INT32_MAX),
+            "page_size": page_size,
+            "return_counts": counts,
+        }
+        if runs is not None:
+            arguments["gathered"] = rng.permutation(np.arange(tokens, dtype=np.int32) % (runs + 3) - 2)
+            arguments["gathered_starts"] = spoiled(rng.integers(10**6, size=runs), -3, INT32_MAX - reach // 2)
+        return arguments
+
+    name = label((tokens, k), page_size=page_size, gathered=runs is not None, counts=counts)
+    return Case("positions_to_slots", name, build, (same_bits,) * (1 + counts))
+
+
+def in_place(arguments):
+    arguments["out"] = arguments["positions"]
+
+
 # With k up to 128, a window needs one more level of the tree past 512, 2048 and 8192 columns.
 WINDOWS = top_k(
     "windows",
@@ -73,15 +105,28 @@ SELECTIONS = [
     on_gpu(top_k("largest_k", 40000, 8192, BF16, (40000,) * 8)),
 ]
 
-CASES = [*SELECTIONS]
+CASES = [
+    *SELECTIONS,
+    thorough(slots(14, 150, 48, runs=4, counts=True)),
+    edited("in_place", slots(7, 2048, 64), in_place),
+    with_out(slots(9, 1, 1, counts=True)),
+    slots(6, 5, 16, sequences=0, runs=0),
+    slots(0, 8, 16, counts=True),
+    on_gpu(slots(300, 2048, 64, sequences=20, max_pages=2560, runs=6, counts=True)),
+]
 
 TOP_K = top_k("plain", 1024, 16, F32, (1024, 700, 9, 300))
-HUGE = [Huge("past_2^31", TOP_K, filler={"logits": 2**21, "ends": 2**21})]
+SLOTS = slots(4, 2048, 64)
+HUGE = [
+    Huge("past_2^31", TOP_K, filler={"logits": 2**21, "ends": 2**21}),
+    Huge("past_2^31", SLOTS, filler={"positions": 2**20, "sequences": 2**20}),
+]
 
 SWEEPS = [
     Sweep(lambda rows: top_k("rows", 640, 16, F32, (640,) * rows), kernels=2),
     # A prefill's logits are as wide as its keys are many. The kernels differ in what divides that width.
     Sweep(lambda keys: top_k("keys", 600 + keys, 16, F32, (600,)), kernels=8),
+    Sweep(lambda tokens: slots(tokens, 32, 16, sequences=tokens, runs=tokens, counts=True), kernels=1),
 ]
 
 BAD_CALLS = [
@@ -92,4 +137,8 @@ BAD_CALLS = [
     BadCall(TOP_K, {"queries": 2}, ValueError, "ends must have shape [2]"),
     BadCall(TOP_K, {"starts": zeros(4)}, TypeError, "starts must be int32 or int64"),
     BadCall(TOP_K, {"out": zeros(4, 17, dtype="int32")}, ValueError, "out must have shape [4, 16]"),
+    BadCall(SLOTS, {"positions": zeros(4, 0, dtype="int32")}, ValueError, "positions must have 1 to 8192 columns"),
+    BadCall(SLOTS, {"page_size": 0}, ValueError, "page_size must be positive"),
+    BadCall(SLOTS, {"sequences": zeros(3, dtype="int32")}, ValueError, "sequences must have shape [4]"),
+    BadCall(SLOTS, {"gathered": zeros(4, dtype="int32")}, TypeError, "gathered_starts must be an array"),
 ]

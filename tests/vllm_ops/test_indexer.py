@@ -12,6 +12,10 @@ SCHEMAS = [
     " int stride1, int topK) -> ()",
     "persistent_topk(Tensor logits, Tensor lengths, Tensor! output, Tensor workspace, int k, int max_seq_len) -> ()",
     "cooperative_topk(Tensor logits, Tensor lengths, Tensor! output, Tensor workspace, int k, int max_seq_len) -> ()",
+    "triton_convert_req_index_to_global_index(Tensor req_id, Tensor block_table, Tensor token_indices,"
+    " int BLOCK_SIZE=64, int NUM_TOPK_TOKENS=2048, int BLOCK_N=128, bool HAS_PREFILL_WORKSPACE=False,"
+    " Tensor? prefill_workspace_request_ids=None, Tensor? prefill_workspace_starts=None,"
+    " bool return_valid_counts=False) -> Tensor[]",
 ]
 RECORDINGS = recordings("mla", "top_k_per_row|persistent_topk|cooperative_topk")
 
@@ -34,6 +38,19 @@ def test_top_k_leaves_rows_past_num_rows_alone(ops):
     logits, indices = integers([[5, 7, 5, 5]] * 4).float(), integers([[9, 9]] * 4, torch.int32)
     ops.top_k_per_row_decode(logits, 2, integers([2, 4], torch.int32), indices, 2, 4, 1, 2)
     assert indices.tolist() == [[0, -1], [0, 1], [9, 9], [9, 9]]
+
+
+def test_positions_become_slots_or_rows_of_the_workspace(ops):
+    convert = ops.triton_convert_req_index_to_global_index
+    table, positions = integers([[7, 2], [4, 9]], torch.int32), integers([[0, 17, -1, 32]] * 2, torch.int32)
+    requests, runs, starts = integers([[1, 0], [-1, 1], [50, 500]], torch.int32)
+    assert convert(requests, table, positions, 16, 4).tolist() == [[64, 145, -1, -1], [112, 33, -1, -1]]
+    slots, counts = convert(requests, table, positions, 16, 4, 128, True, runs, starts, True)
+    assert (slots.tolist(), counts.tolist()) == ([[64, 145, -1, -1], [500, 517, -1, -1]], [2, 2])
+    with pytest.raises(ValueError, match="token_indices must have shape"):
+        convert(requests, table, positions)
+    with pytest.raises(ValueError, match="HAS_PREFILL_WORKSPACE needs"):
+        convert(requests, table, positions, 16, 4, HAS_PREFILL_WORKSPACE=True)
 
 
 @pytest.mark.parametrize(
