@@ -32,6 +32,9 @@ from .harness import (
 LENGTHS = st.sampled_from([0, 1, 15, 16, 17, 63, 64, 65, 128, 129]) | st.integers(0, 400)
 SPANS = st.sampled_from([1, 2, 16, 64]) | st.integers(1, 200)
 FLAGS = ["causal_sequences", "kept_keys", "prefix_ranges", "window_limits_ranges", "tree_bias", "sinks", "out_scale"]
+OPTIONS = {"window": 16, "chunk_size": 16, "soft_cap": 4.0} | dict.fromkeys(
+    ["causal_sequences", "prefix_ranges", "alibi_slopes", "tree_bias", "sinks", "out_scale"], True
+)
 
 
 @st.composite
@@ -126,3 +129,34 @@ def test_scratch_is_bounded_whatever_the_context(backend, tokens, sequences):
     result, most_parts = tokens * 32 * 128 * 2, 4096 * 32 * (128 + 1) * 4
     long, longer = (launches(backend, tokens, sequences, context)[1] for context in (2**18, 2**20))
     assert result <= long == longer <= result + (1.01 * most_parts if tokens <= 512 else 0)
+
+
+@functools.cache
+def kernel_size(backend, option=None):
+    """The operations in a decode's kernel for Hopper."""
+    options = {option: OPTIONS[option]} if option else {}
+    case = attention("sized", [(1, 100)] * 2, (4, 2), 64, BF16, page_size=16, **options)
+    arguments = converted(case.build(0), BACKENDS[backend][1])
+    if backend == "jax":
+        run, kernels = MosaicGpu._run, []
+
+        def record(target, launch):
+            kernels.append(str(jax.make_jaxpr(lambda: run(target, launch))()))
+            return launch.buffers(fresh=jnp.zeros)
+
+        with mock.patch.object(MosaicGpu, "_run", record), pallas_kernels.targets.use("mosaic_gpu"):
+            jax.jit(lambda: pallas_kernels.paged_attention(**arguments)).lower()
+    else:
+        with runtime.compile_only(90) as compiled:
+            torch_kernels.paged_attention(**arguments)
+        kernels = [kernel.asm["ttir"] for kernel in compiled]
+    [kernel] = kernels
+    return sum(" = " in line and not line.startswith("#") for line in kernel.splitlines())
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_option_that_is_off_is_not_compiled_in(backend, option):
+    """One that was switched at run time would leave the kernel the same size."""
+    assert kernel_size(backend) < kernel_size(backend, option)
