@@ -93,7 +93,12 @@ def decoded(codes: tl.tensor, scaling: Scaling, where: tl.tuple, HOW: tl.constex
 @triton.jit
 def scales_at(scaling: Scaling, matrix: tl.tensor, row: tl.tensor, first: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """The float32 scales of these rows and inputs, which broadcast."""
-    scales = _block_entries(scaling.scales, matrix, row, first, HOW)
+    return as_scales(_block_entries(scaling.scales, matrix, row, first, HOW))
+
+
+@triton.jit
+def as_scales(scales: tl.tensor) -> tl.tensor:
+    """In float32, from however they are stored."""
     if scales.dtype == tl.uint8:
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.int8:
