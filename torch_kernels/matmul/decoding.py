@@ -93,12 +93,7 @@ def decoded(codes: tl.tensor, scaling: Scaling, where: tl.tuple, HOW: tl.constex
 @triton.jit
 def scales_at(scaling: Scaling, matrix: tl.tensor, row: tl.tensor, first: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """The float32 scales of these rows and inputs, which broadcast."""
-    return as_scales(_block_entries(scaling.scales, matrix, row, first, HOW))
-
-
-@triton.jit
-def as_scales(scales: tl.tensor) -> tl.tensor:
-    """In float32, from however they are stored."""
+    scales = _block_entries(scaling.scales, matrix, row, first, HOW)
     if scales.dtype == tl.uint8:
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.int8:
