@@ -168,7 +168,6 @@ def paged_attention(
         times its entry in a scale cache; bfloat16 stands in for fp8. With 16-bit or fp8 queries, an fp8 cache with no
         scale cache is multiplied in float16.
     """
-    arguments = locals()
     _expect_queries(q)
     cache = expect_caches(k_cache, v_cache, layout, q.shape[-1], dtype_name(q))
     expect_scale_caches(k_cache, v_cache, k_scale_cache, v_scale_cache, layout, swizzled_v_scales)
@@ -180,7 +179,12 @@ def paged_attention(
     sequences, _ = expect("block_table", block_table, ("sequences", "max_pages"), ("int32",))
     expect("query_starts", query_starts, (sequences + 1,), ("int32",))
     expect("kv_lengths", kv_lengths, (sequences,), ("int32",))
-    return _expect_options(arguments, v_cache, cache.heads, sequences)
+    sight = (causal, window, lookahead, chunk_size, chunk_lookback, window_limits_ranges)
+    options = Options(*sight, soft_cap, alibi_sqrt, swizzled_v_scales, layout)
+    scales = (q_scale, k_scale, v_scale)
+    tables = Tables(causal_sequences, kept_keys, prefix_ranges, alibi_slopes, sinks, *scales, tree_bias, out_scale)
+    _expect_options(q, v_cache, cache.heads, sequences, scale, options, tables)
+    return _results(q, v_cache, return_lse, out_scale, out_dtype, out)
 
 
 def ragged_attention(
@@ -247,7 +251,6 @@ def ragged_attention(
     Returns:
         As `paged_attention` does.
     """
-    arguments = locals()
     _expect_queries(q)
     dtypes = (FP8, FP8_E5M2) if dtype_name(q) == FP8 else (dtype_name(q), FP8, FP8_E5M2)
     keys, kv_heads, _ = expect("k", k, ("keys", "kv_heads", q.shape[-1]), dtypes)
@@ -256,7 +259,12 @@ def ragged_attention(
     if entries == 0:
         raise ValueError("query_starts must have at least its first entry, 0")
     expect("key_starts", key_starts, (entries,), ("int32",))
-    return _expect_options(arguments, v, kv_heads, entries - 1)
+    sight = (causal, window, lookahead, chunk_size, chunk_lookback, window_limits_ranges)
+    options = Options(*sight, soft_cap, alibi_sqrt, swizzled_v_scales=False, layout="NHD")
+    scales = (q_scale, k_scale, v_scale)
+    tables = Tables(causal_sequences, kept_keys, prefix_ranges, alibi_slopes, sinks, *scales, tree_bias, out_scale)
+    _expect_options(q, v, kv_heads, entries - 1, scale, options, tables)
+    return _results(q, v, return_lse, out_scale, out_dtype, out)
 
 
 def operand_dtype(q: Array, cache: Array, tables: Tables) -> str:
@@ -275,25 +283,25 @@ def _expect_head_size(name: str, size: int) -> None:
         raise ValueError(f"{name} must have a head size from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}, got {size}")
 
 
-def _expect_options(arguments: dict[str, Any], v: Array, kv_heads: int, sequences: int) -> Results:
-    q, tables, options = arguments["q"], Tables.of(arguments), Options(*Options.values_in(arguments))
-    tokens, q_heads, _ = q.shape
+def _expect_options(
+    q: Array, v: Array, kv_heads: int, sequences: int, scale: float | None, options: Options, tables: Tables
+) -> None:
+    q_heads = q.shape[1]
     if 0 in (q_heads, kv_heads) or q_heads % kv_heads:
         raise ValueError(f"q must have a multiple of the keys' {kv_heads} heads, got {q_heads}")
-    if arguments["scale"] is not None:
-        expect_number("scale", arguments["scale"])
+    if scale is not None:
+        expect_number("scale", scale)
     _expect_visibility(options, tables, sequences)
     _expect_scoring(options, tables, sequences, q_heads)
-    for name, codes in (("q_scale", q), ("k_scale", v), ("v_scale", v)):
-        expect_scale(name, arguments[name], codes, (sequences, kv_heads))
-    dtype = _result_dtype(q, tables.out_scale, arguments["out_dtype"], arguments["out"])
-    attended = output(arguments["out"], (tokens, q_heads, head_size_of(v)), dtype)
-    return (attended, Result((q_heads, tokens), "float32")) if arguments["return_lse"] else (attended,)
+    expect_scale("q_scale", tables.q_scale, q, (sequences, kv_heads))
+    expect_scale("k_scale", tables.k_scale, v, (sequences, kv_heads))
+    expect_scale("v_scale", tables.v_scale, v, (sequences, kv_heads))
 
 
 def _expect_visibility(options: Options, tables: Tables, sequences: int) -> None:
     if not isinstance(options.causal, bool):
-        raise TypeError(f"causal must be True or False, got {type(options.causal).__name__}: see causal_sequences")
+        found = "an array: see causal_sequences" if getattr(options.causal, "ndim", 0) else repr(options.causal)
+        raise TypeError(f"causal must be True or False, got {found}")
     spans = (("window", options.window, 1), ("lookahead", options.lookahead, 0), ("chunk_size", options.chunk_size, 1))
     for name, span, least in spans:
         if span is not None:
@@ -327,6 +335,14 @@ def _expect_scoring(options: Options, tables: Tables, sequences: int, q_heads: i
             raise ValueError(f"tree_bias must be square and not empty, got shape {[nodes, columns]}")
     if tables.sinks is not None:
         expect("sinks", tables.sinks, (q_heads,), FLOATS)
+
+
+def _results(
+    q: Array, v: Array, return_lse: bool, out_scale: Array | None, out_dtype: str | None, out: Array | None
+) -> Results:
+    tokens, q_heads, _ = q.shape
+    attended = output(out, (tokens, q_heads, head_size_of(v)), _result_dtype(q, out_scale, out_dtype, out))
+    return (attended, Result((q_heads, tokens), "float32")) if return_lse else (attended,)
 
 
 def _result_dtype(q: Array, out_scale: Array | None, out_dtype: str | None, out: Array | None) -> str:

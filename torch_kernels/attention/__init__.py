@@ -71,7 +71,18 @@ def paged_attention(
 
     Returns `[tokens, heads, value_size]`, and with `return_lse` also the float32 log-sum-exp `[heads, tokens]`.
     """
-    return _attend(contracts.paged_attention, dict(locals()), k_cache, v_cache, block_table, kv_lengths)
+    # torch.compile cannot trace `locals()`.
+    arguments = dict(  # noqa: C408
+        q=q, k_cache=k_cache, v_cache=v_cache, block_table=block_table, query_starts=query_starts,
+        kv_lengths=kv_lengths, scale=scale, causal=causal, causal_sequences=causal_sequences, window=window,
+        lookahead=lookahead, chunk_size=chunk_size, chunk_lookback=chunk_lookback, kept_keys=kept_keys,
+        prefix_ranges=prefix_ranges, window_limits_ranges=window_limits_ranges, soft_cap=soft_cap,
+        alibi_slopes=alibi_slopes, alibi_sqrt=alibi_sqrt, tree_bias=tree_bias, sinks=sinks, q_scale=q_scale,
+        k_scale=k_scale, v_scale=v_scale, k_scale_cache=k_scale_cache, v_scale_cache=v_scale_cache,
+        swizzled_v_scales=swizzled_v_scales, layout=layout, return_lse=return_lse, out_scale=out_scale,
+        out_dtype=out_dtype, out=out,
+    )  # fmt: skip
+    return _attend(contracts.paged_attention, arguments, k_cache, v_cache, block_table, kv_lengths)
 
 
 def ragged_attention(
@@ -105,7 +116,15 @@ def ragged_attention(
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`paged_attention` over `k` and `v` `[keys, kv_heads, size]` that lie end to end. Overwrites only `out`."""
-    return _attend(contracts.ragged_attention, dict(locals()), k, v, None, key_starts)
+    arguments = dict(  # noqa: C408
+        q=q, k=k, v=v, query_starts=query_starts, key_starts=key_starts, scale=scale, causal=causal,
+        causal_sequences=causal_sequences, window=window, lookahead=lookahead, chunk_size=chunk_size,
+        chunk_lookback=chunk_lookback, kept_keys=kept_keys, prefix_ranges=prefix_ranges,
+        window_limits_ranges=window_limits_ranges, soft_cap=soft_cap, alibi_slopes=alibi_slopes, alibi_sqrt=alibi_sqrt,
+        tree_bias=tree_bias, sinks=sinks, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse,
+        out_scale=out_scale, out_dtype=out_dtype, out=out,
+    )  # fmt: skip
+    return _attend(contracts.ragged_attention, arguments, k, v, None, key_starts)
 
 
 def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, coded: bool, device: Device) -> Tiling:
@@ -168,7 +187,7 @@ def _attention(
     sight = (causal, window, lookahead, chunk_size, chunk_lookback, window_limits_ranges)
     options = Options(*sight, soft_cap, alibi_sqrt, swizzled_v_scales, cast(Layout, layout))
     tables, (tokens, q_heads, head_size) = Tables(*given_tables), q.shape
-    k, v = (cache[None] if block_table is None else token_major(cache, layout) for cache in (k, v))
+    k, v = (_as_one_page(cache) if block_table is None else token_major(cache, layout) for cache in (k, v))
     (pages, page_size, kv_heads, _), sequences, value_size = k.shape, len(query_starts) - 1, head_size_of(v)
     max_keys = page_size * (1 if block_table is None else block_table.shape[1])
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
@@ -238,6 +257,11 @@ def _attention(
     if split:
         assert part_lse is not None
         merge_parts(parts, part_lse, query_starts, schedule, tables.out_scale, out, lse, zero_padding)
+
+
+def _as_one_page(rows: Tensor) -> Tensor:
+    """With a stride of 0 between pages. Strides are compiled in, and the natural one would differ for every length."""
+    return rows.as_strided((1, *rows.shape), (0, *rows.stride()))
 
 
 def _as_arguments(tables: Tables, sequences: int, kv_heads: int, layout: str) -> Tables:
