@@ -31,7 +31,7 @@ def load_queries(p: Program, problem: Problem, refs: Refs, work: Work, rows: int
     if query.dtype == jnp.bfloat16 and problem.operands == "float16":
         query, powers = _near_one(query.astype(jnp.float32))
         scale *= powers
-    elif query.dtype == FP8:
+    elif query.dtype == FP8 and problem.target.is_gpu:
         query = query.astype(jnp.float16)  # The only type to which Hopper widens it directly.
     query = query.astype(problem.operands)
     return -query if problem.negated else query, scale if isinstance(scale, float) else jnp.maximum(scale, LEAST_SCALE)

@@ -41,11 +41,11 @@ def check_views(case, placement):
     surroundings = []
 
     def as_view(array):
-        window, margin = placement(array.shape)
+        window, margin = placement(array.shape or (1,))
         whole = poison((*(axis.stop for axis in window[:-1]), window[-1].stop + margin), array.dtype)
         whole[*window] = array
         surroundings.append((tensor := torch_tensor(whole), window))
-        return tensor[*window]
+        return tensor[*window] if array.ndim else tensor[*window][0]
 
     with poisoned_allocations():
         check(case, torch_kernels, as_view)
