@@ -1,7 +1,7 @@
 """Checks and times every contender on one row."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -49,8 +49,11 @@ def race(row: Row, entrants: dict[str, Entrant]) -> dict[str, float]:
 
 
 def _in_jax(row: Row, contender: str) -> Entrant:
-    def sets() -> Iterator[dict[str, jax.Array]]:
-        return ({name: jnp.copy(to_jax(tensor.contiguous())) for name, tensor in each.items()} for each in _sets(row))
+    def sets(owned: Container[str | None] = ()) -> Iterator[dict[str, jax.Array]]:
+        """JAX never gives memory back, so it owns only what is donated to it."""
+        for tensors in _sets(row):
+            shared = {name: to_jax(tensor.contiguous()) for name, tensor in tensors.items()}
+            yield {name: jnp.copy(array) if name in owned else array for name, array in shared.items()}
 
     plain = functools.partial(row.plain, JAX, **row.options)
     function = plain if contender == "xla" else functools.partial(row.run, pallas_kernels)
@@ -59,7 +62,7 @@ def _in_jax(row: Row, contender: str) -> Entrant:
     executable = JaxReplay.compile(jax.jit(function), [shapes] * row.calls, buffers)
 
     def enter() -> tuple[list[Tensor], Callable[[], float]]:
-        replay = JaxReplay(executable, list(sets()), buffers)
+        replay = JaxReplay(executable, list(sets(buffers)), buffers)
         return [to_torch(result, copy=True) for result in replay()], replay.time
 
     return enter

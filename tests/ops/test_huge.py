@@ -44,8 +44,15 @@ def prepend_in_torch(tensor, rows, value):
     return whole
 
 
+@pytest.fixture(scope="module")
+def one_region():
+    """JAX keeps every region that it grows by. Grown in steps, they would leave torch too little of an 80 GB card."""
+    jnp.zeros((2**15, 2**20), jnp.uint8).block_until_ready()
+
+
 # A group runs on one worker, so only one process of each kind ever holds these gigabytes.
 @pytest.mark.xdist_group("huge_jax")
+@pytest.mark.usefixtures("one_region")
 def test_pallas(huge):
     arguments = huge.case.build(0)
     # Inside one jit, the huge buffers are updated in place.

@@ -120,7 +120,7 @@ def _convert_cache_kernel(
     cache: Strided,
     out: Strided,
     inner_sizes: tl.tuple,
-    elements: int,
+    elements: tl.int64,  # To Triton, `int` is 32 bits.
     scale: float,
     ENCODES: tl.constexpr,
     ENCODING: tl.constexpr,
