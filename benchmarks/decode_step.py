@@ -157,6 +157,7 @@ def measure(model: Model, backend: str, batches: Sequence[int], peer_folder: Pat
         peer_us = None
         if peer_folder:
             check_against_peer(params, caches, run, model.tolerance)
+            torch.cuda.empty_cache()
             peer_us = None if model.quantization else _time_replays(comparable_step(params, caches, run))
         measurements.append(Measurement(run.us, peer_us, memory_ratio, step_bytes(params, caches, batch)))
     return measurements
