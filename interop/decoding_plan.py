@@ -41,15 +41,15 @@ class PairBits:
                 dtype,
                 0,
                 mantissa - 1,
-                _twice(7 << (mantissa - 1)),
-                _twice(0x8000),
+                twice(7 << (mantissa - 1)),
+                twice(0x8000),
                 offset=0.0,
                 factor=2.0 ** (bias - 1),
             )
         # In the mantissa of a power of two that is large enough, an integer is a float already.
         sign = 8 if element.kind == "signed" else 0
-        base = _twice((bias + mantissa) << mantissa | sign)
-        return PairBits(dtype, base, 0, _twice(15), signs=0, offset=2.0**mantissa + sign + zero, factor=1.0)
+        base = twice((bias + mantissa) << mantissa | sign)
+        return PairBits(dtype, base, 0, twice(15), signs=0, offset=2.0**mantissa + sign + zero, factor=1.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,6 +175,6 @@ def _decoding(
     )
 
 
-def _twice(half: int) -> int:
+def twice(half: int) -> int:
     """An int32 with these bits in each half."""
     return (half * 0x10001 + 2**31) % 2**32 - 2**31

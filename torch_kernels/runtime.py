@@ -108,13 +108,25 @@ def warps_for(elements: int, per_thread: int) -> int:
     return min(triton.next_power_of_2(triton.cdiv(elements, 32 * per_thread)), 16)
 
 
-def launch(kernel: JITFunction, grid: tuple[int, ...], /, *, warps: int, stages: int = 1, **arguments: Any) -> None:
-    """Run `kernel` where its tensors are. It must take `PDL`, and pass it to `await_inputs` before touching memory."""
+def launch(
+    kernel: JITFunction,
+    grid: tuple[int, ...],
+    /,
+    *,
+    warps: int,
+    stages: int = 1,
+    registers: int | None = None,
+    **arguments: Any,
+) -> None:
+    """Run `kernel` where its tensors are. It must take `PDL`, and pass it to `await_inputs` before touching memory.
+
+    `registers` caps those of a thread, so that more programs share a processor.
+    """
     first = _expect_one_device(arguments)
     if 0 in grid:
         return
     arguments["PDL"] = pdl = device_of(first).capability >= 90
-    options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "launch_pdl": pdl}
     if dry_run := _DRY_RUN.get():
         dry_run.compiled.append(_compile(kernel, dry_run.device.capability, arguments, options))
     elif first.is_cuda:

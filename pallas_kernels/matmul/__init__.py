@@ -5,11 +5,12 @@ from jax import Array
 
 from ...interop.contracts import matmul as contracts
 from ...interop.matmul_plan import dense_by_vectors
+from ...interop.word_plan import by_words
 from .. import sorting
 from ..targets import dispatch
 from ..targets.base import Target, output_buffer
 from ..targets.mosaic import MosaicGpu
-from . import hopper, hopper_schedule, portable, vectors
+from . import hopper, hopper_schedule, portable, vectors, words
 from .projection import Blocks, Projection
 
 
@@ -46,7 +47,9 @@ def project_blocks(target: Target, job: Projection, blocks: Blocks) -> Array:
 
 def project_dense(target: Target, job: Projection) -> Array:
     """Run a `job` that has one expert on every row."""
-    rows = job.x.shape[0]
+    rows, plan = job.x.shape[0], job.quantization and job.quantization.plan("bfloat16")
+    if isinstance(target, MosaicGpu) and plan and by_words(plan, rows, job.inputs):
+        return words.project(target, job, plan)
     if target.is_gpu and dense_by_vectors(rows, job.weights.shape[1], jnp.float32 in (job.x.dtype, job.weights.dtype)):
         return vectors.project(target, job, None)
     return project_blocks(target, job, Blocks(block_size(target, rows, job)))

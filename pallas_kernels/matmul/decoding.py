@@ -122,7 +122,7 @@ def decoded(operand: Operand, rows: Rows, start: Scalar, shape: Shape) -> Array:
     if how is None or scaling is None:
         return rows.codes(codes, start, shape, 1)
     tile = rows.codes(codes, start, shape, 8 // how.bits)
-    zeros = None if scaling.zeros is None else _floats(rows.entries(scaling.zeros, start, shape, how.rows, how.group))
+    zeros = None if scaling.zeros is None else as_floats(rows.entries(scaling.zeros, start, shape, how.rows, how.group))
     if how.pairs and isinstance(rows.p, MosaicProgram) and rows.p.layout != plgpu.Layout.WGMMA:
         values = mosaic_pairs.spread_nibbles(rows.p, tile, how.pairs, jnp.dtype(how.pairs.dtype))
         offset = how.pairs.offset if zeros is None else (how.pairs.offset + zeros).astype(values.dtype)
@@ -130,7 +130,7 @@ def decoded(operand: Operand, rows: Rows, start: Scalar, shape: Shape) -> Array:
     else:
         values = _numbers(tile, how) if zeros is None or how.additive else _numbers(tile, how) - zeros
     if how.stage == "code":
-        scales = _as_scales(rows.entries(scaling.scales, start, shape, how.rows, how.group), scaling.scales.dtype)
+        scales = as_scales(rows.entries(scaling.scales, start, shape, how.rows, how.group), scaling.scales.dtype)
         values *= scales.astype(values.dtype)
     if zeros is not None and how.additive:
         values += zeros
@@ -143,7 +143,7 @@ def scales_of(stage: str, sides: list[tuple[Operand, Rows]], shape: Shape, start
     for (_, scaling, how), rows in sides:
         if how and scaling and how.stage == stage:
             entries = rows.for_sums(scaling.scales, shape, how.rows, _divided(start, how.group or 1))
-            scales = _as_scales(entries, scaling.scales.dtype)
+            scales = as_scales(entries, scaling.scales.dtype)
             product = scales if product is None else product * scales
     return product
 
@@ -196,7 +196,8 @@ def _numbers(codes: Array, how: Decoding) -> Array:
     return _from_bits(fields ^ (0x4B000000 | sign)) - (2.0**23 + sign + how.zero)
 
 
-def _as_scales(entries: Array, stored: Any) -> Array:
+def as_scales(entries: Array, stored: Any) -> Array:
+    """In float32, from entries of an array whose dtype is `stored`."""
     if stored == jnp.uint8:
         return _from_bits(entries.astype(jnp.int32) << 23)
     if entries.dtype == jnp.float8_e4m3fn:
@@ -205,7 +206,8 @@ def _as_scales(entries: Array, stored: Any) -> Array:
     return small_floats(entries.astype(jnp.int32) & 255, 8) if stored == jnp.int8 else entries.astype(jnp.float32)
 
 
-def _floats(tile: Array) -> Array:
+def as_floats(tile: Array) -> Array:
+    """Zero points in float32."""
     return (tile.astype(jnp.int32) if tile.dtype == jnp.uint8 else tile).astype(jnp.float32)
 
 

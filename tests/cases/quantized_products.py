@@ -1,4 +1,4 @@
-"""Cases of the products of quantized weights. Up to 4 rows take the vector kernel on a GPU, and small results too."""
+"""Cases of the products of quantized weights. On a GPU, a few rows take the vector kernel or the word kernel."""
 
 import numpy as np
 
@@ -96,6 +96,19 @@ CASES = [
     product(1, 70, 2304, "uint4:128:asymmetric", scales_dtype=BF16),
     product(6, 40, 512, "nvfp4", F16, extras=SCALED),
     product(3, 16, 256, "int4:row"),
+    # The word kernel: each way of scaling in each dtype, with one tile of rows and with two.
+    thorough(with_out(product(9, 37, 640, "uint4:128:asymmetric", extras=BIAS, scales_dtype=BF16))),
+    thorough(product(1, 40, 384, "nvfp4", extras=SCALED)),
+    product(16, 33, 1152, "uint4:32:asymmetric", F16, scales_dtype=F16),
+    product(5, 48, 512, "int4:256", F16),
+    product(2, 20, 256, "int4:64"),
+    product(4, 20, 128, "mxfp4"),
+    product(12, 20, 256, "mxfp4", F16),
+    # Its sums of several turns, the last of them partial.
+    product(1, 19, 17024, "uint4:128:asymmetric", extras=BIAS),
+    product(13, 40, 4224, "uint4:128", scales_dtype=BF16),
+    *(on_gpu(product(rows, 4352, 4096, "uint4:128:asymmetric")) for rows in (1, 2, 4, 16)),
+    on_gpu(product(1, 4352, 4096, "nvfp4", extras=SCALED)),
     product(3, 21, 50, "uint4:row", F32),
     product(1, 200, 272, "fp8:128x128", extras=BIAS),
     product(66, 130, 192, "uint2:48:asymmetric", F16, scales_dtype=F16, zeros_dtype="int32"),

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from ...interop.contracts import matmul as contracts
 from ...interop.matmul_plan import dense_by_vectors
+from ...interop.word_plan import by_words
 from ..runtime import allocate, torch_op
 from ..sorting import block_groups
-from . import blocks, vectors
+from . import blocks, vectors, words
 from .projection import Projection
 
 
@@ -33,14 +34,12 @@ def grouped_matmul(
 
 def project_dense(job: Projection) -> None:
     """Run a `job` that has one expert on every row."""
-    rows = len(job.x)
-    # Only the block kernel decodes in pairs.
-    in_pairs = job.quantization and job.quantization.plan("bfloat16").weights.pairs
-    if in_pairs and 0 < rows <= 8 and job.inputs % 256 == 0:
-        blocks.project(job, 4 if rows <= 4 else 8, None)  # Cut into slices, they fill the least tile.
-    elif not in_pairs and dense_by_vectors(
-        rows, job.weights.shape[1], torch.float32 in (job.x.dtype, job.weights.dtype)
-    ):
+    rows, plan = len(job.x), job.quantization and job.quantization.plan("bfloat16")
+    in_float32 = torch.float32 in (job.x.dtype, job.weights.dtype)
+    if plan and by_words(plan, rows, job.inputs) and words.in_words(job.weights):
+        words.project(job, plan)
+    # The vector kernel does not decode in pairs.
+    elif not (plan and plan.weights.pairs) and dense_by_vectors(rows, job.weights.shape[1], in_float32):
         vectors.project(job, None)
     else:
         blocks.project(job, blocks.block_size(job, rows), None)

@@ -17,7 +17,7 @@ from .decoding import DTYPES, code_range, decoded, plan_for_tensor_cores, rescal
 from .projection import Projection, finish, load_routed, output_of, weight_rows
 
 _TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
-LEAST_ROWS = 16  # of a tile on the tensor cores
+_LEAST_ROWS = 16  # of a tile on the tensor cores
 
 
 class Blocks(NamedTuple):
@@ -29,18 +29,13 @@ class Blocks(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """Launch settings. `outputs` counts a tile's rows of weights, both parts of a gate. A program takes `tiles`.
-
-    With `slices`, each row of both operands is cut into that many, which are multiplied as rows of their own. Only the
-    products of matching slices are wanted, but a narrow tile then has work for more warps.
-    """
+    """Launch settings. `outputs` counts a tile's rows of weights, both parts of a gate. A program takes `tiles`."""
 
     outputs: int
     depth: int
     warps: int
     stages: int
     tiles: int = 1
-    slices: int = 1
 
 
 def block_size(job: Projection, routes: float) -> int:
@@ -50,7 +45,7 @@ def block_size(job: Projection, routes: float) -> int:
     least = (
         64
         if job.x.dtype == job.weights.dtype == torch.float8_e4m3fn and device_of(job.x).capability == 90
-        else LEAST_ROWS
+        else _LEAST_ROWS
     )
     return min(max(triton.next_power_of_2(math.ceil(routes)), least), 32 if in_float32 else 128)
 
@@ -88,12 +83,8 @@ def choose_quantized_tiling(job: Projection, plan: Plan, blocks: int, rows: int)
     device, all_outputs, as_stored = device_of(job.x), job.weights.shape[1], plan.weights.as_stored
     if plan.itemsize == 4:
         return choose_tiling(job, blocks, rows) if device.capability == 0 else Tiling(64, 32, warps=4, stages=3)
-    slices = max(LEAST_ROWS // rows, 1)
     if device.capability == 0:
-        tiling = choose_tiling(job, blocks, rows)
-        return tiling._replace(
-            depth=plan.step or (512 if slices == 1 else math.gcd(job.inputs // slices, 512)), slices=slices
-        )
+        return choose_tiling(job, blocks, rows)._replace(depth=plan.step or 512)
 
     outputs = 256 if rows == 128 and as_stored and not plan.step and device.capability == 90 else 128
     while outputs > 32 and (blocks * all_outputs < outputs * device.processors or outputs >= 2 * all_outputs):
@@ -101,18 +92,14 @@ def choose_quantized_tiling(job: Projection, plan: Plan, blocks: int, rows: int)
     warps = 8 if rows * outputs >= 2**14 else 4
     if rows <= 16 and not as_stored:
         # With two warps Triton takes the older tensor core instruction, for which a thread's codes lie together.
-        outputs, warps = 32 // slices, 2
-    row_bytes = rows * slices * max(job.x.itemsize, plan.itemsize)
+        outputs, warps = 32, 2
+    row_bytes = rows * max(job.x.itemsize, plan.itemsize)
     depth = plan.step or min(2**14 // row_bytes, 2**15 // outputs if as_stored else min(2**14 // outputs, 256))
-    depth = (
-        min(depth, max(triton.next_power_of_2(job.inputs), 32))
-        if slices == 1
-        else math.gcd(depth, job.inputs // slices)
-    )
-    stage_bytes = depth * (row_bytes + outputs * slices * plan.weights.bits // 8)
+    depth = min(depth, max(triton.next_power_of_2(job.inputs), 32))
+    stage_bytes = depth * (row_bytes + outputs * plan.weights.bits // 8)
     # With few rows, several programs share a processor.
     room = (192 if rows == 128 and device.capability == 90 else 72 if warps > 2 else 40) * 1024
-    return Tiling(outputs, depth, warps, stages=min(max(room // stage_bytes, 2), 5), slices=slices)
+    return Tiling(outputs, depth, warps, stages=min(max(room // stage_bytes, 2), 5))
 
 
 def project(job: Projection, size: int, blocks: Blocks | None) -> None:
@@ -139,7 +126,6 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
         COLUMNS=columns,
         DEPTH=tiling.depth,
         TILES=tiling.tiles,
-        SLICES=tiling.slices,
         OPERANDS=plan and DTYPES[plan.dtype],
         IN_ONE_BLOCK=plan and job.parts == 1 and plan.weights.rows % columns == 0,
     )
@@ -178,7 +164,6 @@ def _blocks_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TILES: tl.constexpr,
-    SLICES: tl.constexpr,
     OPERANDS: tl.constexpr,
     IN_ONE_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -218,7 +203,7 @@ def _blocks_kernel(
             row, output = tl.minimum(route, rows - 1) // DIVISOR, output_of(part, weight_row, FORMULA, WIDTH)
             left = (x, x_scaling, row, present)
             right = (weights, scaling, descriptor, expert, part, weight_row, output, column_tile * COLUMNS)
-            sums = _quantized_sums(left, right, X_HOW, HOW, OPERANDS, IN_ONE_BLOCK, INPUTS, DEPTH, SLICES)
+            sums = _quantized_sums(left, right, X_HOW, HOW, OPERANDS, IN_ONE_BLOCK, INPUTS, DEPTH)
             sums = rescaled(sums, x_scaling, scaling, (row, expert, output[None, :]), X_HOW, HOW)
 
         offset = None if bias is None else tl.load(at(bias, (expert, part, weight_row)))[None, :]
@@ -240,7 +225,6 @@ def _quantized_sums(
     IN_ONE_BLOCK: tl.constexpr,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SLICES: tl.constexpr,
 ) -> tl.tensor:
     """One tile's sums, `[routes, weight rows]`, with the scales of groups applied.
 
@@ -249,12 +233,6 @@ def _quantized_sums(
     x, x_scaling, row, present = left
     weights, scaling, descriptor, expert, part, weight_row, output, first_column = right
     part, weight_row, output = part[:, None], weight_row[:, None], output[:, None]
-    x_shift, shift = 0, 0
-    if SLICES > 1:
-        row, present = _repeated(row, SLICES), _repeated(present, SLICES)
-        part, weight_row, output = _repeated(part, SLICES), _repeated(weight_row, SLICES), _repeated(output, SLICES)
-        x_shift = tl.arange(0, row.shape[0])[:, None] % SLICES * (INPUTS // SLICES)
-        shift = tl.arange(0, output.shape[0])[:, None] % SLICES * (INPUTS // SLICES)
     X_IN_STEPS: tl.constexpr = X_HOW is not None and X_HOW.stage == "step"
     IN_STEPS: tl.constexpr = X_IN_STEPS or HOW.stage == "step"
     PRODUCTS: tl.constexpr = tl.int32 if tl.int8 == OPERANDS else tl.float32
@@ -264,18 +242,18 @@ def _quantized_sums(
     if SWAPPED:
         sums = sums.trans()
 
-    for start in range(0, INPUTS // SLICES, DEPTH):
-        column, inside = code_range(x_shift + start, DEPTH, INPUTS, X_HOW)
+    for start in range(0, INPUTS, DEPTH):
+        column, inside = code_range(start, DEPTH, INPUTS, X_HOW)
         tile = tl.load(at(x, (row, column)), present & inside, 0.0)
         if X_HOW is not None and not X_HOW.as_stored:
-            tile = decoded(tile, x_scaling, (0, row, x_shift + start), X_HOW, INPUTS).to(OPERANDS)
+            tile = decoded(tile, x_scaling, (0, row, start), X_HOW, INPUTS).to(OPERANDS)
         if descriptor is not None:
             matrix = descriptor.load([expert, 0, first_column, start]).reshape(output.shape[0], DEPTH)
         else:
-            column, inside = code_range(shift + start, DEPTH, INPUTS, HOW)
+            column, inside = code_range(start, DEPTH, INPUTS, HOW)
             matrix = tl.load(at(weights, (expert, part, weight_row, column)), inside, 0.0)
         if SWAPPED:
-            a, b = decoded(matrix, scaling, (expert, output, shift + start), HOW, INPUTS).to(OPERANDS), tile.trans()
+            a, b = decoded(matrix, scaling, (expert, output, start), HOW, INPUTS).to(OPERANDS), tile.trans()
         else:
             a, b = tile, matrix.trans()
 
@@ -290,12 +268,4 @@ def _quantized_sums(
             sums = tl.dot(a, b, sums, input_precision="ieee", out_dtype=PRODUCTS)
     if SWAPPED:
         sums = sums.trans()
-    if SLICES > 1:
-        matched = tl.where(x_shift == tl.trans(shift), sums, 0.0)
-        sums = tl.sum(tl.sum(matched.reshape(sums.shape[0] // SLICES, SLICES, sums.shape[1] // SLICES, SLICES), 3), 1)
     return sums
-
-
-@triton.jit
-def _repeated(column: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    return column.broadcast_to(column.shape[0], TIMES).reshape(column.shape[0] * TIMES, 1)

@@ -36,12 +36,13 @@ def loadable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int8) if tensor.dtype == torch.float8_e4m3fn and not has_fp8(tensor) else tensor
 
 
-def scaling_argument(scaling: Scaling | None) -> Scaling | None:
-    """As a kernel takes it: each array has three axes, and one of size 1 stands for all."""
+def scaling_argument(scaling: Scaling | None, *, fixed: bool = False) -> Scaling | None:
+    """For a kernel: each array has three axes, and one of size 1 stands for all. `fixed` compiles strides in."""
 
     def broadcasting(tensor: Tensor) -> Strided:
         axes = zip((1, *tensor.shape)[-3:], (0, *tensor.stride())[-3:], strict=True)
-        return Strided(loadable(tensor), tuple(tl.constexpr(0) if size == 1 else stride for size, stride in axes))
+        strides = tuple(tl.constexpr(0) if size == 1 else stride for size, stride in axes)
+        return Strided(loadable(tensor), tuple(map(tl.constexpr, strides)) if fixed else strides)
 
     return scaling and Scaling(*(None if tensor is None else broadcasting(tensor) for tensor in scaling))
 
@@ -93,7 +94,12 @@ def decoded(codes: tl.tensor, scaling: Scaling, where: tl.tuple, HOW: tl.constex
 @triton.jit
 def scales_at(scaling: Scaling, matrix: tl.tensor, row: tl.tensor, first: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """The float32 scales of these rows and inputs, which broadcast."""
-    scales = _block_entries(scaling.scales, matrix, row, first, HOW)
+    return as_scales(_block_entries(scaling.scales, matrix, row, first, HOW))
+
+
+@triton.jit
+def as_scales(scales: tl.tensor) -> tl.tensor:
+    """In float32, from however they are stored."""
     if scales.dtype == tl.uint8:
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.int8:
