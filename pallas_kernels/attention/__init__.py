@@ -139,8 +139,9 @@ def _attention(
     if isinstance(target, MosaicGpu) and value_size > hopper.WGMMA_COLUMNS:
         value_width = 16 * pl.cdiv(value_size, 32)  # Two programs share the sums, which would not fit in registers.
     if isinstance(target, MosaicGpu) and hopper.supports(operands, stored, head_size, value_size, value_width):
-        tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized=stored != operands)
-        rows, keys, resident = tiling.consumers * hopper.WGMMA_ROWS, tiling.keys, tiling.programs_per_processor
+        quantized, scaled = stored != operands, tables.k_scale_cache is not None
+        tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized, scaled)
+        rows, keys, resident = tiling.rows, tiling.keys, tiling.programs_per_processor
         launcher: Target = dataclasses.replace(target, warpgroups=tiling.warpgroups)
         body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling)
     else:

@@ -1,6 +1,5 @@
-"""The attention body for Hopper's copy engine and tensor cores. `docs/kernels.md` explains the schedule."""
+"""The attention body for Hopper's copy engine and tensor cores. `docs/kernels.md` explains its three schedules."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,49 +9,82 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..targets import mosaic_rows
-from ..targets.base import Ref, Scalar, iota
+from ..targets import mosaic_rows, mosaic_warps
+from ..targets.base import Ref, iota, spread
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
-from ..targets.pages import Paged, Pages, Span, gather_block
+from ..targets.mosaic_warps import WARP_ROWS, WARPS, WarpProgram
+from ..targets.pages import Pages, Span, gather_block
 from .operands import decoded, load_queries
 from .problem import Problem, Refs
 from .scores import Scoring
 from .softmax import Softmax
+from .streams import Stream
 from .work import Work
 
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
 _SHARED_BYTES = 226 * 1024
-# A processor has 512 registers for each thread of a warpgroup, which the consumers take from the producer.
-_REGISTERS, _PRODUCER_REGISTERS = 512, 40
+# A processor has 512 registers for each thread of a warpgroup, which two consumers take from their producer.
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
 
 class Tiling(NamedTuple):
-    """Launch settings. Each consumer warpgroup takes 64 rows. One fetches for itself; several get a producer.
+    """Launch settings. The rows are those of a warp, a warpgroup or two warpgroups, and so decide the schedule."""
 
-    Two may `take_turns`: one has the tensor cores while the other does its softmax.
-    """
-
-    consumers: int
+    rows: int
     keys: int
     stages: int
     programs_per_processor: int
-    take_turns: bool = False
+
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that multiply."""
+        return pl.cdiv(self.rows, WGMMA_ROWS)
 
     @property
     def warpgroups(self) -> int:
-        """The consumers and their producer, if any."""
+        """One consumer fetches for itself, and two get a producer."""
         return self.consumers + (self.consumers > 1)
 
 
-class Stream(NamedTuple):
-    """The keys or the values on their way through a ring of shared memory. Codes go on from there to `floats`."""
+class Task(NamedTuple):
+    """All that a schedule is given."""
 
-    cache: Paged
-    scales: Paged | None
-    ring: Ref
-    floats: Ref | None
-    arrived: Ref
-    released: Ref
+    problem: Problem
+    tiling: Tiling
+    refs: Refs
+    work: Work
+    pages: Pages
+
+    def with_streams[T](self, use: Callable[..., T], *scratch: Any) -> T:
+        """Call `use(keys, values, *scratch)`, with shared memory for them all."""
+        caches, scales, tiling = self.pages.arrays[:2], self.pages.arrays[2:] or (None, None), self.tiling
+
+        def scoped(buffers: list[tuple[Ref, ...]], *scratch: Ref) -> T:
+            owned = zip(caches, scales, buffers, strict=True)
+            return use(*(Stream(cache, own, self.work, *parts) for cache, own, parts in owned), *scratch)
+
+        buffers = [Stream.buffers(self.problem, cache.width, tiling.stages, tiling.consumers) for cache in caches]
+        shared_by = (WARPGROUP_AXIS,) if tiling.warpgroups > 1 else ()
+        return pl.run_scoped(scoped, buffers, *scratch, collective_axes=shared_by)
+
+    def fill(self, *streams: Stream) -> None:
+        """Fetch a block into each slot."""
+
+        @pl.loop(self.work.begin, jnp.minimum(self.work.begin + self.tiling.stages, self.work.end))
+        def _(block: Array) -> None:
+            runs = self.pages.runs(block, self.tiling.keys)
+            for stream in streams:
+                stream.fetch(block, runs)
+
+    def refiller(self, block: Array) -> Callable[[Stream], None]:
+        """Look up the block that follows this one in its slot, and return what fetches it into a stream."""
+        following = block + self.tiling.stages
+        runs = self.pages.runs(following, self.tiling.keys)
+        return lambda stream: pl.when(following < self.work.end)(lambda: stream.fetch(following, runs))
+
+    def first_key(self, block: Array) -> Array:
+        """Where a block starts."""
+        return self.work.span.first_key(block, self.tiling.keys)
 
 
 def supports(operands: str, stored: str, head_size: int, value_size: int, value_width: int) -> bool:
@@ -62,170 +94,216 @@ def supports(operands: str, stored: str, head_size: int, value_size: int, value_
     return fits and operands != "float32" and stored != "uint8"
 
 
-def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quantized: bool) -> Tiling:
-    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
+def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quantized: bool, scaled: bool) -> Tiling:
+    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory.
+
+    A `scaled` cache has a scale for each token.
+    """
     widest, block = max(head_size, value_width), 64 * (head_size + value_width)
     if rows_per_sequence > WGMMA_ROWS and widest <= WGMMA_COLUMNS and not quantized:
-        return Tiling(
-            consumers=2, keys=128 if widest <= 128 else 64, stages=2, programs_per_processor=1, take_turns=True
-        )
+        keys, stages = (128, 3) if widest <= 128 else (64, 2)
+        return Tiling(2 * WGMMA_ROWS, keys, stages, programs_per_processor=1)
+    if rows_per_sequence <= WARP_ROWS and widest <= 128 and quantized and not scaled:
+        return Tiling(WARP_ROWS, keys=128, stages=2, programs_per_processor=2)
     programs = 2 if widest <= 128 else 1
     room = _SHARED_BYTES // programs - 2 * WGMMA_ROWS * head_size
     stages = min(room // block - 2, 3) if quantized else min(room // (2 * block), 2)
-    return Tiling(consumers=1, keys=64, stages=stages, programs_per_processor=programs)
+    return Tiling(WGMMA_ROWS, keys=64, stages=stages, programs_per_processor=programs)
 
 
 def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
     """The kernel for `problem`."""
-    keys, stages, quantized = tiling.keys, tiling.stages, problem.stored != problem.operands
-    run = math.gcd(keys, problem.page_size)
+    schedule = {WARP_ROWS: _by_warps, WGMMA_ROWS: _by_one_warpgroup, 2 * WGMMA_ROWS: _by_two_warpgroups}[tiling.rows]
 
     def attention_kernel(p: MosaicProgram, *arguments: Ref) -> None:
         refs = Refs.of(*arguments)
         work = Work.of(p, problem, refs)
-        pages = work.pages(problem, refs)
-
-        def slot_of(block: Array) -> Array:
-            return lax.rem(block - work.begin, stages)
-
-        def fetch(stream: Stream, block: Array, runs: list[tuple[Array, ...]]) -> None:
-            slot, (cache, size, width, first, _) = slot_of(block), stream.cache
-            columns = (pl.ds(pl.multiple_of(jnp.int32(first), width), width),) if width < size else ()
-            for i, rows in enumerate(runs):
-                destination = stream.ring.at[slot, pl.ds(i * run, run)]
-                plgpu.copy_gmem_to_smem(cache.ref.at[*rows, *columns], destination, stream.arrived.at[slot])
-
-        def produce(streams: list[Stream], end: Array) -> None:
-            @pl.loop(work.begin, end)
-            def _(block: Array) -> None:
-                runs = pages.runs(block, keys)
-                for stream in streams:
-                    if tiling.consumers > 1:
-                        reused = block - work.begin >= stages
-                        pl.when(reused)(functools.partial(plgpu.barrier_wait, stream.released.at[slot_of(block)]))
-                    fetch(stream, block, runs)
-
-        def consume(streams: list[Stream], query: Ref, work: Work, role: Scalar, turn: Ref) -> None:
-            k, v = streams
-
-            def change_turns() -> None:
-                if tiling.take_turns:
-                    plgpu.barrier_arrive(turn)
-                    plgpu.barrier_wait(turn)
-
-            def attend(block: Array, state: Softmax, masked: bool) -> Softmax:
-                slot, refill, first_key = slot_of(block), block + stages, work.span.first_key(block, keys)
-                runs = pages.runs(refill, keys) if tiling.consumers == 1 else []
-
-                def release(stream: Stream) -> None:
-                    if tiling.consumers == 1:
-                        pl.when(refill < work.end)(lambda: fetch(stream, refill, runs))
-                    else:
-                        plgpu.barrier_arrive(stream.released.at[slot])
-
-                def await_operand(stream: Stream) -> Ref:
-                    plgpu.barrier_wait(stream.arrived.at[slot])
-                    return _decode(problem, pages, stream, slot, first_key) if quantized else stream.ring.at[slot]
-
-                products = _product(query, await_operand(k).transpose((1, 0)), meanwhile=change_turns)
-                release(k)
-                weights, state = state.weigh(*scoring(products, first_key, masked))
-                weights = weights.astype(problem.operands)
-                if tiling.take_turns:  # Or the compiler may move the softmax into the next turn.
-                    weights, state = lax.optimization_barrier((weights, state))
-                values = await_operand(v)
-                if masked:
-                    _clear_unused(values, work.span, first_key)
-                change_turns()
-                weighted = _accumulate(state.weighted, weights, values)
-                release(v)
-                return state._replace(weighted=weighted)
-
-            query[...], scale = load_queries(p, problem, refs, work, WGMMA_ROWS)
-            plgpu.commit_smem()
-            scoring = Scoring(p, problem, refs, work, WGMMA_ROWS, scale)
-            state = Softmax.start(WGMMA_ROWS, problem.value_width, work, scoring.by_head("sinks"))
-            stretches = [(work.begin, work.end, True)]
-            # A loop without the mask pays where arithmetic is the bound. For decoding it is only more code to fetch.
-            if tiling.consumers > 1:
-                stretches = [] if work.span.lowest is None else [(work.begin, work.unmasked_begin, True)]
-                stretches += [(work.unmasked_begin, work.unmasked_end, False), (work.unmasked_end, work.end, True)]
-            pl.when(role == 1)(change_turns)  # It runs half a block behind.
-            for begin, end, masked in stretches:
-                state = lax.fori_loop(begin, end, functools.partial(attend, masked=masked), state)
-            pl.when(role == 0)(change_turns)
-            state.store(p, problem, refs, work)
-
-        def assign_roles(queries: Ref, turn: Ref, *buffers: tuple[Ref, ...]) -> None:
-            caches, scales = pages.arrays[:2], pages.arrays[2:] or (None, None)
-            streams = [Stream(cache, own, *parts) for cache, own, parts in zip(caches, scales, buffers, strict=True)]
-            role = lax.axis_index(WARPGROUP_AXIS) if tiling.consumers > 1 else 0
-            busy = work.first_row < work.end_row
-
-            @pl.when(busy & (role < tiling.consumers))
-            def _() -> None:
-                if tiling.consumers == 1:
-                    produce(streams, jnp.minimum(work.begin + stages, work.end))
-                else:
-                    share = (_REGISTERS - _PRODUCER_REGISTERS) // tiling.consumers
-                    plgpu.set_max_registers(share - share % 8, action="increase")
-                own = work._replace(first_row=work.first_row + role * WGMMA_ROWS)
-                consume(streams, queries.at[role], own, role, turn)
-
-            if tiling.consumers > 1:
-
-                @pl.when(busy & (role == tiling.consumers))
-                def _() -> None:
-                    plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-                    produce(streams, work.end)
-
-        def buffers(width: int) -> tuple[Any, ...]:
-            return (
-                swizzled((stages, keys, width), problem.stored),
-                swizzled((keys, width), problem.operands) if quantized else None,
-                plgpu.Barrier(num_arrivals=keys // run, num_barriers=stages),
-                plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
-            )
-
-        queries = swizzled((tiling.consumers, WGMMA_ROWS, problem.head_size), problem.operands)
-        shared_by = (WARPGROUP_AXIS,) if tiling.consumers > 1 else ()
-        streams = buffers(problem.head_size), buffers(problem.value_width)
-        turn = plgpu.Barrier(num_arrivals=tiling.consumers)
-        pl.run_scoped(assign_roles, queries, turn, *streams, collective_axes=shared_by)
+        task = Task(problem, tiling, refs, work, work.pages(problem, refs))
+        pl.when(work.first_row < work.end_row)(lambda: schedule(task))
 
     return attention_kernel
 
 
-def _decode(problem: Problem, pages: Pages, stream: Stream, slot: Array, first_key: Array) -> Ref:
-    """Turn a stage's codes into the stream's floats.
+def _by_warps(task: Task) -> None:
+    """Each warp decodes a quarter of every block of fp8 codes, for a softmax of its own. They are merged at the end."""
+    (problem, _, refs, work, _), p = task, WarpProgram()
+
+    def consume(k: Stream, v: Stream) -> Softmax:
+        task.fill(k, v)
+        query, scale = load_queries(p, problem, refs, work, WGMMA_ROWS)
+        scoring = Scoring(p, problem, refs, work, WGMMA_ROWS, scale)
+
+        def attend(block: Array, state: Softmax) -> Softmax:
+            refill, first_key = task.refiller(block), task.first_key(block)
+            k.wait(block)
+            products = mosaic_warps.times_transposed(query, k.ring, k.slot(block))
+            refill(k)
+            weights, state = state.weigh(*scoring(products, first_key))
+            used = work.span.counted_from(first_key).holds(scoring.offsets(weights.shape))
+            v.wait(block)
+            total = mosaic_warps.add_product(state.weighted, weights.astype(query.dtype), v.ring, v.slot(block), used)
+            refill(v)
+            return state._replace(weighted=total)
+
+        sinks = scoring.by_head("sinks")  # Each warp starts with its share.
+        state = Softmax.start(
+            WGMMA_ROWS, problem.value_width, work, None if sinks is None else sinks - math.log2(WARPS)
+        )
+        return lax.fori_loop(work.begin, work.end, attend, state)
+
+    own = task.with_streams(consume)
+    peak = mosaic_warps.across_warps("max", own.peak)
+    decay = jnp.exp2(own.peak - peak)
+    parts = own.total * decay, own.weighted * spread(decay, own.weighted)
+    Softmax(peak, *(mosaic_warps.across_warps("sum", part) for part in parts)).store(p, problem, refs, work)
+
+
+def _by_one_warpgroup(task: Task) -> None:
+    """The products and the softmax run one after another, while another program has the same processor."""
+    problem, tiling, refs, work, pages = task
+
+    def consume(k: Stream, v: Stream, query: Ref, k_floats: Ref | None, v_floats: Ref | None) -> None:
+        task.fill(k, v)
+        scoring, state = _start(task, query)
+
+        def attend(block: Array, state: Softmax) -> Softmax:
+            refill, first_key = task.refiller(block), task.first_key(block)
+
+            def operand(stream: Stream, floats: Ref | None) -> Ref:
+                stored = stream.wait(block)
+                return stored if floats is None else _decode(task, stream, stored, floats, first_key)
+
+            products = _product(query, operand(k, k_floats))
+            refill(k)
+            weights, state = state.weigh(*scoring(products, first_key))
+            weights = weights.astype(problem.operands)
+            weighted = _accumulate(state.weighted, weights, _cleared(operand(v, v_floats), work.span, first_key))
+            refill(v)
+            return state._replace(weighted=weighted)
+
+        lax.fori_loop(work.begin, work.end, attend, state).store(mosaic_rows.WideningProgram(), problem, refs, work)
+
+    floats = (
+        None if problem.stored == problem.operands else swizzled((tiling.keys, cache.width), problem.operands)
+        for cache in pages.arrays[:2]
+    )
+    task.with_streams(consume, swizzled((WGMMA_ROWS, problem.head_size), problem.operands), *floats)
+
+
+def _by_two_warpgroups(task: Task) -> None:
+    """A third warpgroup fetches for two consumers. Where the second has no rows, the first is `alone`."""
+    problem, tiling, _, work, pages = task
+    role, alone = lax.axis_index(WARPGROUP_AXIS), work.first_row + WGMMA_ROWS >= work.end_row
+
+    def assign_roles(k: Stream, v: Stream, queries: Ref) -> None:
+        @pl.when(role < jnp.where(alone, 1, 2))
+        def _() -> None:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            own = task._replace(work=work._replace(first_row=work.first_row + role * WGMMA_ROWS))
+            _consume(own, k, v, queries.at[role], alone)
+
+        @pl.when(role == 2)
+        def _() -> None:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+
+            @pl.loop(work.begin, work.end)
+            def _(block: Array) -> None:
+                runs = pages.runs(block, tiling.keys)
+                for stream in (k, v):
+                    stream.await_release(block)
+                    stream.fetch(block, runs)
+
+    task.with_streams(assign_roles, swizzled((2, WGMMA_ROWS, problem.head_size), problem.operands))
+
+
+def _consume(task: Task, k: Stream, v: Stream, query: Ref, alone: Array) -> None:
+    """A block's softmax runs while the tensor cores weigh the values of the block before."""
+    problem, tiling, refs, work, _ = task
+    scoring, state = _start(task, query)
+
+    def weigh(products: Array, block: Array, state: Softmax) -> tuple[Array, Array, Softmax]:
+        return state.advance(*scoring(products, task.first_key(block), work.is_masked(block)))
+
+    def values_of(block: Array) -> Ref:
+        return _cleared(v.ring.at[v.slot(block)], work.span, task.first_key(block))
+
+    def attend(block: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
+        earlier_weights, before = carry
+        # Without a window, only the last block can hold unused rows.
+        values = v.ring.at[v.slot(block - 1)] if work.span.lowest is None else values_of(block - 1)
+        keys = k.wait(block)
+
+        def overlapped(scores: Ref, sums: Ref) -> tuple[Array, Softmax]:
+            plgpu.wgmma(scores, query, keys.transpose((1, 0)))
+            sums[...] = before.weighted
+            plgpu.wgmma(sums, earlier_weights, values)
+            products = plgpu.wgmma_accumulator_load(scores, wait_n=1)
+            k.release(block, alone)
+            weights, decay, (peak, total, _) = weigh(products, block, before)
+            # The compilers would put the softmax after the wait for the sums, but cannot pass a barrier's loop.
+            weights, decay, peak, total = lax.optimization_barrier((weights, decay, peak, total))
+            v.wait(block)
+            weighted = sums[...]
+            v.release(block - 1, alone)
+            return weights.astype(problem.operands), Softmax(peak, total, weighted * spread(decay, weighted))
+
+        widths = tiling.keys, problem.value_width
+        return pl.run_scoped(overlapped, *(plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, n), jnp.float32) for n in widths))
+
+    def attend_to_all(state: Softmax) -> Softmax:
+        products = _product(query, k.wait(work.begin))
+        k.release(work.begin, alone)
+        weights, _, state = weigh(products, work.begin, state)
+        v.wait(work.begin)
+        weights, state = lax.fori_loop(work.begin + 1, work.end, attend, (weights.astype(problem.operands), state))
+        return state._replace(weighted=_accumulate(state.weighted, weights, values_of(work.end - 1)))
+
+    state = lax.cond(work.begin < work.end, attend_to_all, lambda state: state, state)
+    state.store(mosaic_rows.WideningProgram(), problem, refs, work)
+
+
+def _start(task: Task, query: Ref) -> tuple[Scoring, Softmax]:
+    """Put a warpgroup's queries into shared memory, 16 bytes at a time if they need no scale for each row."""
+    (problem, _, refs, work, _), p = task, MosaicProgram((), None)
+    if problem.stored == problem.operands and problem.head_size % 64 == 0:
+        loader = MosaicProgram((), (WGMMA_ROWS, 64))
+        tile, scale = load_queries(loader, problem, refs, work, WGMMA_ROWS)
+        mosaic_rows.stage(loader, query, jnp.int32(0), tile)
+    else:
+        query[...], scale = load_queries(p, problem, refs, work, WGMMA_ROWS)
+    plgpu.commit_smem()
+    scoring = Scoring(p, problem, refs, work, WGMMA_ROWS, scale)
+    return scoring, Softmax.start(WGMMA_ROWS, problem.value_width, work, scoring.by_head("sinks"))
+
+
+def _decode(task: Task, stream: Stream, stored: Ref, floats: Ref, first_key: Array) -> Ref:
+    """Turn a block's codes into `floats`.
 
     No warp still reads the last block's: each has waited for that product, and then for the others at the other
     stream's `commit_smem`.
     """
-    assert stream.floats is not None
-    keys, width = stream.floats.shape
+    keys, width = floats.shape
     decoder = MosaicProgram((), (keys, math.gcd(width, 128)))
-    codes = plgpu.load(stream.ring.at[slot], layout=decoder.layout, optimized=False)
-    scales = None if stream.scales is None else gather_block(decoder, pages, stream.scales, first_key, keys)
-    mosaic_rows.stage(decoder, stream.floats, jnp.int32(0), decoded(problem, codes, scales))
+    codes = plgpu.load(stored, layout=decoder.layout, optimized=False)
+    scales = None if stream.scales is None else gather_block(decoder, task.pages, stream.scales, first_key, keys)
+    mosaic_rows.stage(decoder, floats, jnp.int32(0), decoded(task.problem, codes, scales))
     plgpu.commit_smem()
-    return stream.floats
+    return floats
 
 
-def _product(a: Ref, b: Ref, meanwhile: Callable[[], None]) -> Array:
+def _product(query: Ref, keys: Ref) -> Array:
     def multiply(total: Ref) -> Array:
-        plgpu.wgmma(total, a, b)
-        meanwhile()
+        plgpu.wgmma(total, query, keys.transpose((1, 0)))
         return total[...]
 
-    return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((a.shape[0], b.shape[1]), jnp.float32))
+    return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((query.shape[0], keys.shape[0]), jnp.float32))
 
 
 def _accumulate(total: Array, a: Array, b: Ref) -> Array:
     return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.WGMMAAccumulatorRef.init(total))
 
 
-def _clear_unused(values: Ref, span: Span, first_key: Array) -> None:
+def _cleared(values: Ref, span: Span, first_key: Array) -> Ref:
     """Unused rows may hold NaN, which a weight of 0 would not remove. All consumers write the same bytes."""
     span = span.counted_from(first_key)
     is_cut = span.end < values.shape[0]
@@ -236,3 +314,5 @@ def _clear_unused(values: Ref, span: Span, first_key: Array) -> None:
             part = values.at[pl.ds(first, WGMMA_ROWS)]
             part[...] = jnp.where(span.holds(first + iota(part.shape, 0)), part[...], 0)
         plgpu.commit_smem()
+
+    return values

@@ -42,7 +42,7 @@ def body(problem: Problem) -> Callable[..., None]:
 
             def attend(first_key: Array, tiles: list[Array], state: Softmax) -> Softmax:
                 keys, values = (decoded(problem, *tiles[side::2]) for side in range(2))
-                weights, state = state.weigh(*scoring(p.dot(query, keys, transpose_b=True), first_key, masked=True))
+                weights, state = state.weigh(*scoring(p.dot(query, keys, transpose_b=True), first_key))
                 return state._replace(weighted=state.weighted + p.dot(weights.astype(values.dtype), values))
 
             width = p.padded((rows, width))[1] if isinstance(p, GpuProgram) else width

@@ -8,6 +8,7 @@ from jax import Array, lax
 from ...interop.polynomials import LOG2_E
 from ..activation import soft_capped
 from ..targets.base import Program, Scalar, divide, iota, spread
+from ..targets.mosaic_warps import WARP_ROWS, WarpProgram
 from ..targets.picking import pick
 from .problem import Problem, Refs, entry_of
 from .work import Work, sees_ahead
@@ -21,7 +22,8 @@ class Scoring:
 
     def __init__(self, p: Program, problem: Problem, refs: Refs, work: Work, rows: int, scale: Array | float) -> None:
         self._p, self._problem, self._refs, self._work, self._scale = p, problem, refs, work, scale
-        self._row = work.first_row + iota((rows,), 0)
+        row = iota((rows,), 0)
+        self._row = work.first_row + (row & (WARP_ROWS - 1) if isinstance(p, WarpProgram) else row)
         self._position = work.sequence.position(self._row, problem.plan.group)
         self._first, self._last = work.sequence.visible(self._position, problem, refs)
         # Otherwise only rows from `end_row` on see too much, and they are never stored.
@@ -48,10 +50,16 @@ class Scoring:
             entries = fill(which, entries)
         return entries
 
-    def __call__(self, products: Array, first_key: Array, masked: bool) -> tuple[Array, Array | float]:
-        """A block's scores, and the positive factor that they still lack. Unless `masked`, every row sees every key."""
+    def offsets(self, shape: tuple[int, ...]) -> Array:
+        """Each score's key, counted from its block's first."""
+        if isinstance(self._p, WarpProgram):
+            return iota(shape, 1) + divide(iota(shape, 0), WARP_ROWS) * shape[1]
+        return iota(shape, 1)
+
+    def __call__(self, products: Array, first_key: Array, masked: Array | None = None) -> tuple[Array, Array | float]:
+        """A block's scores, and the positive factor that they still lack. `masked` may say that no mask is needed."""
         options, scores, scale = self._problem.options, products, self._scale
-        has_tree = masked and self._refs.tables.tree_bias is not None
+        has_tree = self._refs.tables.tree_bias is not None
         if options.soft_cap or self._slopes is not None or has_tree:
             scores, scale = scores * by_row(scale, scores), 1.0
         if options.soft_cap:
@@ -59,15 +67,17 @@ class Scoring:
             scores = numerator / denominator
         if self._slopes is not None:
             ahead = (self._position - first_key).astype(jnp.float32)
-            distance = spread(ahead, scores) - iota(scores.shape, 1).astype(jnp.float32)
+            distance = spread(ahead, scores) - self.offsets(scores.shape).astype(jnp.float32)
             distance = jnp.sqrt(jnp.maximum(distance, 0)) if options.alibi_sqrt else jnp.abs(distance)
             scores -= spread(self._slopes, scores) * distance
         if has_tree:
             scores = self._with_tree(scores, first_key)
-        return self._masked(scores, first_key) if masked else scores, scale
+        if masked is None:
+            return self._masked(scores, first_key), scale
+        return lax.cond(masked, lambda scores: self._masked(scores, first_key), lambda scores: scores, scores), scale
 
     def _masked(self, scores: Array, first_key: Array) -> Array:
-        offset, span = iota(scores.shape, 1), self._work.span
+        offset, span = self.offsets(scores.shape), self._work.span
         seen = offset <= spread(self._last - first_key, scores)
         if span.lowest is not None:
             seen &= span.or_kept(offset >= spread(self._first - first_key, scores), first_key + offset)
@@ -79,11 +89,11 @@ class Scoring:
 
         def biased(scores: Array) -> Array:
             # A key past the tree is past the sequence's end too, and will be masked.
-            query, key = spread(self._position - root, scores), first_key - root + iota(scores.shape, 1)
+            query, key = spread(self._position - root, scores), first_key - root + self.offsets(scores.shape)
             bias = lax.bitcast_convert_type(pick(self._p, self._refs.tables.tree_bias, query, key), jnp.float32)
             return scores + jnp.where(key >= 0, bias * LOG2_E, 0)
 
-        return lax.cond(first_key + scores.shape[1] > root, biased, lambda scores: scores, scores)
+        return lax.cond(first_key + self._problem.keys > root, biased, lambda scores: scores, scores)
 
 
 def by_row(factor: Array | float, like: Array) -> Array | float:

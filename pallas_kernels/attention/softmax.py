@@ -37,14 +37,19 @@ class Softmax(NamedTuple):
         return Softmax(peak, total, jnp.zeros((rows, width), jnp.float32))
 
     def weigh(self, scores: Array, scale: Array | float) -> tuple[Array, "Softmax"]:
-        """A block's weights, and the state to which their product with the values is still to be added.
+        """A block's weights, and the state to which their product with the values is still to be added."""
+        weights, decay, state = self.advance(scores, scale)
+        return weights, state._replace(weighted=self.weighted * spread(decay, self.weighted))
+
+    def advance(self, scores: Array, scale: Array | float) -> tuple[Array, Array, "Softmax"]:
+        """A block's weights, each row's decay, and a state whose `weighted` has yet to be multiplied by that.
 
         `scale` must be positive. It then commutes with the maximum, and joins the subtraction as one fused operation.
         """
         peak = jnp.maximum(self.peak, jnp.max(scores, 1) * scale)
         weights, decay = jnp.exp2(scores * by_row(scale, scores) - spread(peak, scores)), jnp.exp2(self.peak - peak)
         total = self.total * decay + jnp.sum(weights, 1)
-        return weights, Softmax(peak, total, self.weighted * spread(decay, self.weighted))
+        return weights, decay, Softmax(peak, total, self.weighted)
 
     def store(self, p: Program, problem: Problem, refs: Refs, work: Work) -> None:
         """Write the result. Programs that differ only in their columns write the same log-sum-exp."""

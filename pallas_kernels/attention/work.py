@@ -114,6 +114,11 @@ class Work(NamedTuple):
         tile = (first_row, sequence.stop * plan.group, part * problem.value_width)
         return Work(sequence, kv_head, split, *tile, span, begin, unmasked_begin, unmasked_end, end)
 
+    def is_masked(self, block: Array) -> Array:
+        """Whether a block may have keys that some row does not see."""
+        late = block >= self.unmasked_end
+        return late if self.span.lowest is None else late | (block < self.unmasked_begin)
+
     def pages(self, problem: Problem, refs: Refs) -> Pages:
         """The keys and the values, then their scale caches if they have any."""
         keys = Paged(refs.k_cache, problem.head_size, problem.head_size)

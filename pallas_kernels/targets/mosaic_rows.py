@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
 from . import mosaic_memory
-from .base import Listed, Ref, iota
+from .base import Listed, Ref, Scalar, iota
 from .gpu import View
 from .mosaic import MosaicProgram, swizzled
 
@@ -114,6 +114,19 @@ def row_storer(out: View, rows: Listed, columns: int) -> Callable[[Array, Array]
         storer.scatter(access._replace(indices=(row, column), mask=mask), [_widen_runs(tile) if widened else tile])
 
     return store
+
+
+class WideningProgram(MosaicProgram):
+    """Has the tensor cores' layout, but stores 16-bit rows 16 bytes at a time."""
+
+    def __init__(self) -> None:
+        super().__init__((), None)
+
+    def store_rows(self, ref: View, first: Scalar, end: Scalar, tile: Array) -> None:
+        storer = MosaicProgram((), None)
+        if ref.dtype.itemsize == 2 and tile.shape[1] % (_QUAD * _RUN_BYTES // 2) == 0:
+            storer.layout, tile = plgpu.Layout.WGMMA_UPCAST_4X, _widen_runs(tile.astype(ref.dtype))
+        storer.store_rows(ref, first, end, tile)
 
 
 def _widen_runs(sums: Array) -> Array:

@@ -34,6 +34,7 @@ MIXED = [(1, 37), (19, 19), (0, 0), (5, 66), (1, 16)]
 DECODES = decodes(1, 15, 16, 17, 130)
 # No keys, no queries, and more queries than keys.
 HOLLOW = [(0, 0), (1, 0), (1, 3), (0, 20), (7, 2), (3, 0), (0, 0)]
+HOLLOW_CHUNKS = [(260, 400), (1, 300), (140, 3), (9, 0)]
 # Few sequences and a table with room for 512 keys or more: the kernels split the keys between programs.
 LONG = decodes(1100, 3)
 LONG_MIXED = [(3, 600), (1, 0), (1, 513)]
@@ -59,6 +60,7 @@ PLAIN = [
     attention("prefill", [(70, 70), (65, 65)], (1, 1), 80, F16, page_size=48, layout="HND"),
     attention("chunks", [(33, 200), (2, 129)], (7, 1), 192, BF16, page_size=128),
     attention("chunks", [(20, 90), (17, 17)], (2, 1), 256, F32, layout="HND"),
+    attention("hollow_chunks", HOLLOW_CHUNKS, (3, 1), 64, F16, page_size=48, scale=-0.1, **LSE),
     attention("wide_group", [(1, 40), (3, 21)], (71, 1), 64, BF16, return_lse=True),
     attention("shared_pages", [(1, 40), (6, 70), (1, 32)], (4, 2), 64, F16, shared=2),
     attention("hollow", HOLLOW, (4, 1), 64, BF16, padding=2, return_lse=True),
@@ -79,6 +81,7 @@ PLAIN = [
     on_gpu(attention("long_prefill", [(2049, 2049)], (4, 1), 128, BF16, return_lse=True)),
     on_gpu(attention("long_prefill", [(700, 700), (300, 1000)], (7, 1), 64, F16, page_size=128, layout="HND")),
     on_gpu(attention("long_prefill", [(600, 650)], (2, 1), 256, BF16, page_size=64)),
+    on_gpu(attention("hollow_chunks", HOLLOW_CHUNKS, (21, 1), 128, F16, page_size=48, scale=-0.1, window=200, **LSE)),
     on_gpu(attention("mixed", [(1, 1328), (5, 18), (129, 463), (1, 37)], (32, 8), 128, BF16, padding=120)),
     on_gpu(attention("65536_heads", decodes(*[1, 2, 3, 5] * 512), (32, 32), 16, BF16)),
 ]
@@ -130,6 +133,8 @@ QUANTIZED = [
     attention("decode", DECODES, (8, 2), 128, BF16, cache=E4M3, **LSE),
     edited("beyond_float16", attention("decode", DECODES, (2, 2), 64, BF16, cache=E4M3, **LSE), beyond_float16),
     attention("window", DEEP, (2, 1), 64, F16, cache=E5M2, scales="tensor", window=400, layout="HND", **LSE),
+    attention("all", DRAFTS, (2, 1), 128, F16, cache=E5M2, value_size=64, **EVERY_LIMIT, **EVERY_BIAS, **LSE),
+    attention("hollow", HOLLOW, (5, 1), 64, BF16, cache=E4M3, value_size=128, page_size=48, sinks=True, **LSE),
     attention("mixed", MIXED, (4, 2), 80, F32, cache=E4M3, scales="sequence", **LSE),
     attention("mixed", MIXED, (4, 2), 192, E4M3, cache=E4M3, out_dtype=F16, padding=3, **LSE),
     attention("mixed", MIXED, (4, 2), 64, BF16, cache="int8", **LSE),
