@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ..interop.contracts.checks import Result, expect_writable
@@ -176,4 +177,5 @@ def _compile(kernel: JITFunction, capability: int, arguments: dict[str, Any], op
     backend = triton.compiler.make_backend(target)
     bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
     _, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, options)
-    return triton.compile(triton.compiler.ASTSource(kernel, signature, constants, attributes), target, options)
+    source = GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource
+    return triton.compile(source(kernel, signature, constants, attributes), target, options)

@@ -131,6 +131,17 @@ def test_scratch_is_bounded_whatever_the_context(backend, tokens, sequences):
     assert result <= long == longer <= result + (1.01 * most_parts if tokens <= 512 else 0)
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("capability", "specialized"), [(90, True), (80, False)])
+def test_a_long_prefill_compiles_with_a_producer_only_for_hopper(capability, specialized):
+    case = attention("long", [(512, 600)], (4, 1), 128, BF16, window=300, return_lse=True)
+    with runtime.compile_only(capability) as compiled:
+        torch_kernels.paged_attention(**converted(case.build(0), torch_tensor))
+    [kernel] = compiled
+    assert ("setmaxnreg" in kernel.asm["ptx"]) == specialized
+    assert kernel.metadata.shared <= 163 * 1024
+
+
 @functools.cache
 def kernel_size(backend, option=None):
     """The operations in a decode's kernel for Hopper."""

@@ -1,5 +1,6 @@
 """Ragged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -16,20 +17,26 @@ from ...interop.contracts.checks import Results
 from ..cache import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
+from . import hopper
 from .balance import balance
-from .kernel import Problem, attention_kernel
+from .kernel import attention_kernel, specialized_kernel
 from .merge import merge_parts
+from .problem import Problem
+
+# With fewer rows to a sequence, the Hopper body's longer start and end cost more than its loop saves.
+_MIN_ROWS_TO_SPECIALIZE = 2048
 
 
 class Tiling(NamedTuple):
-    """Launch settings. `peel` gives the blocks that need no mask a loop of their own."""
+    """Launch settings. A batch that is balanced by its lengths is planned for `spare_programs` more to a processor."""
 
     rows: int
     keys: int
     warps: int
     stages: int
     programs_per_processor: int
-    peel: bool
+    spare_programs: int = 0
+    registers: int | None = None
 
 
 def paged_attention(
@@ -127,20 +134,29 @@ def ragged_attention(
     return _attend(contracts.ragged_attention, arguments, k, v, None, key_starts)
 
 
-def choose_tiling(rows_per_sequence: int, heads_in_batch: int, row_bytes: int, coded: bool, device: Device) -> Tiling:
-    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory."""
-    shrink = max(triton.next_power_of_2(row_bytes) // 256, 1)
-    keys = max(64 // shrink, 16)
+def choose_tiling(
+    rows_per_sequence: int, heads_in_batch: int, width: int, operands: int, coded: bool, scaled: bool, device: Device
+) -> Tiling:
+    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory.
+
+    `operands` is the bytes in one. A `scaled` cache has scales for each token.
+    """
+    shrink = max(triton.next_power_of_2(width * operands) // 256, 1)
+    keys, light = max(64 // shrink, 16), shrink == 1 and operands == 2
     if shrink > 4:
-        return Tiling(16, keys, warps=4, stages=1, programs_per_processor=2, peel=False)
+        return Tiling(16, keys, warps=4, stages=1, programs_per_processor=2)
     if rows_per_sequence > 16:
         rows, stages = 32 if shrink > 2 else 64, 2 if shrink > 1 else 3
-        return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2, peel=True)
+        return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2)
+    if coded and light and not scaled and device.capability == 90:
+        # Half the bytes leave no time for the barriers of a softmax across warps, so each warp is a program.
+        return Tiling(16, keys=32, warps=1, stages=3, programs_per_processor=8)
     if coded and shrink == 1:  # A stage holds half the bytes, and decoding leaves registers for fewer programs.
-        return Tiling(16, keys, warps=4, stages=4, programs_per_processor=2, peel=False)
+        return Tiling(16, keys, warps=4, stages=4, programs_per_processor=2)
     # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
-    stages, programs = (2, 4) if heads_in_batch > 3 * device.processors else (3, 2)
-    return Tiling(16, keys, warps=4, stages=stages, programs_per_processor=programs, peel=False)
+    if heads_in_batch > 3 * device.processors:
+        return Tiling(16, keys, warps=4, stages=2, programs_per_processor=4, registers=128 if light else None)
+    return Tiling(16, keys, warps=4, stages=3, programs_per_processor=2, spare_programs=int(light))
 
 
 def _attend(
@@ -191,20 +207,28 @@ def _attention(
     (pages, page_size, kv_heads, _), sequences, value_size = k.shape, len(query_starts) - 1, head_size_of(v)
     max_keys = page_size * (1 if block_table is None else block_table.shape[1])
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
-    row_bytes = max(head_size, value_size) * operands.itemsize
-    rows_per_sequence = tokens * group // max(sequences, 1)
-    tiling = choose_tiling(rows_per_sequence, sequences * kv_heads, row_bytes, k.itemsize == 1, device)
+    rows_per_sequence, paged = tokens * group // max(sequences, 1), block_table is not None
+    specialized = (
+        paged and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE and hopper.supports(k, v, options, tables, device)
+    )
+    if specialized:
+        tiling = Tiling(hopper.ROWS, hopper.KEYS, warps=4, stages=1, programs_per_processor=1)
+    else:
+        cache = (max(head_size, value_size), operands.itemsize, k.itemsize == 1, tables.k_scale_cache is not None)
+        tiling = choose_tiling(rows_per_sequence, sequences * kv_heads, *cache, device)
     most_keys = most_keys_seen(max_keys, options, tables)
-    plan = plan_attention(
+    planned = functools.partial(
+        plan_attention,
         tokens=tokens,
         sequences=sequences,
         group=group,
         kv_heads=kv_heads,
         max_keys=most_keys,
         rows=tiling.rows,
-        resident_programs=device.processors * tiling.programs_per_processor,
     )
-    paged = block_table is not None
+    plan = planned(resident_programs=device.processors * tiling.programs_per_processor)
+    if plan.leading:
+        plan = planned(resident_programs=device.processors * (tiling.programs_per_processor + tiling.spare_programs))
     schedule = balance(plan, tokens, query_starts, kv_bounds, most_keys, paged) if plan.leading else None
     # Both get a split axis, [tokens, heads, splits, ...]. Unsplit, the only part is the result.
     out = out if tables.out_scale is None else out.view(torch.uint8)
@@ -214,10 +238,11 @@ def _attention(
         part_lse = parts.new_empty(parts.shape[:-1])
     negated, scale = signed_scale(head_size, scale)
     launch(
-        attention_kernel,
+        specialized_kernel if specialized else attention_kernel,
         plan.grid(kv_heads),
         warps=tiling.warps,
         stages=tiling.stages,
+        registers=tiling.registers,
         q=strided(loadable(q)),
         k_cache=fixed_strides(loadable(k)),
         v_cache=fixed_strides(loadable(v)),
@@ -246,7 +271,7 @@ def _attention(
             slack=plan.slack,
             leading=plan.leading,
             keys=tiling.keys,
-            peel=tiling.peel,
+            specialized=specialized,
             integer_codes=k.dtype == torch.int8,
             negated=negated,
             zero_padding=zero_padding or split,

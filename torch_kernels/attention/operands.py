@@ -3,11 +3,15 @@
 import triton
 import triton.language as tl
 
+from ...interop.attention_plan import LEAST_SCALE
 from ...interop.contracts import cache as formats
 from ..matmul.decoding import small_floats
 from ..runtime import Strided
 from ..tiles import at, padded_range
+from .problem import Call
+from .work import Share, unpack
 
+_LEAST_SCALE = tl.constexpr(LEAST_SCALE)
 _GROUP = tl.constexpr(formats.NVFP4_GROUP)
 _SWIZZLE_ROWS = tl.constexpr(formats.SWIZZLE_ROWS)
 
@@ -23,7 +27,7 @@ def from_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def in_float16(query: tl.tensor) -> tl.tuple:
+def _in_float16(query: tl.tensor) -> tl.tuple:
     """bfloat16 rows, each divided by the power of two that brings it into float16's range, and those powers."""
     query = query.to(tl.float32)
     exponent = tl.clamp(tl.max(tl.abs(query), 1), 2.0**-60, 2.0**126).to(tl.int32, bitcast=True) & 0x7F800000
@@ -32,20 +36,45 @@ def in_float16(query: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def look_up(
-    block_table: Strided, sequence: tl.tensor, key: tl.tensor, length: tl.tensor, PAGE_SIZE: tl.constexpr
-) -> tl.tensor:
-    """Each key's page, unsigned so that one minimum keeps a bad id inside the cache."""
-    entry = key.to(tl.uint32) // PAGE_SIZE
-    return tl.load(at(block_table, (sequence, entry)), entry < tl.cdiv(length, PAGE_SIZE), 0).to(tl.uint32)
+def load_queries(call: Call, share: Share, row: tl.tensor, column: tl.tensor, PROBLEM: tl.constexpr) -> tl.tensor:
+    """A tile of packed rows."""
+    token, head, owned = unpack(share, row[:, None], PROBLEM.group)
+    return tl.load(at(call.q, (token, head, column[None, :])), owned & (column < PROBLEM.head_size)[None, :], 0.0)
+
+
+@triton.jit
+def scaled_queries(
+    call: Call, share: Share, query: tl.tensor, NEGATED: tl.constexpr, OPERANDS: tl.constexpr
+) -> tl.tuple:
+    """The queries as an operand, and the positive factor from each row's products to its scores."""
+    tables, scales = call.tables, tl.full([query.shape[0]], call.scale, tl.float32)
+    if tables.q_scale is not None:
+        scales *= tl.load(at(tables.q_scale, (share.sequence, share.kv_head)), share.real, 1.0)
+    if tables.k_scale is not None:
+        scales *= tl.load(at(tables.k_scale, (share.sequence, share.kv_head)), share.real, 1.0)
+    NARROWED: tl.constexpr = query.dtype == tl.bfloat16 and tl.float16 == OPERANDS
+    if NARROWED:
+        query, powers = _in_float16(query)
+        scales *= powers
+    if NARROWED or tables.q_scale is not None or tables.k_scale is not None:
+        scales = tl.maximum(scales, _LEAST_SCALE)
+    query = from_fp8(query, OPERANDS)
+    return -query if NEGATED else query, scales
+
+
+@triton.jit
+def pointers_to(cache: Strided, place: tl.tuple, column: tl.tensor) -> tl.tensor:
+    """The page is added last, since the rest is the same for every block."""
+    page, row, head = place
+    return at(cache, (0, row, head, column)) + page.to(tl.int64) * cache.strides[0]
 
 
 @triton.jit
 def load_rows(
     cache: Strided,
     scale_cache: Strided | None,
-    index: tl.tuple,
-    used: tl.tensor | None,
+    place: tl.tuple,
+    used: tl.tensor,
     SIZE: tl.constexpr,
     INTEGERS: tl.constexpr,
     SWIZZLED: tl.constexpr,
@@ -58,26 +87,21 @@ def load_rows(
     IS_NVFP4: tl.constexpr = cache.base.dtype.element_ty == tl.uint8
     WIDTH: tl.constexpr = SIZE // 2 if IS_NVFP4 else SIZE
     column = padded_range(WIDTH)[None, :]
-    tile = tl.load(at(cache, index + (column,)), _inside(column < WIDTH, used), 0.0)
+    tile = tl.load(pointers_to(cache, place, column), (column < WIDTH) & used[:, None], 0.0)
     if scale_cache is None:
         tile = from_fp8(tile, DTYPE)
     elif IS_NVFP4:
-        page, row, head = index
+        page, row, head = place
         GROUPS: tl.constexpr = SIZE // _GROUP
         group = padded_range(GROUPS)[None, :]
-        inside = _inside(group < GROUPS, used)
+        inside = (group < GROUPS) & used[:, None]
         if SWIZZLED:
-            place = _SWIZZLE_ROWS * group + row % _SWIZZLE_ROWS
-            row, group = row - row % _SWIZZLE_ROWS + place // GROUPS, place % GROUPS
+            flat = _SWIZZLE_ROWS * group + row % _SWIZZLE_ROWS
+            row, group = row - row % _SWIZZLE_ROWS + flat // GROUPS, flat % GROUPS
         scales = from_fp8(tl.load(at(scale_cache, (page, row, head, group)), inside, 0.0), tl.float32)
         numbers = small_floats(tl.interleave(tile & 15, tile >> 4).to(tl.int32), 4)
         tile = (numbers.reshape(scales.shape[0], scales.shape[1], _GROUP) * scales[:, :, None]).reshape(numbers.shape)
     else:
-        scales = tl.load(at(scale_cache, index), _inside(tl.full([1, 1], True, tl.int1), used), 0.0)
+        scales = tl.load(at(scale_cache, place), used[:, None], 0.0)
         tile = (tile.to(tl.float32) if INTEGERS else from_fp8(tile, tl.float32)) * scales
     return tile.to(DTYPE)
-
-
-@triton.jit
-def _inside(columns: tl.tensor, used: tl.tensor | None) -> tl.tensor:
-    return columns if used is None else columns & used[:, None]
