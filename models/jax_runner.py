@@ -161,8 +161,9 @@ class JaxRunner:
         for bucket, program in programs.items():
             self._copy_in[bucket] = _overwrite.lower(self._input(bucket), padding(bucket)).compile()
             if not self._device.is_cpu:
-                # The first run loads the kernels and records XLA's command buffers.
-                jax.block_until_ready(self._run(program, bucket, padding(bucket), self._copy_out(self._drawn)))
+                # The first run loads the kernels, and the second records XLA's command buffers.
+                for _ in range(2):
+                    jax.block_until_ready(self._run(program, bucket, padding(bucket), self._copy_out(self._drawn)))
             self.programs[bucket] = program
         self._leave_gaps()
 

@@ -37,7 +37,7 @@ def plain_norm_and_quantize(
 
 
 def plain_activate_and_quantize(f: Framework, x: Array, format: str, scales: Array | None = None) -> tuple[Array, ...]:
-    return plain_quantize(f, plain_gated_activation(f, x), format, scales)
+    return _computed(*plain_quantize(f, plain_gated_activation(f, x), format, scales), static=scales is not None)
 
 
 def vllm_quantize(x: Tensor, format: str) -> Call:
@@ -62,8 +62,13 @@ def vllm_norm_and_quantize(x: Tensor, weight: Tensor, format: str, residual: Ten
 def vllm_activate_and_quantize(x: Tensor, format: str, scales: Tensor | None = None) -> Call:
     ops, (out, new) = torch.ops._C, _buffers(x, x.shape[1] // 2, format)
     if scales is not None:
-        return lambda: ops.silu_and_mul_quant(out, x, scales) or (out, scales)
+        return lambda: ops.silu_and_mul_quant(out, x, scales) or (out,)
     return lambda: ops.silu_and_mul_per_block_quant(out, x, new, 128, None, False) or (out, new)
+
+
+def _computed(codes: Array, scales: Array, *_: Array, static: bool) -> tuple[Array, ...]:
+    """Given scales are left out. To return an argument, XLA would launch a copy that a model does not need."""
+    return (codes,) if static else (codes, scales)
 
 
 def _buffers(x: Tensor, width: int, format: str) -> tuple[Tensor, Tensor]:
@@ -74,7 +79,7 @@ def _buffers(x: Tensor, width: int, format: str) -> tuple[Tensor, Tensor]:
 
 def _decoded(results: list[Tensor]) -> list[Tensor]:
     """The sums of the positive and of the negative values in each run of columns, and any residual."""
-    codes, scales, *residual = results
+    codes, scales, *residual = results if len(results) > 1 else (*results, torch.ones(1, 1, device=results[0].device))
     values = (codes.float().view(len(codes), scales.shape[1], -1) * scales[:, :, None]).view(-1, _RUN)
     return [values.clamp(min=0).sum(1), values.clamp(max=0).sum(1), *residual]
 
@@ -91,7 +96,7 @@ def quantizer(op: str, model: str, tokens: int, width: int, format: str, *, resi
         return arrays | ({"scales": torch.full((1, 1), 0.05)} if format == "fp8:tensor" else {})
 
     def codes_and_scales(backend: Ops, **arguments: Any) -> Any:
-        return getattr(backend, op)(**arguments)[:2]
+        return _computed(*getattr(backend, op)(**arguments), static="scales" in arguments)
 
     plain, peer = {
         "quantize": (plain_quantize, vllm_quantize),

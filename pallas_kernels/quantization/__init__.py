@@ -12,6 +12,7 @@ from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate, formula
 from ...interop.contracts.checks import Results
 from ...interop.formats import parse
+from ...interop.quantization_plan import in_small_tiles
 from ..activation import activated
 from ..targets import dispatch
 from ..targets.base import Target, spread
@@ -193,7 +194,8 @@ def _activate_and_quantize(
         values = [activated(formula, gate, up) for gate, up in zip(gates, ups, strict=True)]
         tile.quantize([tile.exact.rounded(way, operands.x.dtype) for way in values] if rounded else values, given)
 
-    job = job._replace(counts=counts, rows_per_count=rows_per_count, unused_scale=unused_scale)
+    small = counts is None and in_small_tiles(job.form, operands.scales is not None, job.rows * job.width)
+    job = job._replace(small_tiles=small, counts=counts, rows_per_count=rows_per_count, unused_scale=unused_scale)
     return _run(target, job, activate_and_quantize_kernel, operands, buffers)
 
 

@@ -49,6 +49,7 @@ class Job(NamedTuple):
     Attributes:
         results: the contract's, in the order of `Outputs`, but None for what is given.
         whole_rows: whether a program needs all of a row, whatever the scales cover.
+        small_tiles: whether a GPU should spread it over more threads.
     """
 
     form: Format
@@ -58,6 +59,7 @@ class Job(NamedTuple):
     width: int
     results: Results
     whole_rows: bool = False
+    small_tiles: bool = False
     counts: Any = None
     rows_per_count: int = 1
     unused_scale: float | None = None

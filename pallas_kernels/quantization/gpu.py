@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.formats import FP8
+from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE
 from ..targets.base import Block, Ref, Scalar, Target, divide, iota, next_power_of_2, output_buffer
 from ..targets.exact import Exact
 from ..targets.gpu import Access, GpuProgram
@@ -45,9 +46,10 @@ class _Plan(NamedTuple):
 
 
 def _plan(job: Job, elements: int, hopper: bool) -> _Plan:
-    group = job.group or (job.width if job.whole_rows else min(job.width, _TILE))
+    most_ways = SMALL_RUN if job.small_tiles else _WAYS
+    group = job.group or (job.width if job.whole_rows else min(job.width, elements, _TILE))
     # Pallas-Triton finds its own vectors.
-    ways = math.gcd(_WAYS, job.width, group, job.form.columns or 0) if hopper else job.form.element.per_byte
+    ways = math.gcd(most_ways, job.width, group, job.form.columns or 0) if hopper else job.form.element.per_byte
     all_groups = job.form.padded_scales_shape(1, job.width)[1] if job.group else pl.cdiv(job.width, group)
     span = next_power_of_2(group // ways)
     groups = all_groups if job.whole_rows else min(next_power_of_2(all_groups), max(elements // (span * ways), 1))
@@ -182,7 +184,7 @@ class _GpuTile(Tile):
 
 def run(target: Target, job: Job, body: Body, operands: Operands, buffers: Outputs) -> list[Array | None]:
     """Run `body` on every tile, and return the results as matrices."""
-    plan = _plan(job, _TILE, isinstance(target, MosaicGpu))
+    plan = _plan(job, SMALL_TILE if job.small_tiles else _TILE, isinstance(target, MosaicGpu))
     # The padding of swizzled scales has programs too.
     padded = job.form.layout == "swizzled" and operands.offsets is None
     down = pl.cdiv(job.form.padded_scales_shape(job.rows, job.width)[0] if padded else job.rows, plan.rows)

@@ -158,6 +158,9 @@ CASES = [
     on_gpu(norm("fp8:row", (300, 4096), residual=True)),
     on_gpu(norm("fp8:128", (300, 7168), residual=True)),
     on_gpu(activation("fp8:row", (300, 14336))),
+    # On either side of the size at which tiles become small.
+    *(on_gpu(activation("fp8:128", (rows, 18432))) for rows in (113, 114)),
+    *(on_gpu(activation("fp8:tensor", (rows, 14336), static=True)) for rows in (146, 147)),
     on_gpu(activation("fp8:128", (3, 700, 7168), buffers=True, arrays={"counts": [700, 0, 33]})),
 ]
 

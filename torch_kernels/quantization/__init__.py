@@ -9,6 +9,7 @@ from torch import Tensor
 from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate
 from ...interop.formats import parse
+from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles
 from ..activation import as_constant
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from . import kernels
@@ -228,13 +229,16 @@ def _activate_and_quantize(
     rows_per_count: int,
     unused_scale: float | None,
 ) -> None:
-    plan = _plan(format, out, static=scales is not None, offsets=offsets, unused_scale=unused_scale)
+    small = counts is None and in_small_tiles(parse(format), scales is not None, out.numel())
+    tile, run = (SMALL_TILE, SMALL_RUN) if small else (_TILE, _RUN)
+    plan = _plan(format, out, static=scales is not None, tile=tile, run=run, offsets=offsets, unused_scale=unused_scale)
     vectors = {"global_scale": global_scale, "max_scale": max_scale, "offsets": offsets, "scale_offsets": scale_offsets}
     _launch(
         kernels.activation_kernel,
         plan,
         x,
         _operands(plan, out, _either(scales, out_scales), **vectors),
+        per_thread=run,
         counts=strided(counts),
         ROWS_PER_COUNT=rows_per_count,
         ROUNDED=rounded,
@@ -248,6 +252,7 @@ def _plan(
     *,
     static: bool,
     whole_rows: bool = False,
+    tile: int = _TILE,
     run: int = _RUN,
     offsets: Tensor | None = None,
     unused_scale: float | None = None,
@@ -255,13 +260,13 @@ def _plan(
     form = parse(format)
     width = out.shape[-1] * form.element.per_byte
     if static or form.rows is None:
-        group = width if whole_rows else min(width, _TILE)
+        group = width if whole_rows else min(width, tile)
         groups = triton.cdiv(width, group)
     else:
         group, (_, groups) = min(form.columns or width, width), form.padded_scales_shape(1, width)
     tile_width, tile_groups = triton.next_power_of_2(group), triton.next_power_of_2(groups)
     if not whole_rows:
-        tile_groups = min(tile_groups, max(_TILE // tile_width, 1))
+        tile_groups = min(tile_groups, max(tile // tile_width, 1))
     return Plan(
         form.rule(static),
         form.layout,
@@ -269,7 +274,7 @@ def _plan(
         group,
         groups,
         block=(form.rows, form.columns),
-        tile=(max(_TILE // (tile_groups * tile_width), 1), tile_groups, tile_width),
+        tile=(max(tile // (tile_groups * tile_width), 1), tile_groups, tile_width),
         run=run,
         experts=0 if offsets is None else len(offsets) - 1,
         unused_scale=unused_scale,
@@ -288,7 +293,9 @@ def _operands(plan: Plan, out: Tensor, scales: Tensor, **vectors: Tensor | None)
     )
 
 
-def _launch(kernel: Any, plan: Plan, x: Tensor, operands: Operands, **arguments: Any) -> None:
+def _launch(
+    kernel: Any, plan: Plan, x: Tensor, operands: Operands, *, per_thread: int = _PER_THREAD, **arguments: Any
+) -> None:
     rows, (tile_rows, tile_groups, tile_width) = x.shape[-2], plan.tile
     # The padding of swizzled scales has programs too.
     down = triton.cdiv(operands.scale_rows if plan.layout == "swizzled" and not plan.experts else rows, tile_rows)
@@ -297,7 +304,7 @@ def _launch(kernel: Any, plan: Plan, x: Tensor, operands: Operands, **arguments:
     if (counts := arguments.get("counts")) is not None:
         programs, most = len(counts.base) * across, _COUNTED_PROGRAMS * device_of(x).processors
         grid = (programs, min(down, triton.cdiv(most, programs or 1)))
-    warps = warps_for(tile_rows * tile_groups * tile_width, _PER_THREAD)
+    warps = warps_for(tile_rows * tile_groups * tile_width, per_thread)
     launch(kernel, grid, warps=warps, x=_by_expert(x), operands=operands, rows=rows, PLAN=plan, **arguments)
 
 

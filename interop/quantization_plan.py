@@ -1,0 +1,13 @@
+"""When both backends give a fused activation small tiles. `docs/kernels.md` has the reason."""
+
+from .formats import Format
+
+# The elements of a small tile, and the adjacent ones that a thread takes.
+SMALL_TILE, SMALL_RUN = 512, 4
+_MOST_ELEMENTS, _WIDEST_GROUP = 2**21, 128
+
+
+def in_small_tiles(form: Format, static: bool, elements: int) -> bool:
+    """Whether the work is too little to hide a thread's arithmetic, and a warp still holds each new scale's group."""
+    fits_a_warp = static or (form.columns is not None and form.columns <= _WIDEST_GROUP)
+    return elements <= _MOST_ELEMENTS and form.element.bits == 8 and fits_a_warp
