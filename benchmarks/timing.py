@@ -6,6 +6,7 @@ comes from main memory.
 """
 
 import functools
+import gc
 import itertools
 import statistics
 import time
@@ -51,7 +52,9 @@ def median_us(replay: Callable[[], object], stream: torch.cuda.Stream) -> float:
 def time_torch(calls: Sequence[Callable[[], object]]) -> float:
     """Microseconds a call. The first must have run once, so that nothing compiles during capture."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # A capture fails if an old graph is collected during it, or by default if one of XLA's threads calls the driver.
+    gc.collect()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         # Results are kept, or every call would write to the same cached lines.
         kept = [call() for call in calls]
     graph.replay()

@@ -21,20 +21,21 @@ def race_rows(
     rows: Sequence[Row], contenders: tuple[str, ...], peer_folder: Path | None, jobs: int
 ) -> Iterator[tuple[Row, Record | None]]:
     """Each row with its record. One that fails has None, and its error is printed."""
-    spawn = multiprocessing.get_context("spawn")
-    shares = {
-        ProcessPoolExecutor(1, spawn, _start, (peer_folder,)): rows[first::jobs] for first in range(len(rows))[:jobs]
-    }
+    new_worker = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), _start, (peer_folder,))
+    shares = {new_worker(): rows[first::jobs] for first in range(len(rows))[:jobs]}
     # An error here comes back when the row is measured, unless it came of sharing the card's memory.
     wait([worker.submit(_compile, row.name, contenders) for worker, share in shares.items() for row in share])
     for worker, share in shares.items():
-        with worker:
-            for row in share:
-                try:
-                    yield row, worker.submit(_measure, row.name, contenders).result()
-                except Exception:
-                    traceback.print_exc()
-                    yield row, None
+        for row in share:
+            try:
+                yield row, worker.submit(_measure, row.name, contenders).result()
+            except Exception:
+                traceback.print_exc()
+                # An error on the device would fail every later row of the same process.
+                worker.shutdown()
+                worker = new_worker()
+                yield row, None
+        worker.shutdown()
 
 
 def _start(peer_folder: Path | None) -> None:
