@@ -28,7 +28,7 @@ def main(
     except re.error as error:
         raise typer.BadParameter(str(error), param_hint="--only") from None
     rows = [row for row in ROWS if chosen(f"{row.family}: {row.name}")]
-    if not rows and not any(chosen(f"model: {name}") for name in decode_step.NAMES):
+    if not rows and not any(chosen(f"model: {name}") for name in decode_step.GROUPS):
         raise typer.BadParameter(f"no row matches {only!r}", param_hint="--only")
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU, and torch sees none.")

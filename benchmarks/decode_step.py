@@ -107,7 +107,7 @@ MODELS = [
     # In bfloat16, near-ties send a token to different experts in two correct runs.
     Model("Qwen3-30B-A3B", "MoE decode step", _QWEN3 | _QWEN3_30B_A3B, tolerance=0.12),
 ]
-NAMES = [model.row_name(batch) for model in MODELS for batch in model.batches]
+GROUPS = {model.row_name(batch): model.group for model in MODELS for batch in model.batches}
 
 
 def race_steps(chosen: Callable[[str], object], peer_folder: Path | None) -> Iterator[dict[str, Any]]:

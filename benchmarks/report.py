@@ -21,7 +21,8 @@ type Record = dict[str, Any]
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
-NAMES = [*(row.name for row in ROWS), *decode_step.NAMES]
+# Each row's group, by its name.
+GROUPS = {row.name: row.group for row in ROWS} | decode_step.GROUPS
 BACKENDS = {"pallas": "Pallas", "triton": "Triton"}
 _COLUMNS = {**BACKENDS, "vllm": "vLLM", "xla": "XLA", "torch.compile": "torch.compile"}
 
@@ -54,7 +55,7 @@ class Results:
     def add(self, row: Record) -> None:
         """Replace or add a row, and save. Rows keep the table's order, and one that has left the table is dropped."""
         measured = {each["name"]: each for each in (*self.rows, row)}
-        self.rows = [measured[name] for name in NAMES if name in measured]
+        self.rows = [measured[name] for name in GROUPS if name in measured]
         FOLDER.mkdir(exist_ok=True)
         stored = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
         partial = self.path.with_suffix(".partial")
@@ -94,8 +95,8 @@ def details(results: Results) -> str:
     return _table(["Row", *_COLUMNS.values(), "Gemel's best"], map(cells, results.rows))
 
 
-def against_limits(results: Results) -> str:
-    """Some groups as a share of what the card can do, and against the fastest of the other contenders."""
+def against_limits(results: Results) -> list[str]:
+    """A section with some groups as a share of what the card can do, and against the fastest other contender."""
 
     def figures(row: Record) -> list[float]:
         best = min((us for name, us in row["us"].items() if name not in BACKENDS), default=math.nan)
@@ -110,7 +111,8 @@ def against_limits(results: Results) -> str:
             stated = f"targets of {share} and {TARGETS[group]}" if group in TARGETS else f"a target of {share}"
             lines.append([f"**Mean**, against {stated}", *map(_marked, means, targets)])
     header = (f"{name}{what}" for what in ("'s share", " against the best other") for name in BACKENDS.values())
-    return _table(["Row", *header], lines)
+    method = "A share is of the bandwidth measured in the same run for decode, and of cuBLAS's dense rate for prefill."
+    return ["## Against the card's limits", method, _table(["Row", *header], lines)] if lines else []
 
 
 def speedups(results: Results) -> list[str]:
@@ -139,23 +141,25 @@ def window_growth(results: Results) -> list[str]:
 
 
 def unmeasured(results: Results) -> list[str]:
-    """A section that names the rows which this card lacks, if any."""
-    measured = {row["name"] for row in results.rows}
-    missing = [f"- {name}" for name in NAMES if name not in measured]
-    return ["## Not measured on this card", "\n".join(missing)] if missing else []
+    """A section that names what this card lacks, if anything: whole groups, and rows of the others."""
+    names, groups = ({row[key] for row in results.rows} for key in ("name", "group"))
+    missing = dict.fromkeys(name if group in groups else group for name, group in GROUPS.items() if name not in names)
+    return ["## Not measured on this card", "; ".join(missing) + "."] if missing else []
 
 
 def outdated(results: Results) -> list[str]:
-    """A warning that names the groups whose kernels have changed since they were timed, if any."""
-    groups = "; ".join(dict.fromkeys(row["group"] for row in results.rows if row.get("outdated")))
-    return [f"**These were timed before their kernels last changed:** {groups}."] if groups else []
+    """A warning that names the rows whose kernels have changed since they were timed, if any."""
+    names = "; ".join(row["name"] for row in results.rows if row.get("outdated"))
+    return [f"**These were timed before their kernels last changed:** {names}."] if names else []
 
 
-def memory(results: Results) -> str:
-    """Peak memory during the decode steps."""
+def memory(results: Results) -> list[str]:
+    """A sentence on peak memory during the decode steps, if any has run."""
     ratios = [row["memory_ratio"] for row in results.rows if "memory_ratio" in row]
+    if not ratios:
+        return []
     figures = " and ".join(f"{max(each[name] for each in ratios):.3f} on {label}" for name, label in BACKENDS.items())
-    return f"Peak device memory over weights plus cache is at most {figures}; the target is {MAX_MEMORY_RATIO}."
+    return [f"Peak device memory over weights plus cache is at most {figures}; the target is {MAX_MEMORY_RATIO}."]
 
 
 def page(results: Results) -> str:
@@ -171,10 +175,8 @@ def page(results: Results) -> str:
         summary(results),
         *speedups(results),
         *window_growth(results),
-        memory(results),
-        "## Against the card's limits",
-        "A share is of the bandwidth measured in the same run for decode, and of cuBLAS's dense rate for prefill.",
-        against_limits(results),
+        *memory(results),
+        *against_limits(results),
         "## Every row, in microseconds",
         details(results),
         *unmeasured(results),
@@ -196,10 +198,10 @@ def chart(results: Results) -> Figure:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.use_sticky_edges = False
-    axes.xaxis.set(major_locator=FixedLocator([0.5, 0.7, 1, 1.5, 2, 3, 5, 8]), minor_locator=NullLocator())
+    axes.xaxis.set(major_locator=FixedLocator([0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20, 50]), minor_locator=NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set_yticks(range(len(groups)), groups)
-    axes.invert_yaxis()
+    axes.set_ylim(len(groups) - 0.4, -0.6)
     axes.set_xlabel("vLLM's time over Gemel's (bars: geometric mean; dots: rows)")
     axes.set_title(f"Against vLLM 0.35's CUDA kernels on an {results.card}")
     axes.spines[["top", "right"]].set_visible(False)
@@ -209,7 +211,8 @@ def chart(results: Results) -> Figure:
 
 def _groups(results: Results) -> list[str]:
     """Those with a target first."""
-    return list(dict.fromkeys([*TARGETS, *(row["group"] for row in results.rows if "speedup" not in row)]))
+    measured = [row["group"] for row in results.rows if "speedup" not in row]
+    return [group for group in dict.fromkeys([*TARGETS, *measured]) if group in measured]
 
 
 def _marked(ratio: float, target: float) -> str:

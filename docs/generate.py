@@ -25,7 +25,7 @@ below, with the same signature and the same errors.
 returned, and the caller must use only what came back: torch writes in place, and JAX reuses the buffer when it is
 donated to `jax.jit`."""
 
-# What most ops have. The columns are in this order.
+# What every op has. The columns are in this order.
 TARGETS = {
     "Mosaic GPU, Hopper": "run",
     "Triton, Hopper": "run",
@@ -34,14 +34,10 @@ TARGETS = {
     "Pallas, TPU": "simulated",
     "Both, CPU": "interpreted",
 }
-# The families whose present kernels have not passed their tests on a GPU, and what they have instead.
-NOT_RUN = ("rope", "cache", "copies", "attention", "merging", "indexer", "quantization", "quantized_products")
-WITHOUT_A_GPU = ["lowered", "compiled", "lowered", *[*TARGETS.values()][3:]]
 EVIDENCE = {
     "run": "The tests pass on this hardware.",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
-    "lowered": "The kernels lower for this target. In their present form they have not been tested on a GPU.",
-    "compiled": "The kernels compile for this hardware. In their present form they have not run on it.",
+    "compiled": "The kernels compile for this hardware. They have not run on it.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
     "interpreted": "The tests pass in Pallas's and Triton's interpreters.",
 }
@@ -49,7 +45,7 @@ EVIDENCE = {
 
 def page() -> str:
     """The whole page."""
-    support = ([f"[`{op}`](#{op})", vllm_names(op), *evidence(op)] for op in CONTRACTS)
+    support = ([f"[`{op}`](#{op})", vllm_names(op), *TARGETS.values()] for op in CONTRACTS)
     blocks = [
         INTRODUCTION,
         "## Support",
@@ -84,11 +80,6 @@ def signature(contract: Callable[..., object]) -> str:
     parameters = inspect.signature(contract).parameters.values()
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     return textwrap.fill(f"{contract.__name__}{bare}", 100, subsequent_indent=" " * (len(contract.__name__) + 1))
-
-
-def evidence(op: str) -> list[str]:
-    """An op's word for each target."""
-    return WITHOUT_A_GPU if CONTRACTS[op].__module__.rpartition(".")[2] in NOT_RUN else [*TARGETS.values()]
 
 
 def vllm_names(op: str) -> str:

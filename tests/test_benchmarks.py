@@ -1,10 +1,13 @@
 """The benchmarks' judge and their report. Nothing here depends on a time."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from ops.harness import numpy_array, torch_tensor
 
-from benchmarks import report
+from benchmarks import report, workers
 from benchmarks.families import ROWS, attention
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
@@ -58,18 +61,41 @@ def test_a_window_that_grows_with_its_context_is_marked():
     assert "1.30 (missed) on Pallas and 1.10 on Triton" in report.window_growth(report.Results("card", rows=rows))[0]
 
 
-def test_only_outdated_groups_are_named_as_such():
-    rows = [{"group": "rms_norm"}, {"group": "permute", "outdated": True}]
-    assert report.outdated(report.Results("card", rows=rows))[0].endswith("** permute.")
+def test_only_outdated_rows_are_named_as_such():
+    rows = [{"name": "permute, small"}, {"name": "permute, large", "outdated": True}]
+    assert report.outdated(report.Results("card", rows=rows))[0].endswith("** permute, large.")
     assert not report.outdated(report.Results("card", rows=rows[:1]))
 
 
-def test_the_committed_pages_are_current_and_account_for_every_row():
-    paths = list(report.FOLDER.glob("*.json"))
-    assert paths
-    for path in paths:
+def test_what_a_card_lacks_is_named_by_its_group_or_else_by_its_row():
+    rows = [{"name": name, "group": group} for name, group in report.GROUPS.items()]
+    assert not report.unmeasured(report.Results("card", rows=rows))
+    some = [row for row in rows[1:] if row["group"] != "permute"]
+    assert report.unmeasured(report.Results("card", rows=some))[1] == f"{rows[0]['name']}; permute."
+
+
+def test_a_failed_row_does_not_share_its_process_with_the_next(monkeypatch):
+    threads = []
+
+    def measure(name, _):
+        threads.append(threading.current_thread())
+        if name == ROWS[1].name:
+            raise RuntimeError("an illegal memory access")
+        return name
+
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(workers, "_compile", lambda *_: None)
+    monkeypatch.setattr(workers, "_measure", measure)
+    records = [record for _, record in workers.race_rows(ROWS[:3], (), None, jobs=1)]
+    assert records == [ROWS[0].name, None, ROWS[2].name]
+    assert threads[0] is threads[1] is not threads[2]
+
+
+def test_the_committed_pages_are_current_and_every_row_is_on_one():
+    measured = set()
+    for path in report.FOLDER.glob("*.json"):
         results = report.Results.read(path)
+        measured |= {row["name"] for row in results.rows}
         page = (report.DOCS / f"{path.stem}.md").read_text(encoding="utf-8")
-        assert {row["name"] for row in results.rows} <= set(report.NAMES)
-        assert all(f"| {name} |" in page or f"- {name}\n" in page for name in report.NAMES)
         assert page == report.page(results), "run `python -m benchmarks.report`"
+    assert measured == set(report.GROUPS)
