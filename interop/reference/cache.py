@@ -100,17 +100,18 @@ def encoded(
         return _nvfp4(x, scale, four_over_six)
     x = x / scale
     if not has_scale_cache:
-        return _fp8(x, dtype), None
+        return nearest_fp8(x, dtype), None
     amax = np.abs(np.nan_to_num(x)).max(2, keepdims=True)
     scales = np.maximum(amax / _F32(LARGEST_CODE[dtype]), _F32(LEAST_TOKEN_SCALE))
     x = x * (1 / scales)
     if dtype == FP8:
-        return _fp8(x, dtype), scales
+        return nearest_fp8(x, dtype), scales
     x = widened(np.nan_to_num(x).clip(-128, 127))
     return np.trunc(x + np.copysign(0.5, x)).astype(np.int8), scales
 
 
-def _fp8(x: Array, dtype: str) -> Array:
+def nearest_fp8(x: Array, dtype: str) -> Array:
+    """The nearest codes, saturated."""
     codes = x.clip(-LARGEST_CODE[dtype], LARGEST_CODE[dtype]).astype(dtype)
     codes.view(np.uint8)[np.isnan(x)] = FP8_NAN
     return codes
@@ -121,7 +122,7 @@ def _nvfp4(x: Array, scale: Array, four_over_six: bool) -> tuple[Array, Array]:
     scale = scale[..., None]
 
     def attempt(top: int) -> tuple[Array, Array, Array]:
-        scales = _fp8(np.abs(groups).max(3, keepdims=True) / (top * scale), FP8).astype(_F32)
+        scales = nearest_fp8(np.abs(groups).max(3, keepdims=True) / (top * scale), FP8).astype(_F32)
         codes = np.where(scales > 0, groups / (scales * scale), 0).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
         wanted = np.minimum(np.abs(groups) * (1 / scale), NVFP4_REACH)
         error = np.square(wanted - np.abs(codes.astype(_F32)) * scales)
