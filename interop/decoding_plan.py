@@ -62,7 +62,8 @@ class Decoding:
         stage: where scales are applied: to each "code", to each "step"'s partial sums, or to the whole "sum".
         to_fp8: whether a scaled code is rounded to fp8.
         as_stored: whether the codes go to the tensor cores untouched.
-        pairs: how to decode two codes at a time in the operands' own 16-bit dtype, if that is possible.
+        narrow: whether decoding needs nothing wider than the operands' own 16-bit dtype.
+        pairs: if so, and if the codes have 4 bits, how to decode two at a time.
     """
 
     kind: str
@@ -74,6 +75,7 @@ class Decoding:
     stage: Literal["code", "step", "sum"]
     to_fp8: bool
     as_stored: bool
+    narrow: bool
     pairs: PairBits | None
 
 
@@ -157,10 +159,7 @@ def _decoding(
     form: Format, dtype: str, groups_at: Literal["code", "step"], *, to_fp8: bool = False, in_pairs: bool = False
 ) -> Decoding:
     element, additive = form.element, "additive" in form.modifiers
-    zero, in_pairs = (
-        0 if form.has_zeros else element.zero,
-        in_pairs and element.bits == 4 and dtype in ("bfloat16", "float16"),
-    )
+    zero, narrow = 0 if form.has_zeros else element.zero, in_pairs and dtype in ("bfloat16", "float16")
     return Decoding(
         element.kind,
         element.bits,
@@ -171,7 +170,8 @@ def _decoding(
         stage="code" if additive or to_fp8 else groups_at if form.columns else "sum",
         to_fp8=to_fp8,
         as_stored=element.dtype == dtype,
-        pairs=PairBits.of(element, zero, dtype) if in_pairs else None,
+        narrow=narrow,
+        pairs=PairBits.of(element, zero, dtype) if narrow and element.bits == 4 else None,
     )
 
 

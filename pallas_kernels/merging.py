@@ -14,8 +14,8 @@ from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, next_power_of_2
 from .targets.exact import Exact
 
-# The elements of a GPU's tile: two 16-byte loads of each side for each thread.
-_TILE = 2048
+# The elements of a GPU's tile: one 16-byte load of each side for each thread.
+_TILE = 1024
 
 
 def merge_attention(

@@ -12,8 +12,8 @@ from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
 
-# The elements of a tile, and the warps that share it: two 16-byte loads of each side for each thread.
-_TILE, _WARPS = 2048, 4
+# The elements of a tile, and the warps that share it: one 16-byte load of each side for each thread.
+_TILE, _WARPS = 1024, 4
 _INF = tl.constexpr(math.inf)
 
 

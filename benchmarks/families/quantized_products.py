@@ -46,7 +46,9 @@ def plain_quantized_matmul(
 ) -> Array:
     x = x if x_format is None else decoded(f, x, x_scales, parse(x_format))
     product = f.linear(x, decoded(f, weight, weight_scales, parse(weight_format)))
-    return product if parse(weight_format).columns else f.cast(product * x_scales * weight_scales.T, product.dtype)
+    if parse(weight_format).columns:
+        return product
+    return f.cast(product * (weight_scales.T if x_scales is None else x_scales * weight_scales.T), product.dtype)
 
 
 def vllm_cutlass(x: Tensor, weight: Tensor, weight_scales: Tensor, x_scales: Tensor, x_format: str, **_: str) -> Call:
@@ -105,7 +107,7 @@ def product(label: str, rows: int, layer: tuple[str, int, int], weight_format: s
         build,
         weights + rows * (inputs * (1 if x_format else 2) + 2 * outputs),
         plain_quantized_matmul,
-        vllm_cutlass if x_format else None if form.element.kind == "fp4" else vllm_marlin,
+        vllm_cutlass if x_format else vllm_marlin if form.element.kind == "unsigned" else None,
         2 * rows * outputs * inputs,
         {"weight_format": weight_format} | ({"x_format": x_format} if x_format else {}),
         label,
@@ -126,5 +128,6 @@ ROWS = [
         product("int4 product", rows, layer, "uint4:128")
         for rows, layer in ((1, QKV), (1, GATE_UP), (16, DOWN), (64, GATE_UP))
     ),
+    *(product("fp8 weights alone", rows, layer, "fp8:row") for rows, layer in ((1, GATE_UP), (16, DOWN))),
     product("fp4 product", 1, GATE_UP, "nvfp4"),
 ]

@@ -1,4 +1,4 @@
-"""Hopper's product of a few rows and 4-bit weights, decoded a word at a time. `docs/kernels.md` has the schedule."""
+"""Hopper's product of a few rows and 4- or 8-bit weights, decoded a word at a time. See `docs/kernels.md`."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...interop.decoding_plan import Plan, Scaling, twice
-from ...interop.word_plan import OWN, QUADS, STEP, Tiling, WordBits, choose_tiling
+from ...interop.word_plan import QUADS, Tiling, WordBits, choose_tiling, step_of
 from ..targets import mosaic_threads as threads
 from ..targets.base import LIST, Block, Ref, Scalar, iota
 from ..targets.gpu import Access
@@ -31,7 +31,7 @@ type Table = list[list[Array]]
 
 def project(target: MosaicGpu, job: Projection, plan: Plan) -> Array:
     """Run a `job` that `by_words` allows. It may have a bias, but nothing else follows its sums."""
-    tiling = choose_tiling(job.x.shape[0], job.width, job.inputs, target.processors)
+    tiling = choose_tiling(job.x.shape[0], job.width, job.inputs, step_of(plan), target.processors)
 
     def words_kernel(p: MosaicProgram, x: Ref, weights: Ref, bias: Ref, *refs: Ref) -> None:
         *scalings, out = refs
@@ -55,11 +55,12 @@ def project(target: MosaicGpu, job: Projection, plan: Plan) -> Array:
 
 
 class _Thread:
-    """Each turn, a thread has 32 adjacent inputs of its quad's step, in a few rows of weights and of `x`."""
+    """Each turn, a thread has a quarter of its quad's step, in a few rows of weights and of `x`."""
 
     def __init__(self, p: MosaicProgram, job: Projection, plan: Plan, tiling: Tiling, scaling: Scaling) -> None:
         self.p, self.job, self.plan, self.tiling, self.scaling = p, job, plan, tiling, scaling
         self.bits, self.kind = WordBits.of(plan), "bf16" if plan.dtype == "bfloat16" else "f16"
+        self.own, self.per_byte = tiling.step // 4, 8 // plan.weights.bits
         self.rows, self.first_column = job.x.shape[0], p.ids[0] * tiling.columns
         self.first_thread = LIST[1] * lax.axis_index(WARPGROUP_AXIS) if tiling.warps > 4 else 0
         self.index = self.first_thread + iota(LIST, 1)
@@ -80,14 +81,15 @@ class _Thread:
         """The sums of this warp's steps."""
         p, tiling, inputs = self.p, self.tiling, self.job.inputs
         turns, overhangs = pl.cdiv(inputs, tiling.turn), inputs % tiling.turn != 0
-        first = (self.warp * tiling.slices + self.slice) * STEP + self.in_quad * OWN
+        first = (self.warp * tiling.slices + self.slice) * tiling.step + self.in_quad * self.own
 
         def add_turn(turn: Scalar, sums: Sums) -> Sums:
             # Bytes are counted apart, so that the compiler sees each address advance by a constant.
-            start, byte = first + turn * tiling.turn, (first >> 1) + turn * (tiling.turn // 2)
+            start = first + turn * tiling.turn
+            byte = _divided(first, self.per_byte) + turn * (tiling.turn // self.per_byte)
             inside = start < inputs
             if overhangs:
-                start, byte = jnp.minimum(start, inputs - OWN), jnp.minimum(byte, (inputs - OWN) // 2)
+                start, byte = jnp.minimum(start, inputs - self.own), jnp.minimum(byte, inputs // self.per_byte - 16)
             codes = [threads.load_words(p, Place(weights.ref, (0, row, byte)), once=True) for row in self.outputs]
             scales, zeros = ([self._entries(array, row, start) for row in self.outputs] for array in self.scaling[:2])
             words = [self._inputs(Place(x.ref, (row, start))) for row in self.x_rows]
@@ -118,7 +120,7 @@ class _Thread:
 
     def _store(self, entry: Array, shared: Ref, bias: Ref, out: Ref) -> None:
         """Each thread adds up one entry of `[rows, columns, slices]` over the warps, and the first slice's stores."""
-        p, (columns, slices, warps) = self.p, self.tiling
+        p, (columns, slices, warps, _) = self.p, self.tiling
         row, left = _divided(entry, columns * slices), entry & (columns * slices - 1)
         place = jnp.minimum(row, self.rows - 1) * self.pitch + left
         parts = [threads.load_shared(p, shared, place, warp * self.rows * self.pitch) for warp in range(warps)]
@@ -146,14 +148,14 @@ class _Thread:
         """The scale or zero point of each run of this thread's inputs."""
         if array is None:
             return []
-        how, runs, (_, down, across) = self.plan.weights, max(OWN // self.bits.run, 1), array.shape
+        how, runs, (_, down, across) = self.plan.weights, max(self.own // self.bits.run, 1), array.shape
         index = (0, _divided(output, how.rows) if down > 1 else 0, _divided(start, how.group) if across > 1 else 0)
         if array.dtype == jnp.float8_e4m3fn:
             return threads.load_fp8(self.p, Place(array.ref, index), runs)
         return list(self.p.gather(Access(array.ref, LIST, index, None, run=runs, ways=runs)))
 
     def _inputs(self, start: Place) -> list[Array]:
-        return [word for byte in range(0, 2 * OWN, 16) for word in threads.load_words(self.p, start, byte)]
+        return [word for byte in range(0, 2 * self.own, 16) for word in threads.load_words(self.p, start, byte)]
 
     def _add_step(self, sums: Sums, codes: Table, x: Table, scales: Table, zeros: Table) -> Sums:
         scales = [[as_scales(entry, entry.dtype) for entry in row] for row in scales]
@@ -161,7 +163,7 @@ class _Thread:
         inputs, added = [self._in_order_of_codes(words) for words in x], []
         for (upper, row_tile), old in zip(self.tiles, sums, strict=True):
             operands = values[upper], values[upper + 1], inputs[row_tile]
-            if self.bits.run < STEP:
+            if self.bits.run < self.tiling.step:
                 added.append(self._multiply(*operands, old))
             else:
                 new = self._multiply(*operands, [0.0] * 4)
@@ -169,19 +171,21 @@ class _Thread:
         return added
 
     def _in_order_of_codes(self, words: Sequence[Array]) -> list[Array]:
-        """Pair inputs `i` and `i + 4` of every eight."""
-        choices = itertools.product(range(0, len(words), 4), (0, 1), (0x5410, 0x7632))
+        """Pair the inputs of the two halves of each word of codes."""
+        apart = self.per_byte
+        choices = itertools.product(range(0, len(words), 2 * apart), range(apart), (0x5410, 0x7632))
         return [
-            self._word("prmt.b32 $0, $1, $2, $3;", words[at + i], words[at + i + 2], half) for at, i, half in choices
+            self._word("prmt.b32 $0, $1, $2, $3;", words[at + i], words[at + i + apart], half)
+            for at, i, half in choices
         ]
 
     def _values(self, words: Sequence[Array], scales: Sequence[Array], zeros: Sequence[Array]) -> list[Array]:
         """Pairs of weights, with the scales of runs that are shorter than a step."""
         bits, pairs, product = self.bits, [], f"mul.rn.{self.kind}x2 $0, $1, $2;"
         offsets = [self._twice(as_floats(zero) * bits.per_zero) for zero in zeros]
-        factors = [self._twice(scale * bits.scale_factor) for scale in scales if bits.run < STEP]
+        factors = [self._twice(scale * bits.scale_factor) for scale in scales if bits.run < self.tiling.step]
         for i, word in enumerate(word ^ bits.flip for word in words):
-            run = 8 * i // bits.run
+            run = 4 * self.per_byte * i // bits.run
             for how in bits.pairs:
                 pair = _shifted(word, how.shift) & how.mask | _shifted(word, how.sign_shift) & how.sign_mask
                 if how.factor != 1:

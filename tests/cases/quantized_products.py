@@ -81,9 +81,13 @@ def decode(rows, columns, format, dtype, **storage):
     return Case("dequantize", label((rows, columns), format, dtype, *storage.values()), build, (rounded_once,))
 
 
-def every_code(arguments):
+def every_code(arguments, name="codes"):
     codes = np.arange(256, dtype=np.uint8)
-    arguments["codes"].view(np.uint8).flat = codes[codes & 127 != 127] if arguments["codes"].dtype == FP8 else codes
+    arguments[name].view(np.uint8).flat = codes[codes & 127 != 127] if arguments[name].dtype == FP8 else codes
+
+
+def every_weight(arguments):
+    every_code(arguments, "weight")
 
 
 BIAS, SCALED, SHIFTED = ("bias",), ("bias", "output_scales"), ("bias", "weight_sums", "x_zeros")
@@ -104,10 +108,16 @@ CASES = [
     product(2, 20, 256, "int4:64"),
     product(4, 20, 128, "mxfp4"),
     product(12, 20, 256, "mxfp4", F16),
+    thorough(product(1, 40, 448, "fp8:row", extras=BIAS)),
+    edited("every_code", product(3, 130, 256, "fp8:128x128", F16), every_weight),
+    edited("every_code", product(16, 24, 192, "int8:row"), every_weight),
+    edited("every_code", product(2, 24, 128, "uint8:32:asymmetric", F16, scales_dtype=F16), every_weight),
+    product(9, 33, 128, "uint8:16:asymmetric", scales_dtype=BF16),
     # Its sums of several turns, the last of them partial.
     product(1, 19, 17024, "uint4:128:asymmetric", extras=BIAS),
     product(13, 40, 4224, "uint4:128", scales_dtype=BF16),
     *(on_gpu(product(rows, 4352, 4096, "uint4:128:asymmetric")) for rows in (1, 2, 4, 16)),
+    *(on_gpu(product(rows, 4352, 4160, "fp8:row")) for rows in (1, 2, 16)),
     on_gpu(product(1, 4352, 4096, "nvfp4", extras=SCALED)),
     product(3, 21, 50, "uint4:row", F32),
     product(1, 200, 272, "fp8:128x128", extras=BIAS),

@@ -1,4 +1,4 @@
-"""The product of a few rows and 4-bit weights, decoded a word at a time. `docs/kernels.md` has the schedule."""
+"""The product of a few rows and 4- or 8-bit weights, decoded a word at a time. See `docs/kernels.md`."""
 
 import torch
 import triton
@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.decoding_plan import Plan, Scaling
-from ...interop.word_plan import OWN, QUADS, STEP, Pair, WordBits, choose_tiling
+from ...interop.word_plan import QUADS, Pair, WordBits, choose_tiling, step_of
 from ..runtime import Strided, device_of, fixed_strides, launch, strided
 from ..tiles import at, await_inputs, padded_range
 from .decoding import as_scales, scaling_argument
 from .projection import Projection
 
-_STEP, _OWN, _QUADS = tl.constexpr(STEP), tl.constexpr(OWN), tl.constexpr(QUADS)
+_QUADS = tl.constexpr(QUADS)
 
 
 def in_words(codes: Tensor) -> bool:
@@ -25,11 +25,11 @@ def project(job: Projection, plan: Plan) -> None:
     """Run a `job` that `by_words` allows. It may have a bias, but nothing else follows its sums."""
     assert job.quantization
     device, bits, scaling = device_of(job.x), WordBits.of(plan), job.quantization.scaling
-    tiling = choose_tiling(len(job.x), job.width, job.inputs, device.processors)
+    tiling = choose_tiling(len(job.x), job.width, job.inputs, step_of(plan), device.processors)
     if device.capability == 0:
         # The interpreter's cost is by the operation, whatever its size.
         tiling = tiling._replace(columns=min(triton.next_power_of_2(max(job.width // 2, 16)), 128), warps=2)
-    decoded_with = (scaling.zeros, scaling.scales if bits.run < STEP else None)
+    decoded_with = (scaling.zeros, scaling.scales if bits.run < tiling.step else None)
     launch(
         _words_kernel,
         (triton.cdiv(job.width, tiling.columns),),
@@ -50,7 +50,7 @@ def project(job: Projection, plan: Plan) -> None:
         COLUMNS=tiling.columns,
         SLICES=tiling.slices,
         WARPS=tiling.warps,
-        TURN=tiling.turn,
+        STEP=tiling.step,
         # How many adjacent inputs Triton gives a thread of a product depends on the narrowest load behind it.
         HELD=8 if any(array is not None and array.itemsize == 1 for array in decoded_with) else 4,
     )
@@ -72,7 +72,7 @@ def _words_kernel(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     WARPS: tl.constexpr,
-    TURN: tl.constexpr,
+    STEP: tl.constexpr,
     HELD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -80,6 +80,8 @@ def _words_kernel(
 
     Triton lays both out as they are named, so no reshaping between them moves anything between threads.
     """
+    OWN: tl.constexpr = STEP // 4
+    TURN: tl.constexpr = WARPS * SLICES * STEP
     LEFT: tl.constexpr = COLUMNS * SLICES
     RIGHT: tl.constexpr = ROWS * SLICES
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
@@ -91,7 +93,7 @@ def _words_kernel(
 
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, in_quad = thread // 32, thread // 4 % _QUADS, thread % 4
-    first = (warp * SLICES + quad % SLICES) * _STEP + in_quad * _OWN
+    first = (warp * SLICES + quad % SLICES) * STEP + in_quad * OWN
     # Columns and rows past the end repeat the last, which spares the loop a mask.
     output = tl.program_id(0) * COLUMNS + (_QUADS * tl.arange(0, LEFT // _QUADS)[:, None] + quad) // SLICES
     output = tl.minimum(output, WIDTH - 1) if WIDTH % COLUMNS else output
@@ -101,20 +103,20 @@ def _words_kernel(
     for done in range(0, INPUTS, TURN):
         start = first + done
         inside = start < INPUTS if INPUTS % TURN else tl.full([1, 1, 1], True, tl.int1)
-        word = start // _OWN * 4 + tl.arange(0, 4)
+        word = start // OWN * 4 + tl.arange(0, 4)
         codes = tl.load(at(words, (output, word)), inside, 0, eviction_policy="evict_first")
-        scales = as_scales(_entries(scaling.scales, output, start, inside, HOW, BITS))
-        zeros = None if scaling.zeros is None else _entries(scaling.zeros, output, start, inside, HOW, BITS)
-        tile = tl.load(
-            at(x, (row[:, :, :, None], 8 * word[:, :, :, None] + tl.arange(0, 8))), inside[:, :, :, None], 0.0
-        )
+        scales = as_scales(_entries(scaling.scales, output, start, inside, HOW, BITS, OWN))
+        zeros = None if scaling.zeros is None else _entries(scaling.zeros, output, start, inside, HOW, BITS, OWN)
+        depth = (start + 8 * tl.arange(0, OWN // 8))[:, :, :, None] + tl.arange(0, 8)
+        tile = tl.load(at(x, (row[:, :, :, None], depth)), inside[:, :, :, None], 0.0)
 
         # A sum may run in any order. In this one, what a thread decodes is what the tensor cores want of it.
-        a = _values(codes, scales, zeros, BITS, tile.dtype, PDL)
-        a = a.reshape(WARPS, _QUADS, 4, LEFT // _QUADS, _OWN // HELD, HELD).permute(0, 3, 1, 4, 2, 5)
-        b = tile.reshape(WARPS, _QUADS, 4, RIGHT // _QUADS, 4, 2, 8 // HELD, HELD // 2).permute(0, 4, 6, 2, 7, 5, 3, 1)
-        a, b = a.reshape(WARPS, LEFT, _STEP), b.reshape(WARPS, _STEP, RIGHT)
-        if BITS.run == _STEP:
+        a = _values(codes, scales, zeros, BITS, OWN, tile.dtype, PDL)
+        a = a.reshape(WARPS, _QUADS, 4, LEFT // _QUADS, OWN // HELD, HELD).permute(0, 3, 1, 4, 2, 5)
+        b = tile.reshape(32 * WARPS, RIGHT // _QUADS, 4, 2, OWN // 8).permute(0, 1, 2, 4, 3)
+        b = b.reshape(WARPS, _QUADS, 4, RIGHT // _QUADS, OWN // HELD, HELD).permute(0, 4, 2, 5, 3, 1)
+        a, b = a.reshape(WARPS, LEFT, STEP), b.reshape(WARPS, STEP, RIGHT)
+        if BITS.run == STEP:
             scales = scales.reshape(WARPS, _QUADS, 4, LEFT // _QUADS).permute(0, 3, 1, 2).reshape(WARPS, LEFT, 1, 4, 1)
             sums += tl.dot(a, b) * scales.broadcast_to(WARPS, LEFT, RIGHT // _QUADS, 4, 2).reshape(sums.shape)
         else:
@@ -136,22 +138,26 @@ def _values(
     scales: tl.tensor,
     zeros: tl.tensor | None,
     BITS: tl.constexpr,
+    OWN: tl.constexpr,
     DTYPE: tl.constexpr,
     ON_HOPPER: tl.constexpr,
 ) -> tl.tensor:
     """`[threads, rows, runs, inputs of a run]`, with the scales of runs that are shorter than a step."""
     codes ^= BITS.flip
-    even = tl.join(_pair(codes, _nth(BITS, 0), DTYPE), _pair(codes, _nth(BITS, 2), DTYPE))
-    odd = tl.join(_pair(codes, _nth(BITS, 1), DTYPE), _pair(codes, _nth(BITS, 3), DTYPE))
-    values = tl.join(even, odd).permute(0, 1, 2, 4, 5, 3)
-    values = values.reshape(codes.shape[0], codes.shape[1], scales.shape[2], _OWN // scales.shape[2])
+    even, odd = _pair(codes, _nth(BITS, 0), DTYPE), _pair(codes, _nth(BITS, 1), DTYPE)
+    if OWN == 16:
+        values = tl.join(even, odd).permute(0, 1, 2, 4, 3)
+    else:
+        even, odd = tl.join(even, _pair(codes, _nth(BITS, 2), DTYPE)), tl.join(odd, _pair(codes, _nth(BITS, 3), DTYPE))
+        values = tl.join(even, odd).permute(0, 1, 2, 4, 5, 3)
+    values = values.reshape(codes.shape[0], codes.shape[1], scales.shape[2], OWN // scales.shape[2])
     if zeros is not None:
         values += (zeros.to(tl.float32) * BITS.per_zero).to(DTYPE)[:, :, :, None]
     elif BITS.offset != 0:
         values += BITS.offset
     if BITS.code_factor != 1:
         values *= BITS.code_factor
-    if BITS.run < _STEP:
+    if BITS.run < 4 * OWN:
         scales = (scales * BITS.scale_factor).to(DTYPE)[:, :, :, None]
         if ON_HOPPER and tl.bfloat16 == DTYPE:
             # Left to pair these products itself, the assembler swaps the halves of each pair and swaps them back.
@@ -182,11 +188,17 @@ def _shifted(codes: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _entries(
-    array: Strided, output: tl.tensor, start: tl.tensor, inside: tl.tensor, HOW: tl.constexpr, BITS: tl.constexpr
+    array: Strided,
+    output: tl.tensor,
+    start: tl.tensor,
+    inside: tl.tensor,
+    HOW: tl.constexpr,
+    BITS: tl.constexpr,
+    OWN: tl.constexpr,
 ) -> tl.tensor:
     """The scale or zero point of each run of a thread's inputs."""
-    if BITS.run < _OWN:
-        group = start // _OWN * (_OWN // BITS.run) + tl.arange(0, _OWN // BITS.run)
+    if BITS.run < OWN:
+        group = start // OWN * (OWN // BITS.run) + tl.arange(0, OWN // BITS.run)
     else:
         group = start // HOW.group if HOW.group else start * 0
     return tl.load(at(array, (0, output // HOW.rows, group)), inside, 0.0)
