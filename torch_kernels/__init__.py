@@ -9,7 +9,14 @@ from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
 from .hadamard import hadamard_transform
-from .indexer import positions_to_slots, select_top_k
+from .indexer import (
+    gather_index_keys,
+    index_logits,
+    paged_index_logits,
+    positions_to_slots,
+    select_top_k,
+    write_index_keys,
+)
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
 from .merging import merge_attention
@@ -40,12 +47,15 @@ __all__ = [
     "fused_experts",
     "gated_activation",
     "gather_columns",
+    "gather_index_keys",
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
+    "index_logits",
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
+    "paged_index_logits",
     "positions_to_slots",
     "qk_norm_rope",
     "quantize",
@@ -62,6 +72,7 @@ __all__ = [
     "sort_routes",
     "unswizzle_scales",
     "write_cache",
+    "write_index_keys",
     "write_transposed_cache",
 ]
 

@@ -13,6 +13,7 @@ from .cache import write_cache, write_transposed_cache
 from .checks import Results
 from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
+from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
 from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
@@ -46,6 +47,10 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         merge_attention,
         select_top_k,
         positions_to_slots,
+        write_index_keys,
+        gather_index_keys,
+        index_logits,
+        paged_index_logits,
         sample,
         route,
         sort_routes,

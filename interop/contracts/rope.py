@@ -32,7 +32,7 @@ def apply_rope(
     if k is not None:
         expect("k", k, (tokens, "k_heads", head_size), (dtype_name(q),))
     expect_count("offset", offset)
-    _expect_angles(positions, table, tokens, head_size, offset)
+    expect_angles(positions, table, tokens, head_size, offset)
     return updated("q", q), None if k is None else updated("k", k)
 
 
@@ -71,7 +71,7 @@ def qk_norm_rope(
     if q_heads + k_heads > heads:
         raise ValueError(f"qkv must have at least q_heads + k_heads = {q_heads + k_heads} heads, got {heads}")
     _expect_norm(q_weight, k_weight, head_size, eps)
-    _expect_angles(positions, table, tokens, head_size)
+    expect_angles(positions, table, tokens, head_size)
     return (updated("qkv", qkv),)
 
 
@@ -131,7 +131,7 @@ def rope_and_cache(
         raise ValueError(f"qkv must have query heads beside the caches' 2 x {kv_heads} heads, got {heads} in all")
     if q_weight is not None or k_weight is not None:
         _expect_norm(q_weight, k_weight, head_size, eps)
-    _expect_angles(positions, table, tokens, head_size)
+    expect_angles(positions, table, tokens, head_size)
     expect("slots", slots, (tokens,), INDICES)
     q = output(out, (tokens, heads - 2 * kv_heads, head_size), dtype_name(qkv))
     return q, *written_caches(
@@ -145,7 +145,8 @@ def _expect_norm(q_weight: Array, k_weight: Array, head_size: int, eps: float) -
     expect_number("eps", eps, minimum=0)
 
 
-def _expect_angles(positions: Array, table: Array, tokens: int, head_size: int, offset: int = 0) -> None:
+def expect_angles(positions: Array, table: Array, tokens: int, head_size: int, offset: int = 0) -> None:
+    """Check the `positions` and `table` of a rotation."""
     expect("positions", positions, (tokens,), INDICES)
     rows, rotary_size = expect("table", table, ("max_positions", "rotary_size"), FLOATS)
     if rows == 0 or rotary_size % 2 or not 0 < rotary_size <= head_size - offset:

@@ -9,6 +9,7 @@ from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
+from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
 from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
@@ -38,12 +39,15 @@ __all__ = [
     "fused_experts",
     "gated_activation",
     "gather_columns",
+    "gather_index_keys",
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
+    "index_logits",
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
+    "paged_index_logits",
     "positions_to_slots",
     "qk_norm_rope",
     "quantize",
@@ -60,5 +64,6 @@ __all__ = [
     "sort_routes",
     "unswizzle_scales",
     "write_cache",
+    "write_index_keys",
     "write_transposed_cache",
 ]

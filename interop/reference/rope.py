@@ -25,7 +25,7 @@ def apply_rope(
 
     def rotate(heads: Array) -> Array:
         result = heads.copy()
-        turned = _rotated(widened(heads[..., span]), positions, table, interleaved, inverse)
+        turned = rotated(widened(heads[..., span]), positions, table, interleaved, inverse)
         result[..., span] = rounded(turned, heads.dtype)
         return result
 
@@ -50,7 +50,7 @@ def qk_norm_rope(
     )
     q, k, others = np.split(qkv, [q_heads, q_heads + k_heads], axis=1)
     q, k = (
-        rounded(_rotated(unit_rms(widened(heads), eps) * widened(weight), positions, table, interleaved), qkv.dtype)
+        rounded(rotated(unit_rms(widened(heads), eps) * widened(weight), positions, table, interleaved), qkv.dtype)
         for heads, weight in ((q, q_weight), (k, k_weight))
     )
     return np.concatenate([q, k, others], axis=1)
@@ -102,7 +102,7 @@ def rope_and_cache(
     )  # fmt: skip
 
 
-def _rotated(heads: Array, positions: Array, table: Array, interleaved: bool, inverse: bool = False) -> Array:
+def rotated(heads: Array, positions: Array, table: Array, interleaved: bool, inverse: bool = False) -> Array:
     """Rotate as many leading elements of each head as the table is wide."""
     size = table.shape[1]
     cos, sin = np.split(widened(table[positions.clip(0, len(table) - 1), None]), 2, axis=-1)
