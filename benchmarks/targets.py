@@ -18,6 +18,8 @@ TARGETS = {
     "paged prefill": 0.8,
     "mixed batch": 0.9,
     "merge_attention": 1.2,
+    "write_index_keys": 1.1,
+    "gather_index_keys": 1.1,
     "select_top_k": 1.0,
     "route": 1.3,
     "route, in groups": 1.3,

@@ -17,9 +17,13 @@ TOKENS = 32
 _PROGRAMS_PER_PROCESSOR = 16
 
 
-def ragged_tiles(tokens: int, sequences: int) -> int:
-    """The tiles of a batch, with those of its padding rows."""
-    return tokens and (tokens + (sequences + 1) * (TOKENS - 1)) // TOKENS
+def batch_tiles(tokens: int, sequences: int, ragged: bool) -> int:
+    """The tiles of a batch. A ragged one's include those of its padding rows."""
+    if not tokens:
+        return 0
+    if not ragged:
+        return sequences * -(-tokens // (sequences * TOKENS))
+    return (tokens + (sequences + 1) * (TOKENS - 1)) // TOKENS
 
 
 def shares(tiles: int, blocks: int, processors: int) -> int:

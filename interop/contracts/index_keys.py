@@ -142,7 +142,7 @@ def paged_index_logits(
     cache: Array,
     weights: Array,
     block_table: Array,
-    query_starts: Array,
+    query_starts: Array | None,
     kv_lengths: Array,
     *,
     columns: int | None = None,
@@ -160,7 +160,8 @@ def paged_index_logits(
         cache: uint8 with one group, or in the dtype of float queries.
         weights: as in `index_logits`.
         block_table: as in `paged_attention`.
-        query_starts: as in `paged_attention`. A padding row's window is empty.
+        query_starts: as in `paged_attention`. A padding row's window is empty. None gives every sequence the same
+            number of tokens.
         kv_lengths: as in `paged_attention`.
         columns: the result's width. None is `max_pages * page_size`. A window is cut to both.
         q_scale: as in `index_logits`.
@@ -175,7 +176,10 @@ def paged_index_logits(
     if _expect_cache(cache, size, ("uint8",) if dtype_name(q) == FP8 else (dtype_name(q), "uint8")) > 1:
         raise ValueError(f"cache must have one scale for each key, in rows of {size + 4} bytes, got {cache.shape[2]}")
     sequences, max_pages = expect("block_table", block_table, ("sequences", "max_pages"), ("int32",))
-    expect("query_starts", query_starts, (sequences + 1,), ("int32",))
+    if query_starts is not None:
+        expect("query_starts", query_starts, (sequences + 1,), ("int32",))
+    elif tokens and (not sequences or tokens % sequences):
+        raise ValueError(f"without query_starts, the {sequences} sequences must divide the tokens, got {tokens}")
     expect("kv_lengths", kv_lengths, (sequences,), ("int32",))
     columns = max_pages * cache.shape[1] if columns is None else columns
     expect_count("columns", columns)

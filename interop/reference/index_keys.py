@@ -88,7 +88,7 @@ def paged_index_logits(
     cache: Array,
     weights: Array,
     block_table: Array,
-    query_starts: Array,
+    query_starts: Array | None,
     kv_lengths: Array,
     *,
     columns: int | None = None,
@@ -102,6 +102,8 @@ def paged_index_logits(
     assert result
     logits, queries, size = _blank(result.shape, fill, out), _scaled(q, q_scale), q.shape[2]
     values = records.decode(cache, _record_of(cache, size)) if cache.dtype == np.uint8 else cache
+    if query_starts is None:
+        query_starts = np.linspace(0, len(q), len(block_table) + 1).round().astype(int)
     for pages, start, stop, length in zip(block_table, query_starts, query_starts[1:], kv_lengths, strict=False):
         keys = _scaled(values.reshape(-1, size)[_slots_of(cache, pages)[: logits.shape[1]]], None)
         for token in range(start, stop):

@@ -1,5 +1,6 @@
 """Finding a program's queries, and the keys that they see."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -136,6 +137,18 @@ def sees_ahead(problem: Problem, refs: Refs) -> bool:
     return not problem.options.causal or tables.causal_sequences is not None or tables.prefix_ranges is not None
 
 
+def last_reached(reached: Callable[[Array], Array], last: int) -> Array:
+    """The highest index up to `last` that is `reached`, by bisection, or else 0."""
+
+    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high + 1) >> 1
+        started = reached(middle)
+        return jnp.where(started, middle, low), jnp.where(started, high, jnp.maximum(middle - 1, low))
+
+    return lax.fori_loop(0, last.bit_length(), bisect, (jnp.int32(0), jnp.int32(last)))[0]
+
+
 def _find_share(problem: Problem, refs: Refs, program: Array, split: Scalar) -> tuple[Sequence, Array, Scalar, Scalar]:
     """A program's sequence, its first packed row, and which of how many splits it takes."""
     plan = problem.plan
@@ -158,13 +171,7 @@ def _find_rows(problem: Problem, refs: Refs, tile: Array) -> tuple[Sequence, Arr
     def first_tile(sequence: Array) -> Array:
         return divide(query_starts[sequence] * plan.group + sequence * plan.slack, plan.rows)
 
-    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high + 1) >> 1
-        started = first_tile(middle) <= tile
-        return jnp.where(started, middle, low), jnp.where(started, high, jnp.maximum(middle - 1, low))
-
-    found, _ = lax.fori_loop(0, problem.sequences.bit_length(), bisect, (jnp.int32(0), jnp.int32(problem.sequences)))
+    found = last_reached(lambda sequence: first_tile(sequence) <= tile, problem.sequences)
     real, index = found < problem.sequences, jnp.minimum(found, max(problem.sequences - 1, 0))
     following = jnp.minimum(found + 1, problem.sequences)
     stop = jnp.minimum(jnp.where(real, query_starts[following], problem.tokens), problem.tokens)

@@ -88,7 +88,7 @@ class _Tokens(NamedTuple):
             rest = [jnp.zeros((1, self.size - 2 * pairs))] if 2 * pairs < self.size else []
             return jnp.concatenate(pieces + rest, 1)
         column, run = iota(self.shape, 1), math.gcd(pairs, run_of(ref))
-        column = jnp.where(column < pairs, column + first, jnp.minimum(column - pairs, pairs - run) + second)
+        column = jnp.where(column < pairs, column + first, jnp.where(column < 2 * pairs, column - pairs + second, 0))
         return self.p.gather(Access(ref.ref, self.shape, (row, column), None, run, 1))[0].astype(jnp.float32)
 
     def inside(self) -> Array | None:

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
 from ...interop.index_plan import TOKENS, KeyPages
+from ..attention.work import last_reached
 from ..cache.codes import held_dtype
 from ..targets import dispatch
 from ..targets.base import Block, Program, Ref, Scalar, Target, divide, iota, next_power_of_2, output_buffer, spread
@@ -68,7 +69,7 @@ def paged_index_logits(
     cache: Array,
     weights: Array,
     block_table: Array,
-    query_starts: Array,
+    query_starts: Array | None,
     kv_lengths: Array,
     *,
     columns: int | None = None,
@@ -102,7 +103,8 @@ def _index_logits(
     tiles, reach, keys = pl.cdiv(tokens, TOKENS), columns, _KEYS
     if paged:
         (sequences, max_pages), layout = batch.block_table.shape, KeyPages.of(k, size)
-        tiles, reach = index_plan.ragged_tiles(tokens, sequences), min(max_pages * layout.page_size, columns)
+        tiles = index_plan.batch_tiles(tokens, sequences, ragged=batch.query_starts is not None)
+        reach = min(max_pages * layout.page_size, columns)
         keys = keys if target.is_gpu else layout.page_size
     shape, multiply = (keys, heads), products.portably
     if isinstance(target, MosaicGpu) and products.suits_hopper(q):
@@ -115,7 +117,7 @@ def _index_logits(
         batch, (q, k, weights, q_scale, k_scale, out) = _Batch(*refs[:5]), refs[5:]
         source: products.Keys
         if paged:
-            tile = _ragged_tile(p.ids[0], batch, tokens, sequences, reach)
+            tile = _paged_tile(p.ids[0], batch, tokens, sequences, reach)
             source = PagedKeys(k, layout, batch.block_table, tile.sequence * max_pages, tile.high)
         else:
             tile = _plain_tile(p.ids[0], batch, tokens, reach)
@@ -180,28 +182,33 @@ def _plain_tile(tile: Scalar, batch: _Batch, tokens: int, reach: int) -> _Tile:
     return _Tile(first, stop, *lax.fori_loop(first, stop, widen, (jnp.int32(reach), jnp.int32(0))), window)
 
 
-def _ragged_tile(tile: Scalar, batch: _Batch, tokens: int, sequences: int, reach: int) -> _Tile:
-    def first_tile(sequence: Array) -> Array:
-        return divide(batch.query_starts[sequence] + sequence * (TOKENS - 1), TOKENS)
-
-    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high + 1) >> 1
-        started = first_tile(middle) <= tile
-        return jnp.where(started, middle, low), jnp.where(started, high, jnp.maximum(middle - 1, low))
-
-    found, _ = lax.fori_loop(0, sequences.bit_length(), bisect, (jnp.int32(0), jnp.int32(sequences)))
-    real, sequence = found < sequences, jnp.minimum(found, max(sequences - 1, 0))
-    stop = jnp.minimum(jnp.where(real, batch.query_starts[jnp.minimum(found + 1, sequences)], tokens), tokens)
+def _paged_tile(tile: Scalar, batch: _Batch, tokens: int, sequences: int, reach: int) -> _Tile:
+    if batch.query_starts is None:
+        each = tokens // sequences
+        found = divide(tile, pl.cdiv(each, TOKENS))
+        first, stop = found * each + (tile - found * pl.cdiv(each, TOKENS)) * TOKENS, (found + 1) * each
+    else:
+        found, first, stop = _find_tokens(tile, batch.query_starts, tokens, sequences)
+    sequence, zero = jnp.minimum(found, max(sequences - 1, 0)), jnp.int32(0)
     # How far a token's position is ahead of its row.
-    ahead = jnp.where(real, jnp.clip(batch.kv_lengths[sequence], 0, contracts.MAX_KEYS), 0) - stop
-    first = jnp.maximum(batch.query_starts[found] + (tile - first_tile(found)) * TOKENS, 0)
-    stop, zero = jnp.minimum(first + TOKENS, stop), jnp.int32(0)
+    ahead = jnp.where(found < sequences, jnp.clip(batch.kv_lengths[sequence], 0, contracts.MAX_KEYS), 0) - stop
+    stop = jnp.minimum(first + TOKENS, stop)
 
     def window(token: Array) -> tuple[Array, Array]:
         return zero, jnp.minimum(token + 1 + ahead, reach)
 
     return _Tile(first, stop, *window(stop - 1), window, sequence)
+
+
+def _find_tokens(tile: Scalar, query_starts: Ref, tokens: int, sequences: int) -> tuple[Array, Array, Array]:
+    """A tile's sequence, its first token, and the one past that sequence's last."""
+
+    def first_tile(sequence: Array) -> Array:
+        return divide(query_starts[sequence] + sequence * (TOKENS - 1), TOKENS)
+
+    found = last_reached(lambda sequence: first_tile(sequence) <= tile, sequences)
+    stop = jnp.where(found < sequences, query_starts[jnp.minimum(found + 1, sequences)], tokens)
+    return found, jnp.maximum(query_starts[found] + (tile - first_tile(found)) * TOKENS, 0), jnp.minimum(stop, tokens)
 
 
 def _by_head(p: Program, ref: Ref, token: Array, shape: Shape) -> Array:

@@ -33,6 +33,8 @@ def portably(
 ) -> None:
     """On any target. fp8 is multiplied as bfloat16."""
     (_, heads, size), dtype = q.shape, jnp.bfloat16 if q.dtype.itemsize == 1 else q.dtype
+    if shape[1] == 1:  # A TPU's product with one column does not lower for 16-bit floats.
+        dtype = jnp.float32
     width = p.padded((shape[0], size))[1] if isinstance(p, GpuProgram) else size
     block = _as_floats(keys.values(p, first, (shape[0], width)), dtype)
 
@@ -88,4 +90,4 @@ def on_hopper(
 
 
 def _as_floats(tile: Array, dtype: jnp.dtype) -> Array:
-    return from_fp8(tile, FP8).astype(dtype) if tile.dtype.itemsize == 1 else tile
+    return (from_fp8(tile, FP8) if tile.dtype.itemsize == 1 else tile).astype(dtype)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gemel.interop import rope_table
 from gemel.interop.formats import FP8
 from gemel.interop.records import indexer_record
 from gemel.interop.reference import records
@@ -43,7 +42,7 @@ def write(tokens, size, dtype, *, groups=1, page_size=16, norm=False, bias=False
             arguments |= {"weight": normal(rng, size, dtype), "bias": normal(rng, size, F32) if bias else None}
         if rotary:
             arguments["positions"] = rng.integers(-3, 53, tokens, np.int32)
-            arguments["table"] = rope_table(rotary, 50).astype(F32)
+            arguments["table"] = rng.uniform(-1, 1, (50, rotary)).astype(F32)
         return arguments
 
     compare = same_bits if not (norm or rotary) else decoded_alike(size, groups) if groups else rounded_once
@@ -145,6 +144,10 @@ def wide_slots(arguments):
     arguments["slots"] = arguments["slots"].astype(np.int64)
 
 
+def evenly(arguments):
+    arguments["query_starts"] = None
+
+
 MIXED = [(1, 150), (34, 40), (0, 9), (3, 2), (2, 129)]
 CASES = [
     thorough(write(13, 128, BF16, norm=True, bias=True, rotary=64)),
@@ -171,6 +174,7 @@ CASES = [
     paged(MIXED, 4, 32, F32),
     paged(MIXED[:3], 2, 16, BF16, codes=True, page_size=5, columns=143),
     paged([(2, 20)], 1, 32, F16, columns=300, padding=0),
+    edited("even", paged([(33, 40), (33, 35)], 2, 16, F32, padding=0), evenly),
     paged([], 4, 32, F32, columns=8),
     paged([], 4, 32, F32, padding=0),
     on_gpu(paged([(1, 20000), (300, 1500), (2, 4097), (1, 1)], 64, 128, FP8, scaled=True, page_size=64)),
@@ -211,5 +215,6 @@ BAD_CALLS = [
     BadCall(PLAIN, {"weights": zeros(4, 8)}, ValueError, "weights must have shape [4, 16]"),
     BadCall(PLAIN, {"q": zeros(4, 129, 128)}, ValueError, "q must have 1 to 128 heads"),
     BadCall(PAGED, {"cache": zeros(2, 64, 136, dtype="uint8")}, ValueError, "cache must have one scale for each key"),
+    BadCall(PAGED, {"query_starts": None}, ValueError, "the 5 sequences must divide the tokens, got 42"),
     BadCall(PAGED, {"columns": -1}, ValueError, "columns must not be negative"),
 ]

@@ -154,7 +154,7 @@ def _write_index_keys_kernel(
     if PAGES.groups:
         values, byte = keys.to(tl.float32), tl.arange(0, 4)[None, :]
         magnitudes, scales = tl.where(values == values, tl.abs(values), 0.0), 0.0
-        for group in tl.static_range(PAGES.groups):
+        for group in tl.static_range(tl.constexpr(PAGES.groups)):
             own = column // PAGES.group == group
             amax = tl.max(tl.where(own, magnitudes, 0.0), 1, keep_dims=True)
             bits = divided(tl.clamp(amax, MIN_AMAX, LARGEST), ENCODING.top).to(tl.int32, bitcast=True)
@@ -201,6 +201,6 @@ def _gather_index_keys_kernel(
         used, place = key < length, start + key
         page, row = find_keys(block_table, sequence, key, used, pages, PAGES)
         codes = load_keys(cache, page, row, column, used, PAGES)
-        for group in tl.static_range(PAGES.groups):
+        for group in tl.static_range(tl.constexpr(PAGES.groups)):
             tl.store(at(k_scale, (place, group)), load_scales(cache, page, row, group, used, PAGES), used)
         tl.store(at(k, (place[:, None], column[None, :])), codes, used[:, None] & (column < PAGES.size)[None, :])

@@ -16,7 +16,7 @@ from ..tiles import at, await_inputs, padded_range
 from .pages import find_keys, load_keys, load_scales
 from .windows import window_of
 
-_TOKENS = tl.constexpr(index_plan.TOKENS)
+_TOKENS, _MAX_KEYS = tl.constexpr(index_plan.TOKENS), tl.constexpr(contracts.MAX_KEYS)
 # The keys of a block, and a program's warps and stages, for rows of up to 256 bytes and for wider ones.
 _NARROW, _WIDE = (128, 4, 3), (32, 4, 1)
 
@@ -58,7 +58,7 @@ def paged_index_logits(
     cache: Tensor,
     weights: Tensor,
     block_table: Tensor,
-    query_starts: Tensor,
+    query_starts: Tensor | None,
     kv_lengths: Tensor,
     *,
     columns: int | None = None,
@@ -97,7 +97,7 @@ def _index_logits(
     sequences, tiles, reach = 0, triton.cdiv(tokens, index_plan.TOKENS), columns
     if block_table is not None:
         sequences, reach = len(block_table), min(block_table.shape[1] * k.shape[1], columns)
-        tiles = index_plan.ragged_tiles(tokens, sequences)
+        tiles = index_plan.batch_tiles(tokens, sequences, ragged=query_starts is not None)
     # Without fp8 tensor cores, codes are multiplied as bfloat16.
     q = q.view(torch.uint8) if q.itemsize == 1 and not device.rounds_to_fp8 else q
     k = k.view(torch.uint8) if k.itemsize == 1 else k
@@ -206,16 +206,22 @@ def _index_logits_kernel(
 @triton.jit
 def _find_tokens(batch: _Batch, tokens: int, sequences: int) -> tl.tuple:
     """A tile's sequence, its first token, the one past its last, and how far a token's position is ahead of its row."""
-    tile, low, high = tl.program_id(0), 0, sequences
-    while low < high:
-        middle = (low + high + 1) >> 1
-        started = (tl.load(at(batch.query_starts, (middle,))) + middle * (_TOKENS - 1)) // _TOKENS <= tile
-        low, high = tl.where(started, middle, low), tl.where(started, high, middle - 1)
-    real, start = low < sequences, tl.load(at(batch.query_starts, (low,)))
-    stop = tl.minimum(tl.load(at(batch.query_starts, (low + 1,)), real, tokens), tokens)
-    length = tl.minimum(tl.maximum(tl.load(at(batch.kv_lengths, (low,)), real, 0), 0), 2**30)
-    first = tl.maximum(start + (tile - (start + low * (_TOKENS - 1)) // _TOKENS) * _TOKENS, 0)
-    return low, first, tl.minimum(first + _TOKENS, stop), length - stop
+    tile = tl.program_id(0)
+    if batch.query_starts is None:
+        each, tiles = tokens // sequences, tl.num_programs(0) // sequences
+        sequence = tile // tiles
+        first, stop = sequence * each + tile % tiles * _TOKENS, (sequence + 1) * each
+    else:
+        sequence, high = 0, sequences
+        while sequence < high:
+            middle = (sequence + high + 1) >> 1
+            started = (tl.load(at(batch.query_starts, (middle,))) + middle * (_TOKENS - 1)) // _TOKENS <= tile
+            sequence, high = tl.where(started, middle, sequence), tl.where(started, high, middle - 1)
+        start = tl.load(at(batch.query_starts, (sequence,)))
+        first = tl.maximum(start + (tile - (start + sequence * (_TOKENS - 1)) // _TOKENS) * _TOKENS, 0)
+        stop = tl.minimum(tl.load(at(batch.query_starts, (sequence + 1,)), sequence < sequences, tokens), tokens)
+    length = tl.minimum(tl.maximum(tl.load(at(batch.kv_lengths, (sequence,)), sequence < sequences, 0), 0), _MAX_KEYS)
+    return sequence, first, tl.minimum(first + _TOKENS, stop), length - stop
 
 
 @triton.jit
