@@ -130,21 +130,21 @@ def _index_logits(
                 gains, (start, end) = _by_head(p, weights, token, shape), tile.window(token)
                 gains = gains if q_scale is None else gains * _by_head(p, q_scale, token, shape)
                 logits = spread(jnp.sum(jnp.maximum(multiplied(), 0.0) * gains, 1) * scale, gains)
-                key = first + iota(shape, 0)
+                logits, key = logits if scales is None else logits * scales, first + iota(shape, 0)
+                seen = (key >= start) & (key < end)
                 _store(
                     p,
                     out,
                     token,
                     first,
-                    logits if scales is None else logits * scales,
-                    (key >= start) & (key < end),
-                    fill,
+                    shape,
+                    *((jnp.where(seen, logits, -jnp.inf), None) if fill else (logits, seen)),
                 )
 
             multiply(p, q, source, first, (tile.first, tile.stop), shape, finish)
 
         def blank(first: Array) -> None:
-            pl.loop(tile.first, tile.stop)(lambda token: _store(p, out, token, first, shape, None, fill))
+            pl.loop(tile.first, tile.stop)(lambda token: _store(p, out, token, first, shape, None, None))
 
         begin = p.ids[1] + (0 if fill else divide(tile.low, shape[0]))
         end = jnp.where(tile.first < tile.stop, divide((columns if fill else tile.high) + shape[0] - 1, shape[0]), 0)
@@ -197,7 +197,7 @@ def _paged_tile(tile: Scalar, batch: _Batch, tokens: int, sequences: int, reach:
     def window(token: Array) -> tuple[Array, Array]:
         return zero, jnp.minimum(token + 1 + ahead, reach)
 
-    return _Tile(first, stop, *window(stop - 1), window, sequence)
+    return _Tile(first, stop, zero, window(stop - 1)[1], window, sequence)
 
 
 def _find_tokens(tile: Scalar, query_starts: Ref, tokens: int, sequences: int) -> tuple[Array, Array, Array]:
@@ -220,22 +220,24 @@ def _by_head(p: Program, ref: Ref, token: Array, shape: Shape) -> Array:
     return p.gather(access)[0].astype(jnp.float32)
 
 
-def _store(p: Program, out: Ref, token: Array, first: Array, logits: Any, seen: Array | None, fill: bool) -> None:
-    """Store a tile's first column along a token's row, where `seen`. With none seen, `logits` is only a shape."""
-    shape, columns = logits if seen is None else logits.shape, out.shape[1]
+def _store(
+    p: Program, out: Ref, token: Array, first: Array, shape: Shape, logits: Array | None, seen: Array | None
+) -> None:
+    """Store a tile's first column, or else -inf, along a token's row: where `seen`, or else everywhere."""
+    columns = out.shape[1]
     if isinstance(p, GpuProgram):
         key = first + iota(shape, 0)
-        if fill:
-            logits = jnp.float32(-jnp.inf) if seen is None else jnp.where(seen, logits, -jnp.inf)
-        wanted = (iota(shape, 1) < 1) & (key < columns if fill else seen)
-        p.scatter(Access(out.ref, shape, (token, key), wanted, run=1, ways=1), [logits])
+        wanted = (iota(shape, 1) < 1) & (key < columns if seen is None else seen)
+        p.scatter(
+            Access(out.ref, shape, (token, key), wanted, 1, 1), [jnp.float32(-jnp.inf) if logits is None else logits]
+        )
         return
 
     def store(count: int) -> None:
         row = out.at[pl.ds(token, 1), pl.ds(first, count)]
-        values = jnp.full((1, count), -jnp.inf) if fill else p.fetch(row, (1, count))
+        values = jnp.full((1, count), -jnp.inf) if logits is None else logits.T[:1, :count]
         if seen is not None:
-            values = jnp.where(seen.astype(jnp.int32).T[:1, :count] != 0, logits.T[:1, :count], values)
+            values = jnp.where(seen.astype(jnp.int32).T[:1, :count] != 0, values, p.fetch(row, (1, count)))
         p.fill(row, lambda staged: p.store(staged, values))
 
     # A copy has a fixed size, so a last, partial block has one of its own.

@@ -83,7 +83,7 @@ def on_hopper(
 
         @pl.loop(begin, stop)
         def _(token: Array) -> None:
-            pl.run_scoped(lambda products: take_turn(token, products), plgpu.ACC(shape, jnp.float32))
+            pl.run_scoped(lambda products: take_turn(token, products), plgpu.WGMMAAccumulatorRef(shape, jnp.float32))
 
     buffers = swizzled((shape[0], size), q.dtype), swizzled((_STAGES, heads, size), q.dtype)
     pl.run_scoped(stream, *buffers, plgpu.Barrier(num_barriers=_STAGES))

@@ -149,7 +149,7 @@ def _write_index_keys_kernel(
             values = tl.where(turns, values * cos + tl.where(column < PAIRS, -partners, partners) * sin, values)
         keys = values.to(keys.dtype)
 
-    kept = (slot >= 0) & (slot < pages.to(tl.int64) * PAGES.page_size)
+    kept = (slot >= 0) & (slot < tl.cast(pages, tl.int64) * PAGES.page_size)
     page, row = slot // PAGES.page_size, (slot % PAGES.page_size).to(tl.int32)
     if PAGES.groups:
         values, byte = keys.to(tl.float32), tl.arange(0, 4)[None, :]
