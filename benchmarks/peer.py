@@ -1,4 +1,4 @@
-"""Loads vLLM 0.35's compiled kernels, its FlashAttention-3 and its Triton expert layer, without installing it."""
+"""Loads vLLM 0.35's compiled kernels, FlashAttention-3, FlashMLA and its Triton expert layer, without installing it."""
 
 import importlib.util
 import re
@@ -14,7 +14,12 @@ import triton
 
 type Call = Callable[[], Any]
 
-_LIBRARIES = ("_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so", "_vllm_fa3_C.abi3.so")
+_LIBRARIES = (
+    "_C_stable_libtorch.abi3.so",
+    "_moe_C_stable_libtorch.abi3.so",
+    "_vllm_fa3_C.abi3.so",
+    "_flashmla_C.abi3.so",
+)
 _EXPERTS = "vllm.model_executor.layers.fused_moe"
 
 # vLLM's `fused_moe` module, once loaded.

@@ -20,6 +20,7 @@ from .indexer import (
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
 from .merging import merge_attention
+from .mla import latent_attention, sparse_latent_attention
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -52,6 +53,7 @@ __all__ = [
     "grouped_matmul",
     "hadamard_transform",
     "index_logits",
+    "latent_attention",
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
@@ -70,6 +72,7 @@ __all__ = [
     "select_top_k",
     "skinny_matmul",
     "sort_routes",
+    "sparse_latent_attention",
     "unswizzle_scales",
     "write_cache",
     "write_index_keys",

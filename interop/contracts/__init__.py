@@ -17,6 +17,7 @@ from .index_keys import gather_index_keys, index_logits, paged_index_logits, wri
 from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
+from .mla import latent_attention, sparse_latent_attention
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -45,6 +46,8 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         paged_attention,
         ragged_attention,
         merge_attention,
+        latent_attention,
+        sparse_latent_attention,
         select_top_k,
         positions_to_slots,
         write_index_keys,

@@ -13,6 +13,7 @@ from .index_keys import gather_index_keys, index_logits, paged_index_logits, wri
 from .indexer import positions_to_slots, select_top_k
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
+from .mla import latent_attention, sparse_latent_attention
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -44,6 +45,7 @@ __all__ = [
     "grouped_matmul",
     "hadamard_transform",
     "index_logits",
+    "latent_attention",
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
@@ -62,6 +64,7 @@ __all__ = [
     "select_top_k",
     "skinny_matmul",
     "sort_routes",
+    "sparse_latent_attention",
     "unswizzle_scales",
     "write_cache",
     "write_index_keys",

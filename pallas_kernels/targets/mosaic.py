@@ -85,6 +85,8 @@ class MosaicGpu(Target):
     """Every launch is a programmatic dependent one: it sets itself up while the kernel before it still runs."""
 
     warpgroups: int = 1
+    # The shared memory that Pallas keeps for reductions across warps.
+    reduction_bytes: int = 2048
 
     is_gpu = True
 
@@ -118,7 +120,7 @@ class MosaicGpu(Target):
                 num_threads=self.warpgroups if self.warpgroups > 1 else None,
                 thread_name=WARPGROUP_AXIS if self.warpgroups > 1 else None,
                 kernel_name=launch.body.__name__,
-                compiler_params=plgpu.CompilerParams(approx_math=True),
+                compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=self.reduction_bytes),
             )(*launch.operands)
 
         return pl.run_state(call)(launch.buffers(fresh=lax.empty))

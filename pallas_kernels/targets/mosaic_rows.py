@@ -56,7 +56,7 @@ def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, 
                 )
 
         start(access.ref, where, first_column, ring, swizzled_offset, slot * (rows.count * depth))
-        _arrive_after_copies_p.bind(barriers, slot)
+        arrive_after_copies(barriers, slot)
 
     return copy
 
@@ -85,6 +85,24 @@ def _swizzled_offsets(shape: Sequence[int], itemsize: int) -> Array:
     row, column, width = iota(shape, 0), iota(shape, 1), _SWIZZLE_BYTES // itemsize
     tile = (row >> 3) * (shape[1] // width) + (column >> width.bit_length() - 1)
     return (tile * 8 + (row & 7)) * width + ((column & (width - 1)) ^ ((row & 7) * (_RUN_BYTES // itemsize)))
+
+
+def address_of(ring: Ref) -> Array:
+    """Where a `swizzled` buffer starts in shared memory."""
+    ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
+    scalar = plgpu.ShapeDtypeStruct((), np.int32, layout=plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(ring_type,), return_type=scalar)
+    def address(_: Any, near: ir.Value) -> mgpu.FragmentedArray:
+        start = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(near))
+        return mgpu.FragmentedArray.splat(start, (), is_signed=True)
+
+    return address(ring)
+
+
+def arrive_after_copies(barriers: Ref, slot: Array) -> None:
+    """Have the warpgroup arrive at a slot's barrier when its threads' copies have landed."""
+    _arrive_after_copies_p.bind(barriers, slot)
 
 
 def order_after_copies() -> None:

@@ -1,0 +1,94 @@
+"""How both backends cut a latent row into pieces, and share lists of rows among programs."""
+
+import dataclasses
+
+from .attention_plan import AttentionPlan, plan_attention
+from .contracts.mla import MAX_VALUE_SIZE
+from .formats import FP8
+from .records import Record
+
+E2M1 = "e2m1"
+# The adjacent columns that a thread decodes at once. They share a scale in every record.
+RUN = 16
+# Hopper's bodies: a program's rows, a block's keys, the columns that a warpgroup sums, and those of the rope.
+HOPPER_ROWS, HOPPER_KEYS, HOPPER_COLUMNS, HOPPER_ROPE = 64, 64, 256, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Adjacent columns of a row that are stored alike, and are all in its value or all outside.
+
+    Attributes:
+        stored: their dtype, or `E2M1`.
+        start: where they begin, in elements of the cache. A page has them again every `stride`.
+        scaled: whether they are a record's codes.
+    """
+
+    first: int
+    width: int
+    stored: str
+    start: int
+    stride: int
+    scaled: bool
+
+
+def cut_row(record: Record | None, stored: str, width: int, value_size: int, widest: int) -> tuple[Piece, ...]:
+    """The pieces of a row, of at most `widest` columns. Without a `record`, the cache's dtype is `stored`."""
+    # Each is a piece to be cut, and the elements of the cache in a run of its columns.
+    fields = [(Piece(0, width, stored, 0, width, scaled=False), RUN)]
+    if record:
+        kind, codes, tail = E2M1 if record.is_fp4 else FP8, record.codes, record.tail
+        fields = [(Piece(0, record.coded, kind, codes.start, codes.stride, True), RUN * codes.size // record.coded)]
+        if tail:
+            fields += [
+                (Piece(record.coded, tail.count, tail.dtype, tail.start, tail.stride, False), RUN * tail.itemsize)
+            ]
+    pieces = []
+    for whole, elements in fields:
+        first, end = whole.first, whole.first + whole.width
+        while first < end:
+            stop = min(first + widest, end, value_size if first < value_size else end)
+            start = whole.start + (first - whole.first) // RUN * elements
+            pieces.append(dataclasses.replace(whole, first=first, width=stop - first, start=start))
+            first = stop
+    return tuple(pieces)
+
+
+def hopper_pieces(
+    record: Record | None, operands: str, stored: str, width: int, value_size: int
+) -> tuple[Piece, ...] | None:
+    """How Hopper's bodies cut these rows, or None if they cannot take them. They decode only to bfloat16."""
+    pieces = cut_row(record, stored, width, value_size, HOPPER_COLUMNS if stored == operands else HOPPER_ROPE)
+    readable = {"bfloat16": ("bfloat16", FP8, E2M1), "float16": ("float16",)}.get(operands, ())
+    fits = value_size == MAX_VALUE_SIZE and width - value_size in (0, HOPPER_ROPE)
+    return pieces if fits and all(piece.stored in readable for piece in pieces) else None
+
+
+def plan_lists(*, tokens: int, heads: int, entries: int, rows: int, resident_programs: int) -> AttentionPlan:
+    """Each token has tiles of its own, and all lists may be equally long, so there is no slack and no schedule."""
+    tiles = tokens * -(-heads // rows)
+    plan = plan_attention(
+        tokens=tiles,
+        sequences=1,
+        group=rows,
+        kv_heads=1,
+        max_keys=entries,
+        rows=rows,
+        resident_programs=resident_programs,
+    )
+    return plan._replace(group=heads)
+
+
+def widen_e4m3(low: str, high: str, codes: str) -> str:
+    """PTX that makes two pairs of bfloat16 of a register of four e4m3. NaN's code becomes 480.
+
+    A code's bits, put under bfloat16's sign and lowest exponents, are its value over 2^120. Hopper's own conversion
+    would go by way of float16 and float32, at a quarter of the rate.
+    """
+    # A selector's top bit fills a byte with the code's sign.
+    steps = (
+        f"prmt.b32 bits, {codes}, 0, {selector}; shl.b32 bits, bits, 4; and.b32 bits, bits, 0x87F087F0;"
+        f"mul.rn.bf16x2 {pair}, bits, bias;"
+        for pair, selector in ((low, "0x9180"), (high, "0xB3A2"))
+    )
+    return f"{{ .reg .b32 bits, bias; mov.b32 bias, 0x7B807B80; {' '.join(steps)} }}"

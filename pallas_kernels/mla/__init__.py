@@ -1,0 +1,193 @@
+"""Latent attention, dense and sparse. `docs/kernels.md` explains the schedule."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...interop import latent_plan
+from ...interop.attention_plan import plan_attention
+from ...interop.contracts import mla as contracts
+from ...interop.contracts.attention import Options, Tables
+from ...interop.contracts.checks import Result
+from ...interop.records import RECORDS
+from ..attention.balance import balance
+from ..attention.merge import merge_parts
+from ..attention.operands import loadable
+from ..targets import dispatch
+from ..targets.base import Block, Target, output_buffer
+from ..targets.mosaic import MosaicGpu
+from ..targets.sources import Strip
+from . import hopper, portable
+from .problem import Problem
+
+
+def latent_attention(
+    q: Array,
+    cache: Array,
+    block_table: Array,
+    query_starts: Array,
+    kv_lengths: Array,
+    *,
+    scale: float,
+    value_size: int = 512,
+    causal: bool = True,
+    record: str | None = None,
+    q_rope: Array | None = None,
+    q_scale: Array | None = None,
+    cache_scale: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    out_lse: Array | None = None,
+) -> Array | tuple[Array, Array]:
+    """Attend from ragged `q` `[tokens, heads, width]` to a paged cache of latent rows. Overwrites only the two `out`s.
+
+    Returns `[tokens, heads, value_size]`, and with `return_lse` also the float32 log-sum-exp `[heads, tokens]`.
+    """
+    results = contracts.latent_attention(**locals())
+    arrays = (q, q_rope, [cache], [block_table], [kv_lengths], query_starts, [q_scale, cache_scale], None, out)
+    options = {"scale": float(scale), "record": record, "causal": causal, "return_lse": len(results) > 1}
+    return dispatch(_latent_attention, results, *arrays, result=results[0], **options)
+
+
+def sparse_latent_attention(
+    q: Array,
+    cache: Array,
+    slots: Array,
+    *,
+    scale: float,
+    value_size: int = 512,
+    record: str | None = None,
+    counts: Array | None = None,
+    extra_cache: Array | None = None,
+    extra_slots: Array | None = None,
+    extra_counts: Array | None = None,
+    sinks: Array | None = None,
+    q_rope: Array | None = None,
+    q_scale: Array | None = None,
+    cache_scale: Array | None = None,
+    return_lse: bool = False,
+    empty_lse: float = -math.inf,
+    return_max_scores: bool = False,
+    out: Array | None = None,
+) -> Array | tuple[Array, ...]:
+    """Attend from `q` `[tokens, heads, width]` to the cache rows that each token's `slots` name. Overwrites only `out`.
+
+    Returns `[tokens, heads, value_size]`, then any float32 log-sum-exp and largest scores, `[heads, tokens]`.
+    """
+    results = contracts.sparse_latent_attention(**locals())
+    sources = [[cache, extra_cache], [slots, extra_slots], [counts, extra_counts]]
+    sources = [pair[: 1 if extra_cache is None else 2] for pair in sources]
+    arrays = (q, q_rope, *sources, None, [q_scale, cache_scale], sinks, out)
+    options = {"scale": float(scale), "record": record, "return_lse": return_lse, "empty_lse": float(empty_lse)}
+    return dispatch(_latent_attention, results, *arrays, result=results[0], return_max=return_max_scores, **options)
+
+
+def _latent_attention(
+    target: Target,
+    q: Array,
+    q_rope: Array | None,
+    caches: list[Array],
+    tables: list[Array],
+    counts: list[Array | None],
+    query_starts: Array | None,
+    scales: list[Array | None],
+    sinks: Array | None,
+    out: Array | None,
+    *,
+    result: Result,
+    scale: float,
+    record: str | None,
+    return_lse: bool,
+    causal: bool = False,
+    return_max: bool = False,
+    empty_lse: float = -math.inf,
+) -> list[Array | None]:
+    """With `query_starts`, the one table has each sequence's pages. Without, the tables have each token's slots."""
+    (tokens, heads, value_size), (_, page_size, row_size), sequences = result.shape, caches[0].shape, len(tables[0])
+    layout, operands, stored = RECORDS[record] if record else None, contracts.operand_dtype(q), caches[0].dtype.name
+    width, sparse = q.shape[-1] + (0 if q_rope is None else q_rope.shape[-1]), query_starts is None
+    capacities = tuple(table.shape[1] * (1 if sparse else page_size) for table in tables)
+    strips = [Strip(0, row_size)]
+    if layout and layout.has_scales_apart:
+        strips = [Strip(field.after, field.stride) for field in (layout.codes, layout.scales)]
+
+    # Hopper's producer reads 16 aligned bytes at a time.
+    on_hopper = isinstance(target, MosaicGpu) and all(math.prod(cache.shape[1:]) % 16 == 0 for cache in caches)
+    if pieces := on_hopper and latent_plan.hopper_pieces(layout, operands, stored, width, value_size):
+        rows, keys, resident = latent_plan.HOPPER_ROWS, latent_plan.HOPPER_KEYS, target.processors
+        launcher, body = dataclasses.replace(target, warpgroups=hopper.WARPGROUPS, reduction_bytes=0), hopper.body
+    else:
+        rows, keys, widest = portable.choose_tile(target, tokens // max(sequences, 1), heads)
+        pieces, resident = latent_plan.cut_row(layout, stored, width, value_size, widest), 2 * target.processors
+        launcher, body = target, portable.body
+    if sparse:
+        entries = 0 if return_max else sum(capacities)
+        plan = latent_plan.plan_lists(
+            tokens=tokens, heads=heads, entries=entries, rows=rows, resident_programs=resident
+        )
+    else:
+        plan = plan_attention(
+            tokens=tokens, sequences=sequences, group=heads, kv_heads=1, max_keys=capacities[0], rows=rows,
+            resident_programs=resident,
+        )  # fmt: skip
+    split = plan.splits > 1
+    problem = Problem(
+        target=target,
+        plan=plan,
+        options=Options(causal, None, None, None, 0, False, None, False, False, "NHD"),
+        table_shapes=Tables(),
+        keys=keys,
+        tokens=tokens,
+        sequences=sequences,
+        kv_heads=1,
+        head_size=width,
+        value_size=value_size,
+        value_width=value_size,
+        max_pages=tables[0].shape[1],
+        max_keys=capacities[0],
+        page_size=page_size,
+        stored=stored,
+        operands=operands,
+        scale=scale,
+        negated=False,
+        zero_padding=out is None or split or sparse,
+        pieces=pieces,
+        record=layout,
+        strips=tuple(strips),
+        page_sizes=tuple(cache.shape[1] for cache in caches),
+        capacities=capacities,
+        empty_lse=-math.inf if split else empty_lse,
+    )
+
+    schedule = balance(problem, query_starts, counts[0], capacities[0]) if plan.leading else None
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    q, q_rope, caches = loadable(target, (q, q_rope if width > value_size else None, caches))
+    sources: list[Any] = []
+    for cache, table in zip(caches, tables, strict=True):
+        # A kernel cannot take an empty array, so one entry stands in.
+        sources += [cache.reshape(len(cache), -1) if target.is_gpu or len(strips) > 1 else cache]
+        sources += [table if table.size else jnp.zeros((max(sequences, 1), 1), jnp.int32)]
+    inputs = [None if split or sinks is None else sinks.reshape(1, heads, 1), q, q_rope, *sources, None, None][:7]
+    # Results get a split axis. Unsplit, the only part is the result.
+    shape = (tokens, heads, plan.splits)
+    parts = output_buffer(None if split else out, (*shape, value_size), jnp.float32 if split else result.dtype)
+    by_row = Block(jax.ShapeDtypeStruct((*shape, 1), jnp.float32))
+    attended, lse, max_scores = launcher.launch(
+        body(problem),
+        grid=(*plan.grid(kv_heads=1), 1),
+        tile=None,
+        scalars=[query_starts, schedule, *[*counts, None][:2], *jax.tree.map(jnp.ravel, scales)],
+        inputs=[None if array is None else Block(array) for array in inputs],
+        outputs=[Block(parts), by_row if split or return_lse else None, by_row if return_max else None],
+    )
+    if split:
+        merged = (None, out, jnp.dtype(result.dtype), return_lse, sinks, empty_lse)
+        attended, lse = merge_parts(target, attended, lse, query_starts, schedule, *merged)
+    return [
+        attended.reshape(result.shape),
+        *(None if x is None else x.reshape(tokens, heads).T for x in (lse, max_scores)),
+    ]

@@ -1,0 +1,59 @@
+"""What the latent attention kernel is told: when it is compiled, and when it runs."""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ...interop.latent_plan import Piece
+from ...interop.records import Record
+from ..runtime import Strided
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The shapes and launch settings that are compiled in. The heads are one `group`, packed as attention's are."""
+
+    group: int
+    rows: int
+    slack: int
+    leading: int
+    keys: int
+    value_size: int
+    pieces: tuple[Piece, ...]
+    record: Record | None
+    row_size: int  # in elements of the cache
+    page_size: int
+    extra_page_size: int  # 0 without an extra cache
+    aligned: bool  # whether the caches can be read 16 bytes at a time
+    sparse: bool
+    causal: bool
+    specialized: bool  # whether it runs the Hopper body
+    zero_padding: bool
+    has_fp8: bool
+    kv_heads: int = 1
+
+
+class Source(NamedTuple):
+    """A cache, and a table whose entries are its pages or its slots, of which it has `limit`."""
+
+    cache: Strided
+    table: Strided
+    limit: int
+    page_size: int
+
+
+class Call(NamedTuple):
+    """The arguments that a body needs. `out`, `lse` and `max_scores` have an axis for the splits."""
+
+    q: Strided
+    q_rope: Strided | None
+    sources: tuple[Source, Source]
+    q_scale: tl.tensor | None
+    cache_scale: tl.tensor | None
+    sinks: Strided | None
+    out: Strided
+    lse: Strided | None
+    max_scores: Strided | None
+    scale: float
+    empty_lse: float
