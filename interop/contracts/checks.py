@@ -73,12 +73,12 @@ def expect_writable(name: str, tensor: Array) -> None:
         raise ValueError(f"{name} is overwritten, so it must not be expanded, got strides {list(strides)}")
 
 
-def output(out: Array | None, shape: tuple[int, ...], dtype: str) -> Result:
-    """The result that goes to `out`, or to a new array without it."""
+def output(out: Array | None, shape: tuple[int, ...], dtype: str, name: str = "out") -> Result:
+    """The result that goes to the argument `name`, or to a new array without it."""
     if out is None:
         return Result(shape, dtype)
-    expect("out", out, shape, (dtype,))
-    return Result(shape, dtype, "out")
+    expect(name, out, shape, (dtype,))
+    return Result(shape, dtype, name)
 
 
 def updated(name: str, array: Array) -> Result:
