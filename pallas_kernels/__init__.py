@@ -8,6 +8,7 @@ from ..interop.preallocation import share_if_mixed
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
+from .dual_norm import dual_rms_norm
 from .hadamard import hadamard_transform
 from .indexer import (
     gather_index_keys,
@@ -17,6 +18,7 @@ from .indexer import (
     select_top_k,
     write_index_keys,
 )
+from .latent_cache import gather_latent_cache, join_heads, latent_rope_and_cache, write_latent_cache
 from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
 from .merging import merge_attention
@@ -45,15 +47,19 @@ __all__ = [
     "current_target",
     "dequantize",
     "describe_groups",
+    "dual_rms_norm",
     "fused_experts",
     "gated_activation",
     "gather_columns",
     "gather_index_keys",
+    "gather_latent_cache",
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
     "index_logits",
+    "join_heads",
     "latent_attention",
+    "latent_rope_and_cache",
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
@@ -76,6 +82,7 @@ __all__ = [
     "unswizzle_scales",
     "write_cache",
     "write_index_keys",
+    "write_latent_cache",
     "write_transposed_cache",
 ]
 

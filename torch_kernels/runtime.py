@@ -123,7 +123,7 @@ def launch(
 
     `registers` caps those of a thread, so that more programs share a processor.
     """
-    first = _expect_one_device(arguments)
+    first = expect_one_device(arguments)
     if 0 in grid:
         return
     arguments["PDL"] = pdl = device_of(first).capability >= 90
@@ -154,7 +154,8 @@ def _gpu(index: int) -> Device:
     return Device(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
-def _expect_one_device(arguments: dict[str, Any]) -> Tensor:
+def expect_one_device(arguments: dict[str, Any]) -> Tensor:
+    """The first of the tensors among `arguments`, which must share its device."""
     (first_name, first), *others = _tensors_in(arguments)
     for name, tensor in others:
         if tensor.device != first.device:
@@ -169,6 +170,9 @@ def _tensors_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             yield name, value
         elif isinstance(value, tuple) and hasattr(value, "_asdict"):
             yield from _tensors_in(value._asdict())
+        elif isinstance(value, tuple):
+            for each in value:
+                yield from _tensors_in({name: each})
 
 
 def _compile(kernel: JITFunction, capability: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:

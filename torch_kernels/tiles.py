@@ -29,6 +29,12 @@ def padded_range(SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def columns(SIZE: tl.constexpr) -> tl.tensor:
+    """`padded_range`, as one row of a tile."""
+    return padded_range(SIZE)[None, :]
+
+
+@triton.jit
 def at(array: Strided, index: tl.tuple) -> tl.tensor:
     """Pointers to `array[index]`, whose entries broadcast. Offsets are 64-bit: real caches pass 2**31 elements."""
     pointers = array.base

@@ -15,11 +15,13 @@ from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
 from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
 from .indexer import positions_to_slots, select_top_k
+from .latent_cache import join_heads, latent_rope_and_cache, write_latent_cache
+from .latent_gather import gather_latent_cache
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
 from .moe import fused_experts
-from .norm import add_rms_norm, rms_norm
+from .norm import add_rms_norm, dual_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
 from .quantized_products import dequantize, quantized_matmul
 from .repacking import gather_columns, repack, unswizzle_scales
@@ -34,6 +36,7 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
     for contract in (
         rms_norm,
         add_rms_norm,
+        dual_rms_norm,
         apply_rope,
         qk_norm_rope,
         rope_and_cache,
@@ -43,6 +46,10 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         write_transposed_cache,
         convert_cache,
         copy_pages,
+        write_latent_cache,
+        latent_rope_and_cache,
+        join_heads,
+        gather_latent_cache,
         paged_attention,
         ragged_attention,
         merge_attention,

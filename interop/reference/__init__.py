@@ -8,9 +8,11 @@ from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .copies import convert_cache, copy_pages
+from .dual_norm import dual_rms_norm
 from .hadamard import hadamard_transform
 from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
 from .indexer import positions_to_slots, select_top_k
+from .latent_cache import gather_latent_cache, join_heads, latent_rope_and_cache, write_latent_cache
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
@@ -37,15 +39,19 @@ __all__ = [
     "copy_pages",
     "dequantize",
     "describe_groups",
+    "dual_rms_norm",
     "fused_experts",
     "gated_activation",
     "gather_columns",
     "gather_index_keys",
+    "gather_latent_cache",
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
     "index_logits",
+    "join_heads",
     "latent_attention",
+    "latent_rope_and_cache",
     "merge_attention",
     "norm_and_quantize",
     "paged_attention",
@@ -68,5 +74,6 @@ __all__ = [
     "unswizzle_scales",
     "write_cache",
     "write_index_keys",
+    "write_latent_cache",
     "write_transposed_cache",
 ]

@@ -67,7 +67,7 @@ def from_fp8(codes: Array, dtype: str) -> Array:
 def by_token(exact: Exact, pieces: Sequence[Array], scales: Sequence[Array | None], dtype: str) -> Encoded:
     """Encode rows that come in `pieces`, with a new scale for each row."""
     pieces = [x if scale is None else exact.divided(x, scale) for x, scale in zip(pieces, scales, strict=True)]
-    amax = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(_without_nan(x)), 1) for x in pieces])
+    amax = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(without_nan(x)), 1) for x in pieces])
 
     def scale_of(x: Array) -> Array:
         return jnp.maximum(exact.divided(jnp.minimum(spread(amax, x), LARGEST), LARGEST_CODE[dtype]), LEAST_TOKEN_SCALE)
@@ -78,7 +78,7 @@ def by_token(exact: Exact, pieces: Sequence[Array], scales: Sequence[Array | Non
 
 def nvfp4(p: Program, exact: Exact, halves: Sequence[Array], scale: Array | None, four_over_six: bool) -> Encoded:
     """Encode rows that come as their even and their odd columns."""
-    even, odd = halves = [_without_nan(x) for x in halves]
+    even, odd = halves = [without_nan(x) for x in halves]
     amax = reduce_runs(p, exact, "max", jnp.maximum(jnp.abs(even), jnp.abs(odd)))
 
     def attempt(top: float) -> tuple[Array, Array, Array]:
@@ -107,9 +107,10 @@ def nvfp4(p: Program, exact: Exact, halves: Sequence[Array], scale: Array | None
 
 
 def _int8(x: Array) -> Array:
-    x = jnp.minimum(jnp.maximum(_without_nan(x), -128.0), 127.0)
+    x = jnp.minimum(jnp.maximum(without_nan(x), -128.0), 127.0)
     return (x + jnp.where(x < 0, -_NEARLY_HALF, _NEARLY_HALF)).astype(jnp.int32)
 
 
-def _without_nan(x: Array) -> Array:
+def without_nan(x: Array) -> Array:
+    """`x`, with 0 for each NaN."""
     return jnp.where(x == x, x, 0.0)

@@ -31,7 +31,7 @@ def symmetric_scale(exact: Exact, amax: Array, max_scale: Array | None, rule: Ru
         scale = jnp.minimum(scale, max_scale)
     scale = jnp.maximum(scale, rule.min_scale)
     if rule.power_of_two:
-        scale = _from_bits((bits_of(scale) + 0x7FFFFF) & 0x7F800000)
+        scale = from_bits((bits_of(scale) + 0x7FFFFF) & 0x7F800000)
     scale = _storable(exact, scale, dtype)
     if rule.scaling == "ratio" and max_scale is None:
         return scale, jnp.where(scale > 0, exact.divided(rule.max_code, amax), 0.0)
@@ -64,7 +64,7 @@ def nvfp4_scale(exact: Exact, amax: Array, global_scale: Array | None) -> tuple[
 def mxfp4_scale(amax: Array) -> tuple[Array, Array]:
     """A block's exponent byte, and its elements' factor."""
     exponent = jnp.maximum(((bits_of(jnp.minimum(amax, LARGEST)) + (1 << 21)) >> 23) - 2, 0)
-    return exponent, jnp.where(exponent > 0, _from_bits((254 - exponent) << 23), 0.0)
+    return exponent, jnp.where(exponent > 0, from_bits((254 - exponent) << 23), 0.0)
 
 
 def encoded(exact: Exact, scaled: Sequence[Array], zero: Array | None, rule: Rule) -> list[Array]:
@@ -92,7 +92,8 @@ def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.int32)
 
 
-def _from_bits(bits: Array) -> Array:
+def from_bits(bits: Array) -> Array:
+    """The float32 tile that has these bits."""
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
@@ -127,6 +128,6 @@ def minifloat(magnitude: Array, mantissa_bits: int, least_exponent: int) -> tupl
     """The code and value of the nearest small float. Adding a power of two rounds at the mantissa's last bit."""
     shift = 23 - mantissa_bits
     exponent = jnp.maximum(bits_of(magnitude) & 0x7F800000, (127 + least_exponent) << 23)
-    rounder = _from_bits(exponent + (shift << 23))
+    rounder = from_bits(exponent + (shift << 23))
     total = magnitude + rounder
     return (bits_of(total) & 0xFF) + (exponent >> shift) - ((127 + least_exponent) << mantissa_bits), total - rounder

@@ -102,9 +102,9 @@ def _by_token(pieces: tl.tuple, scale: tl.tensor | None, ENCODING: tl.constexpr)
     pieces = [piece.to(tl.float32) for piece in pieces]
     if scale is not None:
         pieces = [divided(piece, scale) for piece in pieces]
-    amax = tl.max(tl.abs(_without_nan(pieces[0])), 1, keep_dims=True)
+    amax = tl.max(tl.abs(without_nan(pieces[0])), 1, keep_dims=True)
     for i in tl.static_range(1, len(pieces)):
-        amax = tl.maximum(amax, tl.max(tl.abs(_without_nan(pieces[i])), 1, keep_dims=True))
+        amax = tl.maximum(amax, tl.max(tl.abs(without_nan(pieces[i])), 1, keep_dims=True))
     scales = tl.maximum(divided(tl.minimum(amax, LARGEST), ENCODING.top), _LEAST_TOKEN_SCALE)
     factor = divided(1.0, scales)
     if ENCODING.kind == "int8":
@@ -118,7 +118,7 @@ def _by_token(pieces: tl.tuple, scale: tl.tensor | None, ENCODING: tl.constexpr)
 def _nvfp4(x: tl.tensor, scale: tl.tensor | None, FOUR_OVER_SIX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     HEADS: tl.constexpr = x.shape[0]
     GROUPS: tl.constexpr = x.shape[1] // GROUP
-    groups = _without_nan(x).reshape(HEADS, GROUPS, GROUP)
+    groups = without_nan(x).reshape(HEADS, GROUPS, GROUP)
     head_scale = (tl.full((1, 1), 1.0, tl.float32) * (1.0 if scale is None else scale))[:, :, None]
     codes, scales, error = _nvfp4_attempt(groups, head_scale, 6.0)
     if FOUR_OVER_SIX:
@@ -148,10 +148,11 @@ def _nvfp4_attempt(groups: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tu
 
 @triton.jit
 def _int8(x: tl.tensor) -> tl.tensor:
-    x = tl.clamp(_without_nan(x), -128.0, 127.0)
+    x = tl.clamp(without_nan(x), -128.0, 127.0)
     return (x + tl.where(x < 0, -_NEARLY_HALF, _NEARLY_HALF)).to(tl.int32).to(tl.uint8)
 
 
 @triton.jit
-def _without_nan(x: tl.tensor) -> tl.tensor:
+def without_nan(x: tl.tensor) -> tl.tensor:
+    """`x`, with 0 for each NaN."""
     return tl.where(x == x, x, 0.0)
