@@ -115,11 +115,12 @@ def _latent_attention(
     if layout and layout.has_scales_apart:
         strips = [Strip(field.after, field.stride) for field in (layout.codes, layout.scales)]
 
+    pieces = latent_plan.hopper_pieces(layout, operands, stored, width, value_size)
     # Hopper's producer reads 16 aligned bytes at a time.
-    on_hopper = isinstance(target, MosaicGpu) and all(math.prod(cache.shape[1:]) % 16 == 0 for cache in caches)
-    if pieces := on_hopper and latent_plan.hopper_pieces(layout, operands, stored, width, value_size):
+    if isinstance(target, MosaicGpu) and pieces and all(math.prod(cache.shape[1:]) % 16 == 0 for cache in caches):
         rows, keys, resident = latent_plan.HOPPER_ROWS, latent_plan.HOPPER_KEYS, target.processors
-        launcher, body = dataclasses.replace(target, warpgroups=hopper.WARPGROUPS, reduction_bytes=0), hopper.body
+        launcher: Target = dataclasses.replace(target, warpgroups=hopper.WARPGROUPS, reduction_bytes=0)
+        body = hopper.body
     else:
         rows, keys, widest = portable.choose_tile(target, tokens // max(sequences, 1), heads)
         pieces, resident = latent_plan.cut_row(layout, stored, width, value_size, widest), 2 * target.processors
@@ -163,7 +164,9 @@ def _latent_attention(
         empty_lse=-math.inf if split else empty_lse,
     )
 
-    schedule = balance(problem, query_starts, counts[0], capacities[0]) if plan.leading else None
+    schedule = None
+    if plan.leading and query_starts is not None and counts[0] is not None:
+        schedule = balance(problem, query_starts, counts[0], capacities[0])
     sinks = None if sinks is None else sinks.astype(jnp.float32)
     q, q_rope, caches = loadable(target, (q, q_rope if width > value_size else None, caches))
     sources: list[Any] = []

@@ -90,7 +90,7 @@ def _swizzled_offsets(shape: Sequence[int], itemsize: int) -> Array:
 def address_of(ring: Ref) -> Array:
     """Where a `swizzled` buffer starts in shared memory."""
     ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
-    scalar = plgpu.ShapeDtypeStruct((), np.int32, layout=plgpu.Layout.WG_SPLAT(()))
+    scalar = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), layout=plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=(ring_type,), return_type=scalar)
     def address(_: Any, near: ir.Value) -> mgpu.FragmentedArray:

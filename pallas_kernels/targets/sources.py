@@ -65,7 +65,9 @@ class Source(NamedTuple):
 class Keys(Protocol):
     """A block of a source's keys."""
 
-    first: Array
+    @property
+    def first(self) -> Array:
+        """The first of them."""
 
     def used(self, shape: tuple[int, int]) -> Array:
         """For a tile that has a column for each key of a sparse source, whether that is used."""

@@ -141,8 +141,9 @@ def _decode_blocks(
     following = look_up(source, share, count, begin * _KEYS + offset, PROBLEM.sparse)
     for block in range(begin, end):
         key = block * _KEYS + offset
-        place, fetched = place_of(source, following, key, PROBLEM.sparse), ()
+        place = place_of(source, following, key, PROBLEM.sparse)
         following = look_up(source, share, count, key + _KEYS, PROBLEM.sparse)
+        fetched: gl.tuple = ()
         for i in gl.static_range(len(PROBLEM.pieces)):
             lane = _counting(RUN // 2 if PROBLEM.pieces[i].stored == E2M1 else RUN, 2)
             fetched += (fetch(source, place, run, lane, i, PROBLEM),)

@@ -53,7 +53,7 @@ def latent_kernel(
         share, idle = find_share(query_starts, counts, schedule, tokens, sequences, capacity, PROBLEM)
         if idle:
             return
-    keys = (count_of(share, counts, capacity, PROBLEM),)
+    keys: tl.tuple = (count_of(share, counts, capacity, PROBLEM),)
     if PROBLEM.extra_page_size:
         keys += (count_of(share, extra_counts, extra_capacity, PROBLEM),)
     # Assigned to a name, the strides that are compiled in would become values.

@@ -136,7 +136,7 @@ def _load_field(
         first = row * (STRIDE if RECORD.scales.after else source.cache.strides[1]) + start
         values = tl.load((at(source.cache, (page,)) + first).to(tl.pointer_type(DTYPE)) + element, used, 0)
     else:
-        bits = 0
+        bits: tl.tensor = 0
         for byte in tl.static_range(SIZE):
             flat = row * STRIDE + start + element * SIZE + byte
             pointers = at(source.cache, (page, flat // PROBLEM.row_size, flat % PROBLEM.row_size))

@@ -17,7 +17,9 @@ from .work import is_used, last_seen, look_up, place_of
 def portable_body(call: Call, share: Share, stretches: tl.tuple, PROBLEM: tl.constexpr, OPERANDS: tl.constexpr) -> None:
     """Fold a program's keys into its rows' softmax, and store the result. Queries and sums are held piece by piece."""
     ROWS: tl.constexpr = PROBLEM.rows
-    row, queries, sums = share.first_row + tl.arange(0, ROWS), (), ()
+    row = share.first_row + tl.arange(0, ROWS)
+    queries: tl.tuple = ()
+    sums: tl.tuple = ()
     for i in tl.static_range(len(PROBLEM.pieces)):
         column = padded_range(PROBLEM.pieces[i].width)
         queries += (
@@ -51,7 +53,8 @@ def _attend(
         key, entry = block * KEYS + tl.arange(0, KEYS), following
         following = look_up(source, share, count, key + KEYS, PROBLEM.sparse)
         place = place_of(source, entry, key, PROBLEM.sparse)
-        products, tiles = tl.zeros([row.shape[0], KEYS], tl.float32), ()
+        products = tl.zeros([row.shape[0], KEYS], tl.float32)
+        tiles: tl.tuple = ()
         for i in tl.static_range(len(queries)):
             tiles += (_load_piece(source, place, i, PROBLEM, OPERANDS),)
             products = tl.dot(queries[i], tl.trans(tiles[i]), products, input_precision="ieee")
@@ -60,7 +63,7 @@ def _attend(
         else:
             seen = key[None, :] <= last_seen(share, row, PROBLEM)[:, None]
         peak, total, weights, decay = weigh(peak, total, tl.where(seen, products, HIDDEN), factors)
-        added = ()
+        added: tl.tuple = ()
         for i in tl.static_range(len(sums)):
             added += (tl.dot(weights.to(OPERANDS), tiles[i], sums[i] * decay[:, None], input_precision="ieee"),)
         sums = added

@@ -1,7 +1,7 @@
 """What the latent attention kernel is told: when it is compiled, and when it runs."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -35,10 +35,10 @@ class Problem:
 
 
 class Source(NamedTuple):
-    """A cache, and a table whose entries are its pages or its slots, of which it has `limit`."""
+    """A cache, and a table whose entries are its pages or its slots, of which it has `limit`. Both may be None."""
 
-    cache: Strided
-    table: Strided
+    cache: Any
+    table: Any
     limit: int
     page_size: int
 

@@ -32,11 +32,12 @@ def count_of(share: Share, counts: Strided | None, capacity: int, PROBLEM: tl.co
 @triton.jit
 def find_stretches(share: Share, counts: tl.tuple, KEYS: tl.constexpr) -> tl.tuple:
     """`(begin, end, count)` for each source: the program's blocks of its keys. Those of all are split evenly."""
-    blocks, stretches = 0, ()
+    blocks = 0
     for i in tl.static_range(len(counts)):
         blocks += tl.cdiv(counts[i], KEYS)
     each = tl.cdiv(blocks, share.splits)
     begin = share.split * each
+    stretches: tl.tuple = ()
     for i in tl.static_range(len(counts)):
         blocks = tl.cdiv(counts[i], KEYS)
         stretches += ((_clipped(begin, blocks), _clipped(begin + each, blocks), counts[i]),)
