@@ -10,6 +10,7 @@ from .attention import paged_attention, ragged_attention
 from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
 from .dual_norm import dual_rms_norm
 from .hadamard import hadamard_transform
+from .indexed_rope import indexed_rope_and_cache
 from .indexer import (
     gather_index_keys,
     index_logits,
@@ -57,6 +58,7 @@ __all__ = [
     "grouped_matmul",
     "hadamard_transform",
     "index_logits",
+    "indexed_rope_and_cache",
     "join_heads",
     "latent_attention",
     "latent_rope_and_cache",

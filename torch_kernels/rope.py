@@ -243,34 +243,32 @@ def _rope_kernel(
         values = load_token(v, (token, k_head, column), k_inside & (column < SIZE), ENCODING)
     key_scale = None if k_scale is None else load_scale(k_scale, k_head, K_HEADS)
     value_scale = None if v_scale is None else load_scale(v_scale, k_head, K_HEADS)
-    queries = _load_heads(q, (token, q_head), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
+    queries = load_heads(q, (token, q_head), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
     if k is not None:
-        keys = _load_heads(k, (token, k_head), k_inside, OFFSET, PAIRS, REST, INTERLEAVED)
+        keys = load_heads(k, (token, k_head), k_inside, OFFSET, PAIRS, REST, INTERLEAVED)
     if q_weight is not None:
-        q_gains = _load_heads(q_weight, (), q_inside, 0, PAIRS, REST, INTERLEAVED)
-        k_gains = _load_heads(k_weight, (), k_inside, 0, PAIRS, REST, INTERLEAVED)
+        q_gains = load_heads(q_weight, (), q_inside, 0, PAIRS, REST, INTERLEAVED)
+        k_gains = load_heads(k_weight, (), k_inside, 0, PAIRS, REST, INTERLEAVED)
 
     position = tl.minimum(tl.maximum(position, 0), max_positions - 1)
-    q_angles = _load_heads(table, (position,), q_inside, 0, PAIRS, 0, False)
-    k_angles = _load_heads(table, (position,), k_inside, 0, PAIRS, 0, False)
+    q_angles = load_heads(table, (position,), q_inside, 0, PAIRS, 0, False)
+    k_angles = load_heads(table, (position,), k_inside, 0, PAIRS, 0, False)
     if q_weight is not None:
-        queries = _normalize(queries, q_gains, eps, PAIRS, REST)
-        keys = _normalize(keys, k_gains, eps, PAIRS, REST)
+        queries = normalize(queries, q_gains, eps, PAIRS, REST)
+        keys = normalize(keys, k_gains, eps, PAIRS, REST)
 
-    _store_heads(
-        q_out, (token, q_head), _rotate(queries, q_angles, INVERSE), q_inside, OFFSET, PAIRS, REST, INTERLEAVED
-    )
+    store_heads(q_out, (token, q_head), rotate(queries, q_angles, INVERSE), q_inside, OFFSET, PAIRS, REST, INTERLEAVED)
     k_rows, wanted = k_row + (k_head,), k_inside & cached
     if ENCODING.kind == "nvfp4":
         whole = _rotate_whole(k, k_weight, table, (token, k_head), position, k_inside, eps, PAIRS, SIZE, INTERLEAVED)
         store_token(k_cache, k_scale_cache, k_rows, whole, key_scale, wanted, SIZE, ENCODING, False)
     elif k is not None:
-        keys = _rotate(keys, k_angles, INVERSE)
+        keys = rotate(keys, k_angles, INVERSE)
         if ENCODING.kind != "float":
             pieces = keys if REST else (keys[0], keys[1])
             keys, scales = encoded([piece.to(k.base.dtype.element_ty) for piece in pieces], key_scale, ENCODING)
             store_scales(k_scale_cache, k_rows, scales, wanted, SIZE, ENCODING, False)
-        _store_heads(k_cache, k_rows, keys, wanted, OFFSET, PAIRS, REST, INTERLEAVED)
+        store_heads(k_cache, k_rows, keys, wanted, OFFSET, PAIRS, REST, INTERLEAVED)
     if slots is not None:
         store_token(v_cache, v_scale_cache, k_rows, values, value_scale, wanted, SIZE, ENCODING, SWIZZLED)
 
@@ -309,7 +307,7 @@ def _rotate_whole(
 
 
 @triton.jit
-def _normalize(heads: tl.tuple, gains: tl.tuple, eps: float, PAIRS: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
+def normalize(heads: tl.tuple, gains: tl.tuple, eps: float, PAIRS: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
     first, second, rest = heads
     square = tl.sum(first * first + second * second, 1, keep_dims=True)
     if REST:
@@ -319,7 +317,7 @@ def _normalize(heads: tl.tuple, gains: tl.tuple, eps: float, PAIRS: tl.constexpr
 
 
 @triton.jit
-def _rotate(heads: tl.tuple, angles: tl.tuple, INVERSE: tl.constexpr) -> tl.tuple:
+def rotate(heads: tl.tuple, angles: tl.tuple, INVERSE: tl.constexpr) -> tl.tuple:
     first, second, rest = heads
     cos, sin, _ = angles
     if INVERSE:
@@ -328,7 +326,7 @@ def _rotate(heads: tl.tuple, angles: tl.tuple, INVERSE: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _load_heads(
+def load_heads(
     array: Strided,
     rows: tl.tuple,
     inside: tl.tensor,
@@ -351,7 +349,7 @@ def _load_heads(
 
 
 @triton.jit
-def _store_heads(
+def store_heads(
     array: Strided,
     rows: tl.tuple,
     heads: tl.tuple,

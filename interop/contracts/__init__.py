@@ -14,6 +14,7 @@ from .checks import Results
 from .copies import convert_cache, copy_pages
 from .hadamard import hadamard_transform
 from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
+from .indexed_rope import indexed_rope_and_cache
 from .indexer import positions_to_slots, select_top_k
 from .latent_cache import join_heads, latent_rope_and_cache, write_latent_cache
 from .latent_gather import gather_latent_cache
@@ -40,6 +41,7 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         apply_rope,
         qk_norm_rope,
         rope_and_cache,
+        indexed_rope_and_cache,
         gated_activation,
         activate,
         write_cache,

@@ -192,7 +192,7 @@ def latent_rope_and_cache(
     if v is not None or v_factor is not None or out_v is not None:
         values = expect("v", v, (tokens, "v_heads", "value_size"), (dtype,))
         _expect_width("v", values[2])
-        _expect_one_number("v_factor", v_factor)
+        expect_one_number("v_factor", v_factor)
         results += [output(out_v, (tokens, values[1], values[2]), FP8, "out_v")]
     if update_k_rope:
         if k is not None or table is None:
@@ -265,7 +265,7 @@ def expect_latent_cache(
     if scale is not None and layers:
         expect("scale", scale, layers, ("float32",))
     elif scale is not None:
-        _expect_one_number("scale", scale)
+        expect_one_number("scale", scale)
     return width
 
 
@@ -310,7 +310,8 @@ def _expect_width(name: str, width: int) -> None:
         raise ValueError(f"{name} must make rows of 1 to {MAX_WIDTH} values, got {width}")
 
 
-def _expect_one_number(name: str, number: Array) -> None:
+def expect_one_number(name: str, number: Array) -> None:
+    """Check an array that holds one float32."""
     if any(size != 1 for size in expect(name, number, None, ("float32",))):
         raise ValueError(f"{name} must have one element, got shape {list(number.shape)}")
 
@@ -318,5 +319,5 @@ def _expect_one_number(name: str, number: Array) -> None:
 def _result_dtype(name: str, factor: Array | None, dtype: str) -> str:
     if factor is None:
         return dtype
-    _expect_one_number(name, factor)
+    expect_one_number(name, factor)
     return FP8

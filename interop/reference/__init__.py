@@ -11,6 +11,7 @@ from .copies import convert_cache, copy_pages
 from .dual_norm import dual_rms_norm
 from .hadamard import hadamard_transform
 from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
+from .indexed_rope import indexed_rope_and_cache
 from .indexer import positions_to_slots, select_top_k
 from .latent_cache import gather_latent_cache, join_heads, latent_rope_and_cache, write_latent_cache
 from .matmul import grouped_matmul, skinny_matmul
@@ -49,6 +50,7 @@ __all__ = [
     "grouped_matmul",
     "hadamard_transform",
     "index_logits",
+    "indexed_rope_and_cache",
     "join_heads",
     "latent_attention",
     "latent_rope_and_cache",

@@ -39,7 +39,7 @@ def write_cache(
     """See `contracts.cache.write_cache`."""
     contract.write_cache(**locals())
     shape = CacheShape.of(k_cache, layout)
-    places = _places(slots, shape.pages, shape.page_size)
+    places = slot_places(slots, shape.pages, shape.page_size)
     caches, scale_caches = [], []
     sides = (k, k_cache, k_scale, k_scale_cache, False), (v, v_cache, v_scale, v_scale_cache, swizzled_v_scales)
     for x, cache, scale, scale_cache, swizzled in sides:
@@ -72,7 +72,7 @@ def write_transposed_cache(
     (pages, heads, _, page_size, run), rows = k_cache.shape, v_cache.shape[4]
     (keys, _), (values, _) = encoded(k, k_cache.dtype.name, k_scale), encoded(v, v_cache.dtype.name, v_scale)
     k_cache, v_cache = k_cache.copy(), v_cache.copy()
-    for token, page, row in _places(slots, pages, page_size):
+    for token, page, row in slot_places(slots, pages, page_size):
         k_cache[page, :, :, row] = keys[token].reshape(heads, -1, run)
         v_cache[page, :, row // rows, :, row % rows] = values[token]
     return k_cache, v_cache
@@ -83,7 +83,7 @@ def as_nhd(cache: Array, layout: Layout) -> Array:
     return cache if layout == "NHD" else cache.swapaxes(1, 2)
 
 
-def _places(slots: Array, pages: int, page_size: int) -> list[tuple[int, int, int]]:
+def slot_places(slots: Array, pages: int, page_size: int) -> list[tuple[int, int, int]]:
     """Each token that is written, with its page and row."""
     return [(token, *divmod(int(slot), page_size)) for token, slot in enumerate(slots) if 0 <= slot < pages * page_size]
 

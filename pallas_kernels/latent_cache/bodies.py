@@ -47,12 +47,8 @@ class Source(NamedTuple):
         return pieces
 
     def angles(self, numbering: Numbering, refs: Refs) -> Locator | None:
-        """Start looking up the rows of the table, so that the look-up is in flight with the other loads."""
-        if not self.rotates:
-            return None
-        token, _, valid = numbering.own(numbering.rows.shape(self.split.rope // 2))
-        position = numbering.rows.look_up(refs["positions"], jnp.int32(token), valid)
-        return lambda _: Slot(jnp.minimum(jnp.maximum(position, 0), refs["table"].shape[0] - 1), 0, valid)
+        """Where the angles lie, if any are needed."""
+        return numbering.in_table(refs, self.split.rope // 2) if self.rotates else None
 
     def rotated(self, rows: Located, refs: Refs, angles: Locator | None, pieces: Sequence[Piece]) -> list[Piece]:
         """What `load` gave, with the rope columns as float32."""

@@ -27,12 +27,16 @@ type Refs = Mapping[str, Ref]
 
 
 class Task(NamedTuple):
-    """`body(rows, refs)` for the `heads` rows of each of `tokens`, which are about `width` columns wide."""
+    """`body(rows, refs)` for the `heads` rows of each of `tokens`, which are about `width` columns wide.
+
+    They are `adjacent` if a token's rows lie together in every array.
+    """
 
     body: Callable[[Located, Refs], None]
     tokens: int
     heads: int
     width: int
+    adjacent: bool = True
 
 
 def run_tasks(
@@ -99,6 +103,16 @@ class Numbering:
         """The one row that its token's heads share."""
         return self.own(shape)._replace(row=0)
 
+    def first_row(self, shape: Shape) -> Slot:
+        """The one row of a weight."""
+        return Slot(0, 0, self.own(shape).valid)
+
+    def in_table(self, refs: Refs, columns: int) -> Locator:
+        """Start looking up each token's row of angles, so that the look-up is in flight with the loads that follow."""
+        token, _, valid = self.own(self.rows.shape(columns))
+        position = self.rows.look_up(refs["positions"], jnp.int32(token), valid)
+        return lambda _: Slot(jnp.minimum(jnp.maximum(position, 0), refs["table"].shape[0] - 1), 0, valid)
+
     def number(self, ref: Ref, columns: int, page: Callable[[Any], Any] = lambda _: 0) -> Array:
         """A tile of one element of a `[pages, 1, 1]`, that of the `page` of each row's token."""
 
@@ -123,7 +137,7 @@ def store(rows: Located, ref: Ref, locate: Locator, pieces: Sequence[Piece]) -> 
 
 def _tile(target: Target, task: Task, elements: int) -> tuple[int, int]:
     if not target.is_gpu:
-        return task.heads, task.width
+        return task.heads if task.adjacent else 1, task.width
     is_short = elements <= _SHORT_TILE * _SHORT_TILES_PER_PROCESSOR * target.processors
     rows = (_SHORT_TILE if is_short else _LONG_TILE) // next_power_of_2(max(task.width, 2 * _LEAST_COLUMNS))
     rows = max(rows, _LEAST_ROWS)

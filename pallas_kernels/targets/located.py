@@ -6,9 +6,9 @@ On a GPU each row of a tile has an index of its own. The other targets take adja
 import abc
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ class Located(abc.ABC):
 
     @abc.abstractmethod
     def store(self, array: Ref, locate: Locator, pieces: Sequence[Piece]) -> None:
-        """Write pieces of the array's dtype. Those of one pitch must make one unbroken stretch."""
+        """Write pieces of the array's dtype."""
 
     def zeros(self, span: Span, dtype: Any) -> Piece:
         """Mosaic GPU fails on a tile that it knows to be constant."""
@@ -183,26 +183,32 @@ class _Copied(Located):
 
         @pl.when(slot.valid)
         def _() -> None:
-            in_order = sorted(pieces, key=lambda piece: piece.span.start)
-            for _, adjacent in itertools.groupby(in_order, lambda piece: piece.span.pitch):
-                first, *others = adjacent
-                tile = jnp.concatenate([*map(self._woven, (first, *others))], 1)
-                stretch = self._stretch(array, slot, first.span, tile.shape[1])
+            stretches: list[tuple[int, int, list[Array]]] = []
+            end = None
+            for start, pitch, part in sorted((each for piece in pieces for each in _parts(piece)), key=itemgetter(0)):
+                if (start, pitch) != end:
+                    stretches.append((start, pitch, []))
+                stretches[-1][2].append(part)
+                end = start + part.shape[1], pitch
+            for start, pitch, parts in stretches:
+                tile = jnp.concatenate(parts, 1)
+                stretch = self._stretch(array, slot, Span(start, tile.shape[1], pitch=pitch), tile.shape[1])
                 self.p.fill(stretch, functools.partial(self.p.store, tile=tile))
-
-    def _woven(self, piece: Piece) -> Array:
-        """A piece's elements in the order of memory."""
-        span, tiles = piece
-        if span.step > 1:
-            firsts = [group * span.step for group in sorted(range(span.size // span.step), key=span.place)]
-            tiles = [jnp.concatenate([tile[:, i : i + 1] for i in firsts], 1) for tile in tiles]
-        return tiles[0] if span.ways == 1 else jnp.stack(tiles, 2).reshape(self.count, -1)
 
     def _stretch(self, array: Ref, slot: Slot, span: Span, size: int) -> Ref:
         if span.pitch:
             return array.at[pl.ds(slot.page, 1), pl.ds(span.start + slot.row * span.pitch, size)]
         # A page of one row stands for all.
         return array.at[slot.page, pl.ds(slot.row, min(self.count, array.shape[1])), pl.ds(span.start, size)]
+
+
+def _parts(piece: Piece) -> list[tuple[int, int, Array]]:
+    """The start, pitch and elements of each unbroken part of a piece."""
+    (start, size, ways, step, place, pitch), tiles = piece
+    woven = tiles[0] if ways == 1 else jnp.stack(tiles, 2).reshape(len(tiles[0]), -1)
+    if step == 1:
+        return [(start, pitch, woven)]
+    return [(start + place(i) * ways, pitch, woven[:, i * step * ways :][:, :ways]) for i in range(size // step)]
 
 
 def quotient_and_rest(number: Array, size: int) -> tuple[Array, Scalar]:
