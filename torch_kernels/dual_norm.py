@@ -1,4 +1,4 @@
-"""Two RMS norms in one launch. Bound by latency, or else by memory. A program takes one row of either."""
+"""Two RMS norms in one launch. Bound by latency, or else by memory. A program takes one row of both."""
 
 import triton
 import triton.language as tl
@@ -10,6 +10,8 @@ from .cache.codes import as_operand
 from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, columns
+
+_PER_THREAD = 16
 
 
 def dual_rms_norm(
@@ -48,8 +50,8 @@ def _dual_rms_norm(
     width, second_width = len(first_weight), len(second_weight)
     launch(
         _dual_rms_norm_kernel,
-        (len(x), 2),
-        warps=warps_for(triton.next_power_of_2(max(width, second_width)), per_thread=16),
+        (len(x),),
+        warps=warps_for(triton.next_power_of_2(max(width, second_width)), per_thread=_PER_THREAD),
         x=strided(x),
         second=strided(x[:, width:] if second is None else second),
         first_weight=strided(first_weight),
@@ -88,21 +90,24 @@ def _dual_rms_norm_kernel(
     row, column, second_column = tl.program_id(0), columns(WIDTH), columns(SECOND_WIDTH)
     await_inputs(PDL)
 
-    if tl.program_id(1) == 1:
-        others = _normed(second, second_weight, row, second_eps, SECOND_WIDTH)
-        tl.store(at(second_out, (row, second_column)), others, second_column < SECOND_WIDTH)
-    else:
-        values = _normed(x, first_weight, row, eps, WIDTH)
-        if scales is not None:
-            values = _quantized(values.to(x.base.dtype.element_ty), scales, row, WIDTH, GROUP, RULE, HAS_FP8)
-        tl.store(at(first_out, (row, column)), values, column < WIDTH)
+    first = _load(x, first_weight, row, WIDTH)
+    other = _load(second, second_weight, row, SECOND_WIDTH)
+    values, others = _normed(first, eps, WIDTH), _normed(other, second_eps, SECOND_WIDTH)
+    tl.store(at(second_out, (row, second_column)), others, second_column < SECOND_WIDTH)
+    if scales is not None:
+        values = _quantized(values.to(x.base.dtype.element_ty), scales, row, WIDTH, GROUP, RULE, HAS_FP8)
+    tl.store(at(first_out, (row, column)), values, column < WIDTH)
 
 
 @triton.jit
-def _normed(x: Strided, weight: Strided, row: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+def _load(x: Strided, weight: Strided, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     column = columns(WIDTH)
-    values = tl.load(at(x, (row, column)), column < WIDTH, 0.0).to(tl.float32)
-    gain = tl.load(at(weight, (column,)), column < WIDTH, 0.0).to(tl.float32)
+    return tl.load(at(x, (row, column)), column < WIDTH, 0.0), tl.load(at(weight, (column,)), column < WIDTH, 0.0)
+
+
+@triton.jit
+def _normed(loaded: tl.tuple, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    values, gain = loaded[0].to(tl.float32), loaded[1].to(tl.float32)
     return values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1 / WIDTH) + eps) * gain
 
 

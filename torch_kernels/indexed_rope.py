@@ -1,5 +1,7 @@
 """The fused insert beside an indexer. A program takes some of a token's queries, or else all its other heads."""
 
+from typing import Any
+
 import numpy as np
 import triton
 import triton.language as tl
@@ -101,11 +103,12 @@ def _indexed_rope_and_cache(
         "out_index_q": index_q if out_index_q is None else out_index_q,
         "index_cache": None if index_cache is None else index_cache[:, :, None],
     }  # fmt: skip
+    operands: dict[str, Any] = {name: a if a is None else strided(as_operand(a)) for name, a in arrays.items()}
     launch(
         _indexed_rope_kernel,
         (tokens * (triton.cdiv(q_heads, rows) + 1),),
         warps=_WARPS,
-        **{name: None if array is None else strided(as_operand(array)) for name, array in arrays.items()},
+        **operands,
         k_scale=k_scale,
         v_scale=v_scale,
         max_positions=len(table),
@@ -223,10 +226,10 @@ def _indexed_rope_kernel(
         slab, inverse = (slot[0], 2 * head + 1), divided(1.0, tl.load(v_scale))
         _store_nvfp4(kv_cache, slab, slot[1], inside & cached, values, inverse, 0, SIZE, SIZE, PAGE_SIZE, True)
     elif kv_cache is not None:
-        rows, keys = (slot[0], head, slot[1]), _rounded(keys, DTYPE) if ROUND_KEYS else keys
-        _store(kv_cache, rows, keys, inside & cached, PAIRS, REST, ENCODING)
+        places, keys = (slot[0], head, slot[1]), _rounded(keys, DTYPE) if ROUND_KEYS else keys
+        _store(kv_cache, places, keys, inside & cached, PAIRS, REST, ENCODING)
         codes = values if ENCODING.kind == "float" else fp8(values.to(tl.float32), None, ENCODING)
-        tl.store(at(kv_cache, rows + (SIZE + column,)), codes, inside & cached & (column < SIZE))
+        tl.store(at(kv_cache, places + (SIZE + column,)), codes, inside & cached & (column < SIZE))
 
 
 @triton.jit

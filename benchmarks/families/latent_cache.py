@@ -7,14 +7,14 @@ from torch import Tensor
 
 from gemel.interop.contracts.checks import Array
 
-from ..frameworks import Framework
+from ..frameworks import Framework, halves
 from ..peer import Call
 from ..row import TOKENS, Row, normal
 from .norm import EPS, normed, plain_rms_norm
 
 LATENT, ROPE, PAGE = 512, 64, 64
 WIDTH, RECORD = LATENT + ROPE, 656
-_POSITIONS = 8192
+_POSITIONS, _M3_PAGE = 8192, 128
 _CACHE_OPS = torch.ops._C_cache_ops
 
 
@@ -100,6 +100,34 @@ def plain_join(f: Framework, x: Array, rope: Array) -> Array:
 def vllm_join(x: Tensor, rope: Tensor) -> Call:
     out = x.new_empty(*x.shape[:2], x.shape[2] + ROPE)
     return lambda: torch.ops._C.fused_kimi_k3_mla_kv_concat(x, rope, out) or out
+
+
+def plain_indexed(f: Framework, qkv: Array, positions: Array, table: Array, **a: Any) -> list[Array]:
+    angles = f.cast(table[positions][:, None], f.xp.float32)
+    cos, sin = halves(angles)
+
+    def heads(first: int, end: int, weight: str) -> Array:
+        x = normed(f, qkv[:, first:end], 1 + f.cast(a[weight], f.xp.float32))
+        low, high = halves(x[..., :ROPE])
+        return f.cast(f.xp.concatenate([low * cos - high * sin, high * cos + low * sin, x[..., ROPE:]], -1), qkv.dtype)
+
+    q, k, v = heads(0, 64, "q_weight"), heads(64, 68, "k_weight"), qkv[:, 68:72]
+    index_q, index_k = heads(72, 76, "index_q_weight"), heads(76, 77, "index_k_weight")
+    (page, row), each = (a["slots"] // _M3_PAGE, a["slots"] % _M3_PAGE), slice(None)
+    kv_cache = f.put(a["kv_cache"], (page, each, row), f.xp.concatenate([k, v], -1))
+    index_cache = f.put(a["index_cache"], (a["index_slots"] // _M3_PAGE, a["index_slots"] % _M3_PAGE), index_k[:, 0])
+    qkv = f.put(f.put(qkv, (each, slice(64, 68)), k), (each, slice(76, 77)), index_k)
+    return [qkv, f.put(a["out_q"], ..., q), f.put(a["out_index_q"], ..., index_q), kv_cache, index_cache]
+
+
+def vllm_indexed(qkv: Tensor, positions: Tensor, table: Tensor, **a: Any) -> Call:
+    results = qkv, a["out_q"], a["out_index_q"], a["kv_cache"], a["index_cache"]
+    arguments = (
+        qkv.flatten(1), a["q_weight"], a["k_weight"], table, positions.long(), 64, 4, ROPE, EPS, a["index_q_weight"],
+        a["index_k_weight"], 4, a["slots"].long(), a["index_slots"].long(), *results[3:], _M3_PAGE,
+        *(out.flatten(1) for out in results[1:3]), "auto",
+    )  # fmt: skip
+    return lambda: torch.ops._C.fused_minimax_m3_qknorm_rope_kv_insert(*arguments) or results
 
 
 def plain_gather(f: Framework, cache: Array, block_table: Array, starts: Array, rows: int, record: str | None) -> Array:
@@ -195,6 +223,28 @@ def join(tokens: int, heads: int) -> Row:
     return Row("mla", "join_heads", shape, build, moved, plain_join, vllm_join, label=FUSED)
 
 
+def indexed(tokens: int) -> Row:
+    pages = max(2 * tokens, 1024) // _M3_PAGE
+
+    def build() -> dict[str, Tensor]:
+        arrays = {
+            "qkv": normal(tokens, 77, 128),
+            "out_q": normal(tokens, 64, 128),
+            "out_index_q": normal(tokens, 4, 128),
+        }
+        arrays |= {f"{kind}_weight": normal(128) for kind in ("q", "k", "index_q", "index_k")}
+        arrays |= {"kv_cache": normal(pages, 4, _M3_PAGE, 256), "index_cache": normal(pages, _M3_PAGE, 128)}
+        arrays |= {name: torch.randperm(pages * _M3_PAGE)[:tokens].int() for name in ("slots", "index_slots")}
+        arrays |= angles(tokens)
+        return arrays | {"table": arrays["table"].bfloat16()}
+
+    shape, moved = f"MiniMax-M3, {tokens} tokens", 256 * tokens * (2 * 77 + 5)
+    options = {"q_heads": 64, "kv_heads": 4, "zero_centered": True}
+    return Row(
+        "mla", "indexed_rope_and_cache", shape, build, moved, plain_indexed, vllm_indexed, options=options, label=FUSED
+    )
+
+
 def gather(sequences: int, length: int, record: str | None) -> Row:
     rows, max_pages = sequences * length, -(-length // PAGE)
     pages = max(2 * sequences * max_pages, 16)
@@ -228,5 +278,6 @@ ROWS = [
     *(decode(tokens, 16) for tokens in TOKENS),
     *(v4(tokens, 64) for tokens in TOKENS),
     *(join(tokens, 16) for tokens in TOKENS),
+    *map(indexed, TOKENS),
     *(gather(*sizes, record) for record in (None, "fp8_g128") for sizes in ((1, 1), (1, 64), (4, 2048))),
 ]

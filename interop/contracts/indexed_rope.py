@@ -118,7 +118,7 @@ def indexed_rope_and_cache(
     results = [updated("qkv", qkv)]
     for name, (buffer, shape, dtypes) in buffers.items():
         if buffer is not None:
-            expect(name, buffer, shape, dtypes)  # type: ignore[arg-type]
+            expect(name, buffer, shape, dtypes)
             results.append(updated(name, buffer))
     for name, cache, places in (("slots", kv_cache, slots), ("index_slots", index_cache, index_slots)):
         if cache is not None:

@@ -6,6 +6,8 @@ from .cache import FP8_E5M2
 from .checks import FLOATS, INDICES, Array, Results, dtype_name, expect, expect_choice, expect_count, output
 from .latent_cache import expect_latent_cache
 
+_COPIED = ("uint8", "int16", "int32")
+
 
 def gather_latent_cache(
     cache: Array,
@@ -29,7 +31,7 @@ def gather_latent_cache(
     `out` held, and is 0 in a new array.
 
     Args:
-        cache: as in `write_latent_cache`. Without a `record`, uint8 is copied as it is.
+        cache: as in `write_latent_cache`. Without a `record` it may also be uint8, int16 or int32, which are copied.
         block_table: int `[sequences, max_pages]`.
         starts: ascending int `[sequences + 1]`. With one entry fewer, the last sequence runs to the result's end.
         first_positions: int `[sequences]`, in tokens. None is 0.
@@ -47,7 +49,7 @@ def gather_latent_cache(
     Returns:
         `[rows, width]`. A code times its scale is computed in float32 and rounded once.
     """
-    width = expect_latent_cache(cache, scale, record, (*FLOATS, FP8, FP8_E5M2, "uint8"))
+    width = expect_latent_cache(cache, scale, record, (*FLOATS, FP8, FP8_E5M2, *_COPIED))
     sequences, _ = expect("block_table", block_table, ("sequences", "max_pages"), INDICES)
     if 0 in block_table.shape:
         raise ValueError(f"block_table must not be empty, got shape {list(block_table.shape)}")
@@ -65,7 +67,7 @@ def gather_latent_cache(
 
     own = dtype_name(cache)
     decodes = record is not None or scale is not None
-    dtypes = FLOATS if decodes or own in FLOATS else (own,) if own == "uint8" else (*FLOATS, own)
+    dtypes = FLOATS if decodes or own in FLOATS else (own,) if own in _COPIED else (*FLOATS, own)
     if out is not None:
         found, _ = expect("out", out, ("rows", width), dtypes)
         rows, dtype = found if rows is None else rows, dtype or dtype_name(out)

@@ -4,12 +4,17 @@ from . import (
     activation,
     attention,
     cache,
+    deepseek_v4,
+    dual_norm,
     fused_quantization,
     hadamard,
     index_keys,
     indexer,
+    kimi_k3,
+    latent_cache,
     matmul,
     merging,
+    minimax_m3,
     mla,
     norm,
     quantization,
@@ -20,29 +25,35 @@ from . import (
     sorting,
 )
 
+_FAMILIES = (
+    norm,
+    rope,
+    activation,
+    cache,
+    attention,
+    merging,
+    mla,
+    dual_norm,
+    latent_cache,
+    deepseek_v4,
+    kimi_k3,
+    minimax_m3,
+    index_keys,
+    indexer,
+    routing,
+    sorting,
+    matmul,
+    quantization,
+    fused_quantization,
+    hadamard,
+    repacking,
+    quantized_products,
+)
 # Each Gemel op, with the vLLM names that run on it.
 REPLACES: dict[str, tuple[str, ...]] = {
-    op: names
-    for family in (
-        norm,
-        rope,
-        activation,
-        cache,
-        attention,
-        merging,
-        mla,
-        index_keys,
-        indexer,
-        routing,
-        sorting,
-        matmul,
-        quantization,
-        fused_quantization,
-        hadamard,
-        repacking,
-        quantized_products,
-    )
-    for op, names in family.REPLACES.items()
+    op: tuple(name for other in _FAMILIES for name in other.REPLACES.get(op, ()))
+    for family in _FAMILIES
+    for op in family.REPLACES
 }
 
 
@@ -54,6 +65,11 @@ class VllmOps(
     attention.AttentionOps,
     merging.MergingOps,
     mla.MlaOps,
+    dual_norm.DualNormOps,
+    latent_cache.LatentCacheOps,
+    deepseek_v4.DeepseekV4Ops,
+    kimi_k3.KimiK3Ops,
+    minimax_m3.MinimaxM3Ops,
     index_keys.IndexKeysOps,
     indexer.IndexerOps,
     routing.RoutingOps,

@@ -23,7 +23,7 @@ REPLACES = {
 }
 
 # A dtype of each size that the gather copies.
-_CARRIERS = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class LatentCacheOps(Family):

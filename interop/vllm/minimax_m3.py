@@ -63,7 +63,9 @@ class MinimaxM3Ops(Family):
             raise ValueError("kv_cache_dtype 'nvfp4' needs a kv_cache")
 
         outs = {"q_out": q_out, "q_fp8_out": q_fp8_out, "index_q_out": index_q_out}
-        q, q_fp8, index_q = (out if out is None or out.ndim == 3 else split_heads(n, out, _HEAD_SIZE) for n, out in outs.items())
+        q, q_fp8, index_q = (
+            out if out is None or out.ndim == 3 else split_heads(n, out, _HEAD_SIZE) for n, out in outs.items()
+        )
         options: dict[str, Any] = {"out_q": q, "out_index_q": index_q, "round_keys": not num_index_heads}
         if q_fp8 is not None:
             options |= {"out_q_fp8": as_e4m3("q_fp8_out", q_fp8), "q_scale": q_fp8_scale}

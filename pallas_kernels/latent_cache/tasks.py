@@ -22,6 +22,8 @@ _SHORT_TILE, _LONG_TILE = 2048, 8192
 _SHORT_TILES_PER_PROCESSOR = 4
 # A warpgroup has this many elements in each access. A row stays within a warp, which then reduces it alone.
 _UNIT, _LEAST_ROWS, _LEAST_COLUMNS = 1024, 4, 64
+# More would only lengthen the code.
+_MOST_ROWS = 32
 
 type Refs = Mapping[str, Ref]
 
@@ -140,5 +142,5 @@ def _tile(target: Target, task: Task, elements: int) -> tuple[int, int]:
         return task.heads if task.adjacent else 1, task.width
     is_short = elements <= _SHORT_TILE * _SHORT_TILES_PER_PROCESSOR * target.processors
     rows = (_SHORT_TILE if is_short else _LONG_TILE) // next_power_of_2(max(task.width, 2 * _LEAST_COLUMNS))
-    rows = max(rows, _LEAST_ROWS)
+    rows = min(max(rows, _LEAST_ROWS), _MOST_ROWS)
     return rows, max(_UNIT // rows, _LEAST_COLUMNS)

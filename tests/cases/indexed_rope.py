@@ -40,7 +40,9 @@ def indexed(tokens, heads, size, dtype, *, rotary_size=None, skipped=False, page
             **head_weights(rng, size, dtype),
             **angles(rng, tokens, rotary_size or size, dtype),
             **{name: poison(shapes[name], held) for name, held in buffers.items()},
-            "q_heads": q_heads, "kv_heads": kv_heads, **options,
+            "q_heads": q_heads,
+            "kv_heads": kv_heads,
+            **options,
         }
         if index_heads and not skipped:
             arguments |= {f"index_{name}": weight for name, weight in head_weights(rng, size, F32).items()}

@@ -79,6 +79,7 @@ CASES = [
     gather(RAGGED, E5M2, host=True),
     gather(RAGGED, FP8, dtype=FP8),
     with_out(gather((3, 2), "uint8", width=656, dtype="uint8")),
+    gather((3, 2), "int16", dtype="int16"),
     thorough(with_out(gather((5, 2), "fp8_g128", offsets=True, spare=None, host=True))),
     thorough(gather((3, 2), "fp8_g64", offsets=True)),
     gather((3, 2), "fp4_g16"),

@@ -141,7 +141,7 @@ def _gather_kernel(
     pieces = _load_rows(cache, (page, line), found, FIRST, REST, PACKING)
     if host_cache is not None:
         others = _load_rows(host_cache, (host_row, 0), spilled, FIRST, REST, PACKING)
-        chosen = ()
+        chosen: tl.tuple = ()
         for i in tl.static_range(len(pieces)):
             chosen = chosen + (tl.where(spilled, others[i], pieces[i]),)
         pieces, found = chosen, found | spilled

@@ -128,7 +128,7 @@ def load_record(cache: Strided, slot: tl.tuple, wanted: tl.tensor, PACKING: tl.c
     byte = columns(CODES.count)
     codes = tl.load(_address(cache, slot, byte, CODES), wanted & (byte < CODES.count), 0)
     byte = _scale_place(tl.arange(0, SCALES.count * SCALES.itemsize)[None, :], PACKING)
-    fields = codes, tl.load(_address(cache, slot, byte, SCALES), wanted, 0)
+    fields: tl.tuple = codes, tl.load(_address(cache, slot, byte, SCALES), wanted, 0)
     if PACKING.tail is not None:
         TAIL: tl.constexpr = PACKING.tail
         byte = columns(TAIL.count * TAIL.itemsize)
@@ -154,7 +154,7 @@ def decoded(fields: tl.tuple, PACKING: tl.constexpr) -> tl.tuple:
         else:
             bits = scales.to(tl.int32) << 23
         scales = bits.to(tl.float32, bitcast=True)
-    pieces = ((values.reshape(ROWS, GROUPS, PACKING.group) * scales[:, :, None]).reshape(values.shape),)
+    pieces: tl.tuple = ((values.reshape(ROWS, GROUPS, PACKING.group) * scales[:, :, None]).reshape(values.shape),)
     if PACKING.tail is not None:
         if PACKING.tail.dtype == _FP8:
             tail = _from_e4m3(fields[2], PACKING)
