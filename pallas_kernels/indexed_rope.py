@@ -117,10 +117,10 @@ def _indexed_rope_and_cache(
             numbering = Numbering(rows, tokens, len(section))
             body(_Heads(numbering, Exact(target, rows.p), refs, section.start, size, pairs, eps, zero_centered))
 
-        return Task(
-            run, tokens, 0 if body is values and kv_cache is None else len(section), size, body not in (keys, values)
-        )
+        return Task(run, tokens, len(section), size, adjacent=body not in (keys, values), narrowest=pairs)
 
+    if kv_cache is None:
+        sections = sections._replace(v=range(0))
     outputs = {name: arrays[name] for name in _BUFFERS}
     if kv_cache is not None:
         # Each head's part of a page counts as a page.

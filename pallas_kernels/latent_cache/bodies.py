@@ -90,7 +90,9 @@ def heads_task(
             pieces = each_tile(lambda x: x if x.itemsize == 1 else fp8(exact, x.astype(jnp.float32), None, FP8), pieces)
         store(rows, refs[out], numbering.own, pieces)
 
-    return Task(body, tokens, heads, max(source.split))
+    return Task(
+        body, tokens, heads, max(source.split), narrowest=None if source.split.plain else source.split.rope // 2
+    )
 
 
 def zeros_task(out: str, tokens: int, heads: range, columns: range) -> Task:

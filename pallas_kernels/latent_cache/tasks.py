@@ -24,6 +24,7 @@ _SHORT_TILES_PER_PROCESSOR = 4
 _UNIT, _LEAST_ROWS, _LEAST_COLUMNS = 1024, 4, 64
 # More would only lengthen the code.
 _MOST_ROWS = 32
+_WARP = 32
 
 type Refs = Mapping[str, Ref]
 
@@ -31,7 +32,8 @@ type Refs = Mapping[str, Ref]
 class Task(NamedTuple):
     """`body(rows, refs)` for the `heads` rows of each of `tokens`, which are about `width` columns wide.
 
-    They are `adjacent` if a token's rows lie together in every array.
+    They are `adjacent` if a token's rows lie together in every array. If most of their tiles are narrow, a GPU lays
+    its threads out for the `narrowest`.
     """
 
     body: Callable[[Located, Refs], None]
@@ -39,6 +41,7 @@ class Task(NamedTuple):
     heads: int
     width: int
     adjacent: bool = True
+    narrowest: int | None = None
 
 
 def run_tasks(
@@ -95,11 +98,15 @@ class Numbering:
     rows: Located
     tokens: int
     heads: int = 1
+    # Mosaic GPU unrolls every operation on a tile, so one that is repeated costs time to compile.
+    _found: dict[Shape, Slot] = dataclasses.field(default_factory=dict)
 
     def own(self, shape: Shape) -> Slot:
         """Each row's token and head."""
-        number = self.rows.numbers(shape)
-        return Slot(*quotient_and_rest(number, self.heads), number < self.tokens * self.heads)
+        if shape not in self._found:
+            number = self.rows.numbers(shape)
+            self._found[shape] = Slot(*quotient_and_rest(number, self.heads), number < self.tokens * self.heads)
+        return self._found[shape]
 
     def shared(self, shape: Shape) -> Slot:
         """The one row that its token's heads share."""
@@ -143,4 +150,5 @@ def _tile(target: Target, task: Task, elements: int) -> tuple[int, int]:
     is_short = elements <= _SHORT_TILE * _SHORT_TILES_PER_PROCESSOR * target.processors
     rows = (_SHORT_TILE if is_short else _LONG_TILE) // next_power_of_2(max(task.width, 2 * _LEAST_COLUMNS))
     rows = min(max(rows, _LEAST_ROWS), _MOST_ROWS)
-    return rows, max(_UNIT // rows, _LEAST_COLUMNS)
+    columns = max(_UNIT // rows, _LEAST_COLUMNS)
+    return rows, min(columns, next_power_of_2(max(task.narrowest or columns, _WARP)))

@@ -216,7 +216,7 @@ class _Work:
             split = Split(layout.coded, layout.tail.count)
         tiling, packing = self._tiling(split), layout and Packing.of(layout, cache)
         self._storing = Storing(tiling, cache.shape[-2], Encoding.of(cache), packing, scaling, updates_rope)
-        arrays = [_operand(a if a is None or latent.ndim == 3 else a[None]) for a in (latent, rope, cache, slots)]
+        arrays = [_operand(a if a is None or latent.ndim == 3 else _one_layer(a)) for a in (latent, rope, cache, slots)]
         self._rows = Rows._make([*arrays, _operand(None if scale is None else scale.reshape(-1))])
 
     def launch(self) -> None:
@@ -245,6 +245,11 @@ class _Work:
         rows = max((_SHORT_TILE if is_short else _LONG_TILE) // triton.next_power_of_2(max(split)), 1)
         rows = min(rows, triton.next_power_of_2(heads or _MOST_TOKENS))
         return Tiling(*split, rows, heads, rotates and self.table is not None and split.rope > 0, self.interleaved)
+
+
+def _one_layer(tensor: Tensor) -> Tensor:
+    """`tensor[None]` would have a stride that grows with the batch, and that Triton specializes on."""
+    return tensor.as_strided((1, *tensor.shape), (0, *tensor.stride()))
 
 
 def _last(tensor: Tensor | None, columns: int) -> Tensor | None:
