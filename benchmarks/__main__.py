@@ -1,5 +1,6 @@
 """The runner: `python -m benchmarks --peer FOLDER`."""
 
+import itertools
 import re
 from importlib.metadata import version
 from pathlib import Path
@@ -10,7 +11,7 @@ import typer
 
 from gemel.interop.preallocation import share_gpu_memory
 
-from . import decode_step, peer, report
+from . import decode_step, peer, report, warm_up
 from .families import ROWS
 from .race import CONTENDERS
 from .workers import race_rows
@@ -28,7 +29,8 @@ def main(
     except re.error as error:
         raise typer.BadParameter(str(error), param_hint="--only") from None
     rows = [row for row in ROWS if chosen(f"{row.family}: {row.name}")]
-    if not rows and not any(chosen(f"model: {name}") for name in decode_step.GROUPS):
+    others = [f"mla: {warm_up.NAME}", *(f"model: {name}" for name in decode_step.GROUPS)]
+    if not rows and not any(map(chosen, others)):
         raise typer.BadParameter(f"no row matches {only!r}", param_hint="--only")
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU, and torch sees none.")
@@ -47,7 +49,7 @@ def main(
         results.add(row)
 
     # The steps go first, while this process holds none of the card's memory.
-    for step in decode_step.race_steps(chosen, vllm):
+    for step in itertools.chain(decode_step.race_steps(chosen, vllm), warm_up.race_warm_ups(chosen)):
         record(step)
     absent = (["vllm"] if vllm is None else []) + ([] if baselines else ["xla", "torch.compile"])
     failed = []

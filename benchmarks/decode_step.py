@@ -21,8 +21,8 @@ import triton
 from gemel.models import LLM, SamplingParams
 from gemel.models.config import Mixture
 from gemel.models.decoder import Params
+from gemel.models.layer_cache import Cache
 from gemel.models.layers import Experts
-from gemel.models.runner import Cache
 
 from . import peer
 from .peer_model import PeerStep
@@ -122,7 +122,7 @@ def race_steps(chosen: Callable[[str], object], peer_folder: Path | None) -> Ite
         batches = [batch for batch in model.batches if (model.name, model.quantization, batch) in wanted]
         if not batches:
             continue
-        measured = [_in_new_process(measure, model, backend, batches, peer_folder) for backend in BACKENDS.values()]
+        measured = [in_new_process(measure, model, backend, batches, peer_folder) for backend in BACKENDS.values()]
         for batch, *each in zip(batches, *measured, strict=True):
             us = {name: round(found.us, 1) for name, found in zip(BACKENDS, each, strict=True)}
             times[model.name, model.quantization, batch] = us
@@ -283,7 +283,7 @@ def _time_replays(step: PeerStep) -> float:
     return (time.perf_counter() - start) / REPLY * 1e6
 
 
-def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
+def in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     """JAX neither gives back its pool nor forgets its peak, so each model has the card to itself this way."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _let_jax_preallocate) as pool:
         return pool.submit(function, *arguments).result()

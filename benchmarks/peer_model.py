@@ -6,9 +6,9 @@ from torch import Tensor
 from gemel.interop.formats import parse
 from gemel.models.config import Mixture
 from gemel.models.decoder import Params
+from gemel.models.layer_cache import Cache
 from gemel.models.layers import Experts, Mlp
 from gemel.models.quantized import Quantized
-from gemel.models.runner import Cache
 
 from .families import attention, moe, norm, rope
 from .peer import Call

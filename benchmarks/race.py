@@ -58,7 +58,9 @@ def _in_jax(row: Row, contender: str) -> Entrant:
     plain = functools.partial(row.plain, JAX, **row.options)
     function = plain if contender == "xla" else functools.partial(row.run, pallas_kernels)
     shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in next(sets()).items()}
-    buffers = [] if row.composed else [each.buffer for each in CONTRACTS[row.op](**shapes, **row.options) if each]
+    buffers = (
+        row.updates if row.composed else [each.buffer for each in CONTRACTS[row.op](**shapes, **row.options) if each]
+    )
     executable = JaxReplay.compile(jax.jit(function), [shapes] * row.calls, buffers)
 
     def enter() -> tuple[list[Tensor], Callable[[], float]]:

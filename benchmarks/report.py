@@ -12,9 +12,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
-from . import decode_step
+from . import decode_step, warm_up
 from .families import ROWS
-from .targets import MAX_MEMORY_RATIO, MAX_WINDOW_GROWTH, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
+from .targets import MAX_MEMORY_RATIO, MAX_WARM_UP_SECONDS, MAX_WINDOW_GROWTH, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
 
 type Record = dict[str, Any]
 
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 # Each row's group, by its name.
-GROUPS = {row.name: row.group for row in ROWS} | decode_step.GROUPS
+GROUPS = {row.name: row.group for row in ROWS} | decode_step.GROUPS | {warm_up.NAME: warm_up.GROUP}
 BACKENDS = {"pallas": "Pallas", "triton": "Triton"}
 _COLUMNS = {**BACKENDS, "vllm": "vLLM", "xla": "XLA", "torch.compile": "torch.compile"}
 
@@ -92,7 +92,9 @@ def details(results: Results) -> str:
         rate = f"{row['flops'] / best / 1e6:.0f} TFLOPS" if compute_bound else f"{row['bytes'] / best / 1e6:.2f} TB/s"
         return [row["name"], *(_microseconds(row["us"].get(name)) for name in _COLUMNS), rate]
 
-    return _table(["Row", *_COLUMNS.values(), "Gemel's best"], map(cells, results.rows))
+    return _table(
+        ["Row", *_COLUMNS.values(), "Gemel's best"], map(cells, (row for row in results.rows if row["bytes"]))
+    )
 
 
 def against_limits(results: Results) -> list[str]:
@@ -140,6 +142,17 @@ def window_growth(results: Results) -> list[str]:
     return [f"A window's time at the longest context over the shortest is {figures}; the limit is {MAX_WINDOW_GROWTH}."]
 
 
+def warm_ups(results: Results) -> list[str]:
+    """A sentence on the cold warm-up, if it has been timed."""
+
+    def figure(seconds: float, label: str) -> str:
+        return f"{seconds:.1f} s{' (missed)' * (seconds > MAX_WARM_UP_SECONDS)} on {label}"
+
+    times = [row["us"] for row in results.rows if row["group"] == warm_up.GROUP]
+    figures = [" and ".join(figure(us[name] / 1e6, label) for name, label in BACKENDS.items()) for us in times]
+    return [f"A cold warm-up of latent attention takes {each}; the limit is {MAX_WARM_UP_SECONDS}." for each in figures]
+
+
 def unmeasured(results: Results) -> list[str]:
     """A section that names what this card lacks, if anything: whole groups, and rows of the others."""
     names, groups = ({row[key] for row in results.rows} for key in ("name", "group"))
@@ -175,6 +188,7 @@ def page(results: Results) -> str:
         summary(results),
         *speedups(results),
         *window_growth(results),
+        *warm_ups(results),
         *memory(results),
         *against_limits(results),
         "## Every row, in microseconds",
@@ -211,7 +225,7 @@ def chart(results: Results) -> Figure:
 
 def _groups(results: Results) -> list[str]:
     """Those with a target first."""
-    measured = [row["group"] for row in results.rows if "speedup" not in row]
+    measured = [row["group"] for row in results.rows if "speedup" not in row and row["group"] != warm_up.GROUP]
     return [group for group in dict.fromkeys([*TARGETS, *measured]) if group in measured]
 
 

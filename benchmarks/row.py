@@ -23,7 +23,8 @@ class Row:
         build: draws a fresh set of the arrays on torch's default device.
         plain: takes a `Framework` first. Run eagerly in torch, it also judges every contender's result.
         peer: returns vLLM's call, if it has one.
-        composed: for a row of several ops that update no argument. It takes the backend first.
+        composed: for a row of several ops. It takes the backend first.
+        updates: the argument, or None, that each of its first results updates.
         without: contenders that cannot run at this size.
         settled: maps a list of results to the part of them that is specified, before they are compared.
         peer_error: the relative error allowed to a peer whose arithmetic is coarser than bfloat16.
@@ -41,6 +42,7 @@ class Row:
     label: str | None = None
     max_calls: int = 48
     composed: Callable[..., Any] | None = None
+    updates: tuple[str | None, ...] = ()
     without: tuple[str, ...] = ()
     settled: Callable[[list[Tensor]], list[Tensor]] = list
     peer_error: float | None = None

@@ -53,5 +53,7 @@ SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65, "fp4 produ
 SPEEDUPS = {"fp8 decode step": 1.5, "int4 decode step": 2.0}
 # A window's time in the longest context, over its time in the shortest.
 MAX_WINDOW_GROWTH = 1.2
+# A cold warm-up of latent attention.
+MAX_WARM_UP_SECONDS = 20
 # Peak device memory during generation, over weights plus cache.
 MAX_MEMORY_RATIO = 1.1

@@ -29,10 +29,13 @@ class Batch(NamedTuple):
     previous_rows: Array  # The row of the previous step that drew this token, or -1 if `token_ids` has it.
     positions: Array
     slots: Array
+    sequences: Array  # Its row of `block_table`.
+    ends: Array  # How many tokens it sees, itself included. Padding sees none.
     # As `paged_attention` takes them.
     block_table: Array
     query_starts: Array
     kv_lengths: Array
+    context_lengths: Array  # The tokens that earlier steps cached.
     # [sequences]: the row to draw from, then the arguments of `sample`.
     last_rows: Array
     temperature: Array
@@ -81,14 +84,14 @@ def pack(bucket: Bucket, chunks: Sequence[Chunk], block_size: int) -> Packed:
         else:
             batch.previous_rows[first] = previous_row
         batch.block_table[row, : len(request.pages)] = request.pages
-        batch.kv_lengths[row] = end
+        batch.context_lengths[row], batch.kv_lengths[row] = start, end
         if end >= request.prompt_length:
             batch.temperature[row], batch.top_k[row], batch.top_p[row], batch.seeds[row] = request.sampling
             batch.steps[row] = end - request.prompt_length
 
     owners = np.repeat(np.arange(rows), counts)
     positions = np.arange(tokens) + (batch.kv_lengths[:rows] - query_ends)[owners]
-    batch.positions[:tokens] = positions
+    batch.positions[:tokens], batch.sequences[:tokens], batch.ends[:tokens] = positions, owners, positions + 1
     batch.slots[:tokens] = batch.block_table[owners, positions // block_size] * block_size + positions % block_size
     return packed
 
@@ -97,7 +100,7 @@ def pack(bucket: Bucket, chunks: Sequence[Chunk], block_size: int) -> Packed:
 def _layout(bucket: Bucket) -> tuple[list[tuple[str, slice, tuple[int, ...]]], int]:
     """Each field's name, place and shape, and the length of them all."""
     shapes: dict[str, tuple[int, ...]] = {
-        **dict.fromkeys(("token_ids", "previous_rows", "positions", "slots"), (bucket.tokens,)),
+        **dict.fromkeys(("token_ids", "previous_rows", "positions", "slots", "sequences", "ends"), (bucket.tokens,)),
         "block_table": (bucket.sequences, bucket.table_width),
         "query_starts": (bucket.sequences + 1,),
     }

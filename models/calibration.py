@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..interop.contracts.cache import CacheShape
 from .decoder import Params
 from .engine import Engine
 from .files import beside
@@ -35,7 +34,7 @@ def measure_peaks(engine: Engine, device: Device, prompts: Sequence[list[int]], 
         logger.info("Measuring keys and values, %d of %d", number, len(prompts))
         request = Request(prompt, SamplingParams(max_tokens=1), max_model_len=engine.limits.max_model_len)
         engine.run([request], lambda request, text: None)
-        seen.append([[device.peaks(cache.keys), device.peaks(cache.values)] for cache in engine.runner.caches])
+        seen.append([list(map(device.peaks, cache.sides())) for cache in engine.runner.caches])
         if len(faults := np.argwhere(~np.isfinite(seen[-1]))):
             layer, side, _ = faults[0]
             raise ValueError(
@@ -53,12 +52,10 @@ def warm_up_prompt(vocabulary: int, max_model_len: int) -> list[int]:
 
 def warm_up_ranges(params: Params, device: Device, limits: Limits) -> PerHead:
     """The magnitudes that a cache should cover, by one step of random tokens on a small cache that is then dropped."""
-    config = params.config
-    prompt = warm_up_prompt(config.vocabulary, limits.max_model_len)
+    prompt = warm_up_prompt(params.config.vocabulary, limits.max_model_len)
     length = len(prompt) + 1
     small = Limits(length, 1, length, limits.block_size, limits.pages_for(length), shapes=((length, 1),))
-    shape = CacheShape(small.pages, small.block_size, config.kv_heads, config.head_size).axes("NHD")
-    engine = Engine(device.runner(params, shape, small.buckets), small)
+    engine = Engine(device.runner(params, small), small)
     return measure_peaks(engine, device, [prompt], per_head=False) * E4M3_MAX / WARM_UP_CODES
 
 

@@ -94,12 +94,14 @@ class Matrix(Weight):
     """A weight that activations are multiplied by, and that may therefore be quantized.
 
     Attributes:
-        is_sensitive: it decides between tokens or experts, so it is quantized only if it was published so.
+        is_sensitive: it is quantized only if it was published so, as one that decides between tokens or experts is.
         experts: names the layer, in both of its stacks of experts.
+        regroup: cuts it into the named tuple of arrays that the model holds. Those are floats, however it was stored.
     """
 
     is_sensitive: bool = False
     experts: str | None = None
+    regroup: Callable[[NDArray[Any]], Any] | None = None
 
 
 def map_weights(function: Callable[[Weight], Any], tree: Any) -> Any:

@@ -25,7 +25,7 @@ from .calibration import measure_peaks, read_sample, split_sample
 from .checkpoint import Checkpoint
 from .checks import expect_int, first_line
 from .files import expect_writable, replace_text
-from .kv_cache import CACHE_TYPES
+from .kv_cache import CACHE_TYPES, RECORD_TYPES
 from .kv_scales import ScalesFile, fingerprint
 from .llm import LLM
 from .quantization import METHODS
@@ -63,7 +63,7 @@ def generate(
     backend: Backend = None,
     dtype: Dtype = "auto",
     quantization: Quantization = None,
-    kv_cache_dtype: Annotated[str, typer.Option(help=f"{', '.join(CACHE_TYPES)} or auto.")] = "auto",
+    kv_cache_dtype: Annotated[str, typer.Option(help=f"{', '.join(CACHE_TYPES | RECORD_TYPES)} or auto.")] = "auto",
     kv_scales: Annotated[Path | None, typer.Option(help="A file that `gemel calibrate` wrote.")] = None,
     calculate_kv_scales: Annotated[
         bool, typer.Option("--calculate-kv-scales", help="Measure the cache's scales on random tokens.")
@@ -172,7 +172,7 @@ def info() -> None:
         console.print(f"Default backend: {default_backend()}")
     console.print(f"Model types: {', '.join(MODEL_TYPES)}")
     console.print(f"Quantized checkpoints: {', '.join(METHODS)}")
-    console.print(f"Quantized caches: {', '.join(CACHE_TYPES)}")
+    console.print(f"Quantized caches: {', '.join(CACHE_TYPES | RECORD_TYPES)}")
 
 
 def main() -> None:

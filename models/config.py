@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..interop.contracts.activation import Formula
 from ..interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
-from ..interop.contracts.routing import MAX_TOP_K
+from ..interop.contracts.routing import MAX_TOP_K, Scoring
 from ..interop.contracts.sorting import MAX_EXPERTS
 from ..interop.rope_table import rope_context, rope_kind, rope_table
 from .checks import expect_float, expect_int
@@ -21,6 +21,7 @@ from .sampling import SamplingParams
 MAX_LAYERS = 1024
 ALL_LAYERS, EVEN_LAYERS = range(MAX_LAYERS), range(0, MAX_LAYERS, 2)
 LAYER_TYPES = ("full_attention", "sliding_attention")
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 SWIGLU = Formula("silu", "first", limit=None, alpha=1.0, beta=0.0)
 
 
@@ -52,18 +53,47 @@ class Rope:
 
 @dataclass(frozen=True)
 class Mixture:
-    """A model's experts: how many a layer has, how many a token takes, and the width of each."""
+    """A model's experts: how many a layer has, how many a token takes, and the width of each.
+
+    The fields from `scoring` to `scale` are as in `route`.
+    """
 
     experts: int
     top_k: int
     size: int
     renormalize: bool
     dense_layers: frozenset[int]
+    scoring: Scoring = "softmax"
+    groups: int | None = None
+    kept_groups: int | None = None
+    scale: float = 1.0
+    shared_size: int = 0  # The width of an expert that takes every token
+
+
+@dataclass(frozen=True)
+class Latents:
+    """Latent attention: the widths of the two latents, and of a head's unrotated part, rotated part and value."""
+
+    q_size: int | None  # None if the queries have no latent
+    kv_size: int
+    plain_size: int
+    rope_size: int
+    value_size: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Index:
+    """The scorer that picks the `top_k` keys to which each token attends."""
+
+    heads: int
+    head_size: int
+    top_k: int
 
 
 @dataclass(frozen=True, eq=False)
 class ModelConfig:
-    """The sizes and options of a decoder."""
+    """The sizes and options of a decoder. With `latents`, the cache has one head: a latent and a rotated key."""
 
     model_type: str
     dtype: str
@@ -86,6 +116,8 @@ class ModelConfig:
     has_sinks: bool = False
     norm_offset: float = 0.0  # Added to the weights of every norm
     mixture: Mixture | None = None
+    latents: Latents | None = None
+    index: Index | None = None
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # To the model's dtype, before it multiplies
     attention_scale: float | None = None  # In place of head_size ** -0.5
@@ -159,8 +191,8 @@ def sliding_layers(entries: Entries, usual: Container[int]) -> Container[int]:
 def read_mixture(
     entries: Entries, *, default_experts: int, size_key: str, renormalize: bool, dense_layers: Iterable[int] = ()
 ) -> Mixture:
-    """Read the experts' keys. Their number has two names, since transformers saves under the one it did not read."""
-    counts = {key: entries.size(key) for key in ("num_local_experts", "num_experts") if entries.get(key) is not None}
+    """Read the experts' keys. Their number has several names, and transformers may save it under another."""
+    counts = {key: entries.size(key) for key in EXPERT_COUNTS if entries.get(key) is not None}
     if len(set(counts.values())) > 1:
         raise ValueError(" and ".join(f"{key} ({count})" for key, count in counts.items()) + " must agree")
     key, experts = next(iter(counts.items()), ("num_local_experts", default_experts))

@@ -1,13 +1,15 @@
 """The stack that architectures fill: an embedding, layers around a residual stream, and a head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..interop.contracts.checks import Array, dtype_name
 from .batch import Batch
 from .checkpoint import NUMPY_DTYPES, Matrix, Weight
 from .config import ModelConfig
+from .latent_layers import LatentAttention
+from .layer_cache import AnyCache
 from .layers import Attention, Context, Experts, Mlp, describe_norm
-from .runner import Cache, ModelOps
+from .runner import ModelOps
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -17,7 +19,7 @@ class Layer(NamedTuple):
     """Attention, then an MLP or experts. Each reads the normed residual stream and adds its result, normed or not."""
 
     input_norm: Array
-    attention: Attention
+    attention: Attention | LatentAttention
     mlp_norm: Array
     mlp: Mlp | Experts
     attention_output_norm: Array | None = None
@@ -25,17 +27,17 @@ class Layer(NamedTuple):
 
     @staticmethod
     def describe(config: ModelConfig, index: int, mlp: Mlp | Experts) -> "Layer":
-        prefix = f"model.layers.{index}"
+        prefix, attention = f"model.layers.{index}", LatentAttention if config.latents else Attention
         return Layer(
             input_norm=describe_norm(config, f"{prefix}.input_layernorm"),
-            attention=Attention.describe(config, f"{prefix}.self_attn", config.windows[index]),
+            attention=attention.describe(config, f"{prefix}.self_attn", config.windows[index]),
             mlp_norm=describe_norm(config, f"{prefix}.post_attention_layernorm"),
             mlp=mlp,
         )
 
     def __call__(
-        self, context: Context, x: Array, residual: Array, cache: Cache, next_norm: Array
-    ) -> tuple[Array, Array, Cache]:
+        self, context: Context, x: Array, residual: Array, cache: Any, next_norm: Array
+    ) -> tuple[Array, Array, AnyCache]:
         """`x` comes normed and leaves normed for the next layer, so that the first and last are like all the others."""
         ops, eps = context.ops, context.config.eps
 
@@ -72,7 +74,7 @@ class Params(NamedTuple):
         )
 
 
-def forward(ops: ModelOps, params: Params, caches: list[Cache], batch: Batch) -> tuple[Array, list[Cache]]:
+def forward(ops: ModelOps, params: Params, caches: list[AnyCache], batch: Batch) -> tuple[Array, list[AnyCache]]:
     """Run a ragged batch through the model. Returns the normed hidden states `[tokens, hidden_size]` and the caches."""
     config = params.config
     context = Context(ops, config, batch, params.rope_table, is_padding=batch.slots < 0 if config.mixture else None)

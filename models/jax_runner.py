@@ -17,10 +17,11 @@ from .batch import Packed, packed_size, padding, unpack
 from .config import ModelConfig
 from .decoder import Params
 from .kv_cache import CacheType, Coding
+from .layer_cache import AnyCache, allocate_caches
 from .layers import Window
-from .limits import Bucket
+from .limits import Bucket, Limits
 from .quantized import Formats
-from .runner import Cache, ModelOps, Sampled
+from .runner import ModelOps, Sampled
 from .step import step
 
 jax.tree_util.register_static(ModelConfig)
@@ -40,10 +41,13 @@ BYTE_TARGETS = ("interpret", "triton")
 _GAPS = 8  # Two steps are in flight, and their copies are freed a little late.
 
 
-def _matmul(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _einsum(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
     # Left to itself, a GPU rounds float32 operands to TF32.
-    precision = "highest" if x.dtype == jnp.float32 else "default"
-    product = jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())), precision=precision)
+    return jnp.einsum(axes, x, weight, precision="highest" if x.dtype == jnp.float32 else "default")
+
+
+def _matmul(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    product = _einsum("ri,oi->ro", x, weight)
     return product if bias is None else product + bias[None]
 
 
@@ -61,6 +65,22 @@ def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 _trace_once = cache(jax.jit)
+
+
+def model_ops(*, on_gpu: bool) -> ModelOps:
+    """What an architecture calls in this framework."""
+    return ModelOps(
+        pallas_kernels,
+        on_gpu,
+        _matmul,
+        _einsum,
+        _multiply,
+        where=jnp.where,
+        hstack=jnp.hstack,
+        take_along_rows=_take_along_rows,
+        trace_once=_trace_once,
+        soft_cap=_soft_cap,
+    )
 
 
 class JaxDevice:
@@ -93,10 +113,8 @@ class JaxDevice:
     def peaks(self, pages: jax.Array) -> NDArray[np.float32]:
         return self.get(_peaks(pages))
 
-    def runner(
-        self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding | None = None
-    ) -> "JaxRunner":
-        return JaxRunner(self, params, cache_shape, buckets, coding or Coding(CacheType(params.embedding.dtype.name)))
+    def runner(self, params: Params, limits: Limits, coding: Coding | None = None) -> "JaxRunner":
+        return JaxRunner(self, params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
 
 
 class Drawn(NamedTuple):
@@ -113,39 +131,26 @@ class JaxRunner:
     step takes the GPU. So a step's input and results are donated too, and two tiny programs copy them in and out.
     """
 
-    _held: list[Cache]  # The caches, with fp8 as bytes on the `BYTE_TARGETS`.
+    _held: list[AnyCache]  # The caches, with fp8 as bytes on the `BYTE_TARGETS`.
     _drawn: Drawn
     _fences: list[jax.Array]
 
-    def __init__(
-        self, device: JaxDevice, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding
-    ) -> None:
-        on_gpu = device.handle.platform == "gpu"
-        self.ops = ModelOps(
-            pallas_kernels,
-            on_gpu,
-            _matmul,
-            _multiply,
-            where=jnp.where,
-            hstack=jnp.hstack,
-            take_along_rows=_take_along_rows,
-            trace_once=_trace_once,
-            soft_cap=_soft_cap,
-        )
+    def __init__(self, device: JaxDevice, params: Params, limits: Limits, coding: Coding) -> None:
+        self.ops = model_ops(on_gpu=device.handle.platform == "gpu")
         self.params = params
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
         self._device = device
-        self._cache_shape = cache_shape
+        self._limits = limits
         self._coding = coding
-        self._dtypes = tuple(dtype for _, dtype in coding.type.rows(cache_shape[3]))
-        self._most_sequences = max(bucket.sequences for bucket in buckets)
+        self._dtypes = tuple(dtype for _, dtype in coding.type.token_arrays(params.config))
+        self._most_sequences = max(bucket.sequences for bucket in limits.buckets)
         self._copy_in: dict[Bucket, jax.stages.Compiled] = {}
         self._inputs: dict[Bucket, jax.Array] = {}
         self._allocate()
         self._copy_out = jax.jit(partial(jax.tree.map, jnp.copy)).lower(self._drawn).compile()
 
     @property
-    def caches(self) -> list[Cache]:
+    def caches(self) -> list[AnyCache]:
         """Arrays that are held as bytes come as copies."""
         return _viewed(self._held, self._dtypes)
 
@@ -215,24 +220,23 @@ class JaxRunner:
             # On a CPU `put` may borrow the host's memory, which cannot be donated.
             return jnp.copy(self._device.put(scales))
 
-        layers = range(len(self.params.layers))
-        self._held = [Cache.allocate(layer, self._cache_shape, self._coding, pages, copy) for layer in layers]
+        self._held = allocate_caches(self.params.config, self._limits, self._coding, pages, copy)
         self._drawn = Drawn(zeros(self._most_sequences, jnp.int32), zeros(self._most_sequences, jnp.float32))
 
     def _recover(self) -> None:
         # Ctrl-C can land after a step has consumed its buffers and before its results are stored.
-        if not self._held or self._held[0].keys.is_deleted() or self._drawn.tokens.is_deleted():
+        if not self._held or self._held[0][0].is_deleted() or self._drawn.tokens.is_deleted():
             self._held = []  # There may be no room for a second set.
             self._allocate()
 
 
-def _viewed(caches: list[Cache], dtypes: Sequence[str]) -> list[Cache]:
+def _viewed(caches: list[AnyCache], dtypes: Sequence[str]) -> list[AnyCache]:
     """With the bits of their leading arrays read as `dtypes`."""
 
     def view(array: Any, dtype: str) -> jax.Array:
         return array if array.dtype == dtype else array.view(dtype)
 
-    return [Cache(*map(view, cache, dtypes), *cache[len(dtypes) :]) for cache in caches]
+    return [type(cache)(*map(view, cache, dtypes), *cache[len(dtypes) :]) for cache in caches]
 
 
 @partial(
@@ -243,13 +247,13 @@ def _packed_step(
     bucket: Bucket,
     dtypes: tuple[str, ...],
     params: Params,
-    held: list[Cache],
+    held: list[AnyCache],
     packed: jax.Array,
     drawn: Drawn,
-) -> tuple[list[Cache], jax.Array, Drawn]:
+) -> tuple[list[AnyCache], jax.Array, Drawn]:
     batch = unpack(bucket, packed, packed.view(jnp.float32))
     tokens, logprobs, caches = step(ops, params, _viewed(held, dtypes), batch, drawn.tokens)
-    held = _viewed(caches, [array.dtype.name for array in held[0].arrays()[: len(dtypes)]])
+    held = _viewed(caches, [array.dtype.name for array in jax.tree.leaves(held[0])[: len(dtypes)]])
     unused = (0, len(drawn.tokens) - len(tokens))
     return held, packed, Drawn(jnp.pad(tokens, unused), jnp.pad(logprobs, unused))
 

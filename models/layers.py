@@ -13,8 +13,9 @@ from ..interop.contracts.checks import Array
 from .batch import Batch
 from .checkpoint import Matrix, Parts, Weight
 from .config import ModelConfig
-from .quantized import Quantized, quantized_experts
-from .runner import Cache, ModelOps
+from .layer_cache import Cache
+from .quantized import Quantized, SideBySide, quantized_experts
+from .runner import ModelOps
 
 
 class Context(NamedTuple):
@@ -98,8 +99,8 @@ class Mlp(NamedTuple):
     down: Linear
 
     @staticmethod
-    def describe(config: ModelConfig, module: str) -> "Mlp":
-        hidden, size = config.hidden_size, config.mlp_size
+    def describe(config: ModelConfig, module: str, size: int | None = None) -> "Mlp":
+        hidden, size = config.hidden_size, size or config.mlp_size
         return Mlp(
             gate_up=Linear.describe(module, hidden, config.mlp_bias, gate_proj=size, up_proj=size),
             down=Linear.describe(module, size, config.mlp_bias, down_proj=hidden),
@@ -132,7 +133,7 @@ class ExpertNames(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """Gated MLPs, of which a softmax router picks a few for each token."""
+    """Gated MLPs, of which a router picks a few for each token. A shared one may take every token."""
 
     router: Array  # [experts, hidden_size]
     gate_up: Array  # [experts, 2 * size, hidden_size]
@@ -140,6 +141,8 @@ class Experts(NamedTuple):
     router_bias: Array | None
     gate_up_bias: Array | None
     down_bias: Array | None
+    choice_bias: Array | None = None  # float32 [experts], the `bias` of `route`
+    shared: Mlp | None = None
 
     @staticmethod
     def describe(
@@ -172,16 +175,32 @@ class Experts(NamedTuple):
     def __call__(self, context: Context, x: Array) -> Array:
         ops, config, mixture = context.ops, context.config, context.config.mixture
         assert mixture
+        if self.choice_bias is None:
+            logits = ops.linear(x, self.router, self.router_bias)
+        else:
+            # The bias tells apart experts whose logits would be equal in 16 bits.
+            logits = ops.skinny_matmul(x, self.router, self.router_bias, out_dtype="float32")
         # Padding goes to no expert, or a half-empty bucket would read weights that no token needs.
         weights, ids = ops.route(
-            ops.linear(x, self.router, self.router_bias),
+            logits,
             top_k=mixture.top_k,
+            scoring=mixture.scoring,
+            bias=self.choice_bias,
+            groups=mixture.groups,
+            kept_groups=mixture.kept_groups,
             renormalize=mixture.renormalize,
+            scale=mixture.scale,
             is_padding=context.is_padding,
         )
         layer = partial(quantized_experts, ops) if isinstance(self.down, Quantized) else ops.fused_experts
         options = {"w1_bias": self.gate_up_bias, "w2_bias": self.down_bias, **config.activation._asdict()}
-        return layer(x, self.gate_up, self.down, weights, ids, scale=config.branch_scale, **options)
+        routed = partial(layer, x, self.gate_up, self.down, weights, ids, scale=config.branch_scale, **options)
+        if self.shared is None:
+            return routed()
+        shared_w1, shared_w2 = (linear.weight for linear in self.shared)
+        if isinstance(shared_w1, Quantized | SideBySide) or isinstance(shared_w2, Quantized):
+            return routed() + self.shared(context, x)
+        return routed(shared_w1=shared_w1, shared_w2=shared_w2)
 
 
 def _bias_name(matrix: str) -> str:

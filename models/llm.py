@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ..interop.contracts.cache import CacheShape
 from ..interop.contracts.checks import FLOATS, expect_choice
 from .architectures import read_model_config
 from .backends import default_backend, open_device
@@ -45,7 +44,8 @@ class LLM:
         quantization: "fp8", "int8" or "int4" quantizes a float checkpoint while it loads. A quantized checkpoint
             needs no setting.
         kv_cache_dtype: "fp8" (or "fp8_e4m3"), "fp8_e5m2", "int8_per_token_head", "fp8_per_token_head" or "nvfp4"
-            quantizes the cache. "auto" keeps it in `dtype`.
+            quantizes the cache. "auto" keeps it in `dtype`. With latent attention, the choice is "fp8", "fp8_ds_mla" or
+            "nvfp4_ds_mla".
         kv_scales: a file that `gemel calibrate` wrote for this model, for an "fp8", "fp8_e5m2" or "nvfp4" cache.
             Without it, such a cache takes the checkpoint's own scales, or 1 if there are none.
         calculate_kv_scales: measure those scales instead, on random tokens while loading. They never change after.
@@ -105,7 +105,7 @@ class LLM:
 
         itemsize = np.dtype(NUMPY_DTYPES[dtype]).itemsize
         params_bytes = weight_bytes(config, scheme, itemsize)
-        token_bytes = config.layers * config.kv_heads * (cache_type or CacheType(dtype)).head_bytes(config.head_size)
+        token_bytes = (cache_type or CacheType(dtype)).token_bytes(config)
         free = device.free_bytes()
         limits = choose_limits(
             config,
@@ -135,9 +135,8 @@ class LLM:
         params = params._replace(rope_table=device.put(config.rope.table(limits.max_model_len)))
         if calculate_kv_scales:
             ranges = warm_up_ranges(params, device, limits)
-        cache_shape = CacheShape(limits.pages, limits.block_size, config.kv_heads, config.head_size).axes("NHD")
         coding = cache_type.coding(ranges) if cache_type else None
-        self.engine = Engine(device.runner(params, cache_shape, limits.buckets, coding), limits)
+        self.engine = Engine(device.runner(params, limits, coding), limits)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, on_text: OnText | None = None

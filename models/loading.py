@@ -10,13 +10,13 @@ import numpy as np
 
 from ..interop.contracts.checks import Array
 from .architectures import describe_params
-from .checkpoint import NUMPY_DTYPES, Checkpoint, Weight, list_weights, map_weights
+from .checkpoint import NUMPY_DTYPES, Checkpoint, Matrix, Weight, list_weights, map_weights
 from .config import ModelConfig
 from .decoder import EMBEDDING, HEAD, Params
 from .folder import Folder
 from .quantization.plan import Piece, Unit, plan
 from .quantization.scheme import Quantization
-from .quantization.sources import dummy_piece, read_piece
+from .quantization.sources import decoded, dummy_piece, read_piece
 from .quantized import Quantized, SideBySide
 from .runner import Device
 
@@ -60,6 +60,7 @@ def load_params(
         described,
         units,
         device,
+        dtype,
         floats=lambda weight: device.put(checkpoint.read(weight, dtype)),
         pieces=lambda piece: read_piece(piece, checkpoint, device, dtype),
     )
@@ -88,7 +89,9 @@ def dummy_params(config: ModelConfig, quantization: Quantization | str | None, d
         return device.uniform(weight.shape, dtype, math.sqrt(3) * deviation, next(seeds))
 
     units = plan(list_weights(described), quantization, None)
-    return _fill(described, units, device, floats=make, pieces=lambda piece: dummy_piece(piece, seeds, device, dtype))
+    return _fill(
+        described, units, device, dtype, floats=make, pieces=lambda piece: dummy_piece(piece, seeds, device, dtype)
+    )
 
 
 def _floats(weights: list[Weight], units: list[Unit]) -> list[Weight]:
@@ -100,6 +103,7 @@ def _fill(
     described: Params,
     units: list[Unit],
     device: Device,
+    dtype: str,
     *,
     floats: Callable[[Weight], Array],
     pieces: Callable[[Piece], Any],
@@ -116,10 +120,12 @@ def _fill(
 
     def load(weight: Weight) -> Any:
         logger.info("Loading weights, %d of %d", next(numbers), count)
-        if weight not in unit_of:
-            return floats(weight)
-        if weight not in built:
+        if weight in unit_of and weight not in built:
             built.update(unit_of[weight].build(pieces))
-        return put(built.pop(weight))
+        if isinstance(weight, Matrix) and weight.regroup:
+            whole = decoded(built.pop(weight), dtype) if weight in built else device.get(floats(weight))
+            parts = weight.regroup(whole)
+            return type(parts)(*(device.put(np.ascontiguousarray(part)) for part in parts))
+        return put(built.pop(weight)) if weight in built else floats(weight)
 
     return map_weights(load, described)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from ..interop.contracts import Ops
 from ..interop.contracts.activation import Formula
 from ..interop.contracts.checks import Array
-from .batch import Batch, Packed
+from .batch import Packed
 from .kv_cache import Coding
-from .limits import Bucket
+from .layer_cache import AnyCache
+from .limits import Bucket, Limits
 from .quantized import Quantized, SideBySide, quantized_linear
 
 type Sampled = tuple[list[int], list[float]]  # Each row's token and its logprob.
@@ -22,54 +23,6 @@ SKINNY_ROWS = 2
 SKINNY_RESULTS = 8192
 
 
-class Cache(NamedTuple):
-    """One layer's pages, each array `[pages, block_size, kv_heads, ...]`, and the scales that a quantized one has."""
-
-    keys: Array
-    values: Array
-    k_scale_cache: Array | None = None
-    v_scale_cache: Array | None = None
-    # float32 [kv_heads]. They never change.
-    k_scale: Array | None = None
-    v_scale: Array | None = None
-
-    @staticmethod
-    def allocate(
-        layer: int,
-        shape: tuple[int, ...],
-        coding: Coding,
-        zeros: Callable[[tuple[int, ...], str], Array],
-        copy: Callable[[NDArray[Any]], Array],
-    ) -> "Cache":
-        """An empty cache for keys and values of `shape`. `zeros` and `copy` each make a new array on the device."""
-        cache = Cache(*(zeros((*shape[:3], width), dtype) for width, dtype in coding.type.rows(shape[3])))
-        if coding.scales is None:
-            return cache
-        k_scale, v_scale = (copy(np.full(shape[2], side)) for side in coding.scales[layer])
-        return cache._replace(k_scale=k_scale, v_scale=v_scale)
-
-    def write(
-        self, ops: "ModelOps", qkv: Array, batch: Batch, rope_table: Array, **options: Any
-    ) -> tuple[Array, "Cache"]:
-        """Store a batch's keys and values by `rope_and_cache`, with its `options`. Returns the queries too."""
-        q, *written = ops.rope_and_cache(
-            qkv, self.keys, self.values, batch.positions, batch.slots, rope_table, **self._scales(), **options
-        )
-        return q, Cache(*written, *self[len(written) :])
-
-    def attend(self, ops: "ModelOps", q: Array, batch: Batch, **options: Any) -> Array:
-        """`paged_attention` over these pages, with its `options`."""
-        ragged = batch.block_table, batch.query_starts, batch.kv_lengths
-        return ops.paged_attention(q, self.keys, self.values, *ragged, **self._scales(), **options)
-
-    def arrays(self) -> list[Array]:
-        """Those that it has."""
-        return [array for array in self if array is not None]
-
-    def _scales(self) -> dict[str, Array]:
-        return {name: scale for name, scale in zip(self._fields[2:], self[2:], strict=True) if scale is not None}
-
-
 @dataclass(frozen=True)
 class ModelOps:
     """A backend's kernels, and the little that an architecture takes from the framework itself.
@@ -77,6 +30,7 @@ class ModelOps:
     Attributes:
         on_gpu: whether the kernels run on a GPU.
         matmul: `(x, weight, bias)` gives `x @ weight.T + bias`, where `bias` may be None.
+        einsum: as NumPy's, for two operands.
         multiply: `(x, factor)` gives their product, computed in float32 and rounded to the dtype of `x`.
         where: as NumPy's.
         hstack: as NumPy's.
@@ -88,6 +42,7 @@ class ModelOps:
     kernels: Ops
     on_gpu: bool
     matmul: Callable[[Array, Array, Array | None], Array]
+    einsum: Callable[[str, Array, Array], Array]
     multiply: Callable[[Array, float], Array]
     where: Callable[[Array, Array, Array], Array]
     hstack: Callable[[list[Array]], Array]
@@ -127,7 +82,7 @@ class Runner(Protocol):
     params: Any
 
     @property
-    def caches(self) -> list[Cache]:
+    def caches(self) -> list[AnyCache]:
         """One for each layer."""
 
     @property
@@ -167,7 +122,5 @@ class Device(Protocol):
     def peaks(self, pages: Array) -> NDArray[np.float32]:
         """The largest magnitude in each head of a cache of floats, or NaN where it holds one."""
 
-    def runner(
-        self, params: Any, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding | None = None
-    ) -> Runner:
-        """Make a runner for these buckets, with a cache for each layer: in the model's dtype, unless `coding` says."""
+    def runner(self, params: Any, limits: Limits, coding: Coding | None = None) -> Runner:
+        """Make a runner, with a cache for each layer: in the model's dtype, unless `coding` says."""

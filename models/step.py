@@ -3,12 +3,13 @@
 from ..interop.contracts.checks import Array
 from . import decoder
 from .batch import Batch
-from .runner import Cache, ModelOps
+from .layer_cache import AnyCache
+from .runner import ModelOps
 
 
 def step(
-    ops: ModelOps, params: decoder.Params, caches: list[Cache], batch: Batch, previous_tokens: Array
-) -> tuple[Array, Array, list[Cache]]:
+    ops: ModelOps, params: decoder.Params, caches: list[AnyCache], batch: Batch, previous_tokens: Array
+) -> tuple[Array, Array, list[AnyCache]]:
     """Run a batch and draw each sequence's next token. Returns `(tokens, logprobs, caches)`.
 
     `previous_tokens` is what the step before drew. It is read here because the host has not seen it yet.

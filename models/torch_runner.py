@@ -16,9 +16,26 @@ from ..interop.contracts.checks import dtype_name
 from .batch import Packed, packed_size, padding, unpack
 from .decoder import Params
 from .kv_cache import CacheType, Coding
-from .limits import Bucket
-from .runner import Cache, ModelOps, Sampled
+from .layer_cache import allocate_caches
+from .limits import Bucket, Limits
+from .runner import ModelOps, Sampled
 from .step import step
+
+
+def model_ops(*, on_gpu: bool) -> ModelOps:
+    """What an architecture calls in this framework."""
+    return ModelOps(
+        torch_kernels,
+        on_gpu,
+        matmul=torch.nn.functional.linear,
+        einsum=torch.einsum,
+        multiply=torch.mul,
+        where=torch.where,
+        hstack=torch.hstack,
+        take_along_rows=lambda x, indices: x.gather(1, indices.long()),
+        trace_once=lambda layer: layer,
+        soft_cap=lambda x, cap: (x.float() / cap).tanh_().mul_(cap).to(x.dtype),
+    )
 
 
 class TorchDevice:
@@ -52,30 +69,18 @@ class TorchDevice:
     def peaks(self, pages: torch.Tensor) -> NDArray[np.float32]:
         return self.get(pages.abs().amax((0, 1, 3)).float())
 
-    def runner(
-        self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding | None = None
-    ) -> "EagerRunner":
+    def runner(self, params: Params, limits: Limits, coding: Coding | None = None) -> "EagerRunner":
         coding = coding or Coding(CacheType(dtype_name(params.embedding)))
         # Buffers made in a caller's inference mode could not be written outside it.
         with torch.inference_mode(False):
-            return (EagerRunner if self.is_cpu else GraphRunner)(params, cache_shape, buckets, coding)
+            return (EagerRunner if self.is_cpu else GraphRunner)(params, limits, coding)
 
 
 class EagerRunner:
     """Runs each step at once, from one input buffer into one result buffer. See `Runner`."""
 
-    def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding) -> None:
-        self.ops = ModelOps(
-            torch_kernels,
-            on_gpu=params.embedding.is_cuda,
-            matmul=torch.nn.functional.linear,
-            multiply=torch.mul,
-            where=torch.where,
-            hstack=torch.hstack,
-            take_along_rows=lambda x, indices: x.gather(1, indices.long()),
-            trace_once=lambda layer: layer,
-            soft_cap=lambda x, cap: (x.float() / cap).tanh_().mul_(cap).to(x.dtype),
-        )
+    def __init__(self, params: Params, limits: Limits, coding: Coding) -> None:
+        self.ops = model_ops(on_gpu=params.embedding.is_cuda)
         self.params = params
         self.programs: dict[Bucket, Any] = {}
         zeros = partial(torch.zeros, device=params.embedding.device)
@@ -84,10 +89,10 @@ class EagerRunner:
         def pages(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
             return zeros(shape, dtype=getattr(torch, dtype))
 
-        self.caches = [Cache.allocate(layer, cache_shape, coding, pages, copy) for layer in range(len(params.layers))]
-        self._packed = zeros(max(map(packed_size, buckets)), dtype=torch.int32)
+        self.caches = allocate_caches(params.config, limits, coding, pages, copy)
+        self._packed = zeros(max(map(packed_size, limits.buckets)), dtype=torch.int32)
         # The tokens, then the bits of their logprobs.
-        self._sampled = zeros((2, max(bucket.sequences for bucket in buckets)), dtype=torch.int32)
+        self._sampled = zeros((2, max(bucket.sequences for bucket in limits.buckets)), dtype=torch.int32)
 
     def compile(self, buckets: Sequence[Bucket]) -> None:
         self.programs |= dict.fromkeys(buckets)
@@ -98,7 +103,7 @@ class EagerRunner:
         return partial(_read, self._sampled.clone())
 
     def cache_addresses(self) -> list[int]:
-        return [array.data_ptr() for cache in self.caches for array in cache.arrays()]
+        return [array.data_ptr() for cache in self.caches for array in cache if array is not None]
 
     def _step(self, bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:
         batch = unpack(bucket, self._packed, self._packed.view(torch.float32))
@@ -114,8 +119,8 @@ class EagerRunner:
 class GraphRunner(EagerRunner):
     """Records the eager step once per bucket, then replays it between two copies that the host does not wait for."""
 
-    def __init__(self, params: Params, cache_shape: tuple[int, ...], buckets: list[Bucket], coding: Coding) -> None:
-        super().__init__(params, cache_shape, buckets, coding)
+    def __init__(self, params: Params, limits: Limits, coding: Coding) -> None:
+        super().__init__(params, limits, coding)
         self._device = self._packed.device
         # Steps stay in order on a stream of their own, whichever stream the caller is on from call to call.
         self._stream = torch.cuda.Stream(self._device)

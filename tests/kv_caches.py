@@ -1,15 +1,12 @@
 """A judge for quantized caches: transformers, with its keys and values rounded in torch as a cache rounds them."""
 
-from unittest import mock
-
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
-from tiny_models import Oracle, ReferenceDevice, edit_tensors, save_model, save_tokenizer
+from tiny_models import Oracle, edit_tensors, reference_llm, save_model, save_tokenizer
 
 from gemel.models import LLM
-from gemel.models.runner import Cache
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -94,30 +91,11 @@ def save_uneven_model(folder, model_type="llama", **options):
     return folder
 
 
-class CodingDevice(ReferenceDevice):
-    """The NumPy device with every type of cache. Unused rows hold NaN, or all ones where there is none."""
-
-    def peaks(self, pages):
-        return np.fmax.reduce(np.abs(pages), axis=(0, 1, 3))
-
-    def runner(self, params, cache_shape, buckets, coding=None):
-        def poison(shape, dtype):
-            return np.full((*shape[:-1], shape[-1] * np.dtype(dtype).itemsize), 255, np.uint8).view(dtype)
-
-        runner = super().runner(params, cache_shape, buckets)
-        if coding:
-            runner.caches = [
-                Cache.allocate(i, cache_shape, coding, poison, np.array) for i in range(len(params.layers))
-            ]
-        return runner
-
-
 def coding_llm(folder, backend=None, **options):
     """On the reference ops, unless a backend is named."""
     if backend not in (None, "reference"):
         return LLM(folder, backend=backend, **options)
-    with mock.patch("gemel.models.llm.open_device", return_value=CodingDevice()):
-        return LLM(folder, backend="reference", **options)
+    return reference_llm(folder, **options)
 
 
 def contents_of(llm):

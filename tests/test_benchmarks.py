@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from ops.harness import numpy_array, torch_tensor
+from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
 from benchmarks import report, workers
-from benchmarks.families import ROWS, attention
+from benchmarks.families import ROWS, attention, latent_layer, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
+from gemel import torch_kernels
 from gemel.interop import reference
 
 SMALLEST = {row.group: row for row in sorted(ROWS, key=lambda row: -row.bytes) if row.flops < 10**8}
@@ -20,6 +21,7 @@ SMALLEST |= {
     "fp8 paged decode": attention.paged("fp8 paged decode", TINY, Run(3, 1, 64), fp8=True),
     "windowed decode": attention.paged("windowed decode", TINY, Run(3, 1, 96), window=32),
     "ragged_attention": attention.ragged(TINY, 2, 16),
+    "latent_prefill": mla_prefill.prefill("tiny", 2, 8, 64),
 }
 
 
@@ -34,6 +36,16 @@ def test_the_baseline_that_judges_a_row_agrees_with_the_reference(row):
     expected = row.run(reference, **{name: numpy_array(t) for name, t in tensors.items()})
     expected = [torch_tensor(array).cpu() for array in as_list(expected)]
     expect_close(row.name, row.settled(as_list(row.plain(TORCH, **tensors, **row.options))), row.settled(expected))
+
+
+def test_the_baseline_that_judges_the_decoder_layer_agrees_with_the_model():
+    sizes = {"q_lora_rank": 32, "kv_lora_rank": 64, "n_routed_experts": 32, "moe_intermediate_size": 16}
+    row = latent_layer.layer("tiny", latent_layer.configure(hidden_size=1024, num_attention_heads=2, **sizes), 2, 64)
+    torch.manual_seed(0)
+    with torch.device(TORCH_DEVICE):
+        tensors = row.build()
+    expected = row.plain(TORCH, **tensors, **row.options)
+    expect_close(row.name, row.run(torch_kernels, **tensors), expected)
 
 
 @pytest.mark.parametrize("fault", [0.0, float("nan")])
@@ -59,6 +71,11 @@ def test_a_window_that_grows_with_its_context_is_marked():
         {"group": "windowed decode", "us": us} for us in ({"pallas": 10, "triton": 10}, {"pallas": 13, "triton": 11})
     ]
     assert "1.30 (missed) on Pallas and 1.10 on Triton" in report.window_growth(report.Results("card", rows=rows))[0]
+
+
+def test_a_slow_warm_up_is_marked():
+    results = report.Results("card", rows=[{"group": "warm-up", "us": {"pallas": 21e6, "triton": 4e6}}])
+    assert "21.0 s (missed) on Pallas and 4.0 s on Triton" in report.warm_ups(results)[0]
 
 
 def test_only_outdated_rows_are_named_as_such():

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 import torch
-from kv_caches import ROUNDINGS, CodingDevice, RoundedOracle, coding_llm, contents_of, save_uneven_model, scales_of
+from kv_caches import ROUNDINGS, RoundedOracle, coding_llm, contents_of, save_uneven_model, scales_of
 from test_models import compilations
-from tiny_models import edit_tensors, greedy, logits_of_every_token, random_prompts, save_model
+from tiny_models import ReferenceDevice, edit_tensors, greedy, logits_of_every_token, random_prompts, save_model
 
 from gemel.models import LLM
 from gemel.models.calibration import warm_up_prompt
@@ -146,12 +146,12 @@ def test_a_smaller_type_fits_more_tokens_in_the_same_bytes(plain, monkeypatch, c
     llm = coding_llm(plain, kv_cache_dtype=cache_type)
     page_bytes = 16 * SCALES.size * head_bytes
     assert llm.engine.limits.pages == 2**20 // page_bytes
-    held = sum(array.nbytes for cache in llm.engine.runner.caches for array in cache.arrays())
+    held = sum(array.nbytes for cache in llm.engine.runner.caches for array in cache if array is not None)
     assert held == llm.engine.limits.pages * page_bytes
 
 
 def test_a_cache_too_large_in_floats_fits_in_fp8(plain, monkeypatch):
-    monkeypatch.setattr(CodingDevice, "free", 2**24)
+    monkeypatch.setattr(ReferenceDevice, "free", 2**24)
     coding_llm(plain, kv_cache_dtype="fp8", num_gpu_blocks_override=1024)
     with pytest.raises(MemoryError):
         coding_llm(plain, num_gpu_blocks_override=1024)

@@ -13,12 +13,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import decoders, pre_tokenizers, processors
 
+from cases.data import poison
 from gemel.interop import reference
 from gemel.models import LLM, SamplingParams, decoder
 from gemel.models.batch import pack, unpack
 from gemel.models.checkpoint import NUMPY_DTYPES
+from gemel.models.kv_cache import CacheType, Coding
+from gemel.models.layer_cache import allocate_caches
 from gemel.models.request import Request
-from gemel.models.runner import Cache, ModelOps
+from gemel.models.runner import ModelOps
 from gemel.models.scheduler import Scheduler
 from gemel.models.step import step
 
@@ -54,7 +57,8 @@ def save_model(folder, model_type="llama", *, stored=torch.float32, shard_size="
     config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **options})
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    biases = ((name, buffer) for name, buffer in model.named_buffers() if "bias" in name)
+    for name, parameter in (*model.named_parameters(), *biases):
         mean, spread = (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else 0.08)
         if "norm" in name and model_type == "gemma2":
             mean = 0
@@ -131,18 +135,21 @@ class ReferenceDevice:
     def uniform(self, shape, dtype, bound, seed):
         return np.random.default_rng(seed).uniform(-bound, bound, shape).astype(NUMPY_DTYPES[dtype])
 
-    def runner(self, params, cache_shape, buckets, coding=None):
-        assert coding is None
-        return ReferenceRunner(params, cache_shape, buckets)
+    def peaks(self, pages):
+        return np.fmax.reduce(np.abs(pages), axis=(0, 1, 3))
+
+    def runner(self, params, limits, coding=None):
+        return ReferenceRunner(params, limits, coding or Coding(CacheType("float32")))
 
 
 class ReferenceRunner:
-    """Runs steps on the reference ops, over a cache of NaN, and keeps a log of what it was asked."""
+    """Runs steps on the reference ops, over a cache with every bit set, and keeps a log of what it was asked."""
 
     ops = ModelOps(
         reference,
         on_gpu=False,
         matmul=lambda x, weight, bias: x @ weight.T if bias is None else x @ weight.T + bias,
+        einsum=np.einsum,
         multiply=np.multiply,
         where=np.where,
         hstack=np.hstack,
@@ -151,10 +158,10 @@ class ReferenceRunner:
         soft_cap=lambda x, cap: (cap * np.tanh(x.astype(np.float32) / cap)).astype(x.dtype),
     )
 
-    def __init__(self, params, cache_shape, buckets):
+    def __init__(self, params, limits, coding):
         self.params = params
-        self.caches = [Cache(*np.full((2, *cache_shape), np.nan, np.float32)) for _ in params.layers]
-        self.tokens = np.zeros(max(bucket.sequences for bucket in buckets), np.int32)
+        self.caches = allocate_caches(params.config, limits, coding, poison, np.array)
+        self.tokens = np.zeros(max(bucket.sequences for bucket in limits.buckets), np.int32)
         self.programs, self.batches, self.events = {}, [], []
 
     def compile(self, buckets):

@@ -24,6 +24,7 @@ from .matmul import grouped_matmul, skinny_matmul
 from .matmul.quantized import dequantize, quantized_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
+from .mla_prefill import latent_prefill
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -34,6 +35,7 @@ from .rows import combine_rows, gather_rows, scatter_rows
 from .runtime import current_target
 from .sampling import sample
 from .sorting import align_batches, align_routes, describe_groups, sort_routes
+from .warming import warm_up
 
 __all__ = [
     "activate",
@@ -61,6 +63,7 @@ __all__ = [
     "indexed_rope_and_cache",
     "join_heads",
     "latent_attention",
+    "latent_prefill",
     "latent_rope_and_cache",
     "merge_attention",
     "norm_and_quantize",
@@ -82,6 +85,7 @@ __all__ = [
     "sort_routes",
     "sparse_latent_attention",
     "unswizzle_scales",
+    "warm_up",
     "write_cache",
     "write_index_keys",
     "write_latent_cache",

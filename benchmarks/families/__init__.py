@@ -12,9 +12,11 @@ from . import (
     index_keys,
     indexer,
     latent_cache,
+    latent_layer,
     matmul,
     merging,
     mla,
+    mla_prefill,
     moe,
     norm,
     quantization,
@@ -34,6 +36,7 @@ FAMILIES = (
     latent_cache,
     attention,
     merging,
+    mla_prefill,
     mla,
     index_keys,
     indexer,
@@ -46,5 +49,6 @@ FAMILIES = (
     hadamard,
     repacking,
     quantized_products,
+    latent_layer,
 )
 ROWS = [row for family in FAMILIES for row in family.ROWS]

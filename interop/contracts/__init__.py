@@ -21,6 +21,7 @@ from .latent_gather import gather_latent_cache
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
+from .mla_prefill import latent_prefill
 from .moe import fused_experts
 from .norm import add_rms_norm, dual_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -55,6 +56,7 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         paged_attention,
         ragged_attention,
         merge_attention,
+        latent_prefill,
         latent_attention,
         sparse_latent_attention,
         select_top_k,

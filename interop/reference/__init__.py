@@ -17,6 +17,7 @@ from .latent_cache import gather_latent_cache, join_heads, latent_rope_and_cache
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
+from .mla_prefill import latent_prefill
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
@@ -53,6 +54,7 @@ __all__ = [
     "indexed_rope_and_cache",
     "join_heads",
     "latent_attention",
+    "latent_prefill",
     "latent_rope_and_cache",
     "merge_attention",
     "norm_and_quantize",

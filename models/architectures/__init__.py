@@ -7,7 +7,7 @@ from ..config import ModelConfig
 from ..decoder import Layer, Params
 from ..entries import Entries
 from ..folder import Folder
-from . import gemma2, gpt_oss, granitemoe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from . import deepseek_v3, deepseek_v32, gemma2, gpt_oss, granitemoe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 
 
 class Architecture(Protocol):
@@ -34,6 +34,9 @@ MODEL_TYPES: dict[str, Architecture] = {
     "mixtral": mixtral,
     "qwen3_moe": qwen3_moe,
     "gpt_oss": gpt_oss,
+    "deepseek_v3": deepseek_v3,
+    "kimi_k2": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
 }
 
 

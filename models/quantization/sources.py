@@ -62,6 +62,14 @@ def dummy_piece(piece: Piece, seeds: Iterator[int], device: Device, dtype: str) 
     return _random_codes(piece.scheme, outputs, inputs, np.random.default_rng(next(seeds)), dtype)
 
 
+def decoded(matrix: Any, dtype: str) -> NDArray[Any]:
+    """The values of a `Quantized` matrix in host memory."""
+    values = dequantize(matrix.codes, matrix.scales, matrix.zeros, format=matrix.formats.weight, out_dtype="float32")
+    if matrix.output_scales is not None:
+        values *= matrix.output_scales[:, None]
+    return (values if matrix.order is None else values[:, np.argsort(matrix.order)]).astype(NUMPY_DTYPES[dtype])
+
+
 def _random_codes(scheme: Scheme, outputs: int, inputs: int, generator: np.random.Generator, dtype: str) -> Quantized:
     form, x_format = scheme.form, scheme.formats.x or ""
     element, blocks = form.element, form.scales_shape(outputs, inputs)

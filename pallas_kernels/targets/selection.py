@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from ...interop.contracts.checks import Results
+from . import ahead
 from .base import Target
 from .blocked import Blocked
 from .mosaic import MosaicGpu
@@ -61,16 +62,16 @@ def dispatch(kernel: Callable[..., Any], results: Results, *arrays: Any, **optio
         # The simulator calls back into Python, an effect that JAX must see while it traces.
         outputs = iter(_call(*leaves, target="tpu_simulator", kernel=kernel, tree=tree, options=tuple(options.items())))
     else:
-        outputs = iter(_jitted(kernel, present, tree, tuple(options.items()), _FORCED.value)(*leaves))
+        outputs = iter(ahead.run(_jitted(kernel, present, tree, tuple(options.items()), _FORCED.value), *leaves))
     returned = tuple(result and next(outputs) for result in results)
     return returned if len(returned) > 1 else returned[0]
 
 
 def _as_operand(array: Any) -> Any:
-    if not isinstance(array, jax.Array | np.ndarray):
+    if not isinstance(array, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         raise TypeError(f"pallas_kernels takes JAX arrays, got {type(array).__name__}: for tensors, use for_torch")
     # Saturated, since a cast would wrap a wild index into range.
-    return array.clip(-(2**31), 2**31 - 1).astype(np.int32) if array.dtype == np.int64 else array
+    return array.clip(-(2**31), 2**31 - 1).astype(np.int32) if array.dtype == np.int64 else array  # type: ignore[union-attr]
 
 
 @functools.lru_cache(maxsize=4096)
