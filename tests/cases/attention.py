@@ -165,6 +165,9 @@ REAL_SHAPES = [
     attention("chunks", [(400, 1500), (1, 700)], (8, 2), 128, BF16, cache="fp8_by_token", **LSE),
     attention("all", [(400, 1500), *DRAFTS], (8, 2), 128, BF16, **EVERY_LIMIT, **EVERY_BIAS, **LSE),
     attention("encoder", [(577, 577), (1025, 1025)], (16, 16), 80, BF16, page_size=None, causal=False, **LSE),
+    attention("long", [(900, 1300), (3, 0), (700, 700)], (8, 2), 128, F16, page_size=None, padding=5, **LSE),
+    attention("latent", [(700, 1300), (3, 0), (60, 60)], (3, 3), 192, BF16, page_size=None, value_size=128, **LSE),
+    attention("latent", [(500, 900), (1, 70)], (4, 2), 192, F16, value_size=128, window=300, scale=-0.05, **LSE),
 ]
 CASES = [*PLAIN, *UNEVEN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *map(on_gpu, REAL_SHAPES)]
 

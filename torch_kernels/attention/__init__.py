@@ -24,7 +24,8 @@ from .merge import merge_parts
 from .problem import Problem
 
 # With fewer rows to a sequence, the Hopper body's longer start and end cost more than its loop saves.
-_MIN_ROWS_TO_SPECIALIZE = 2048
+# The portable body pads keys of 192 to 256, so there it loses sooner.
+_MIN_ROWS_TO_SPECIALIZE = {128: 2048, 192: 128}
 
 
 class Tiling(NamedTuple):
@@ -209,7 +210,7 @@ def _attention(
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
     rows_per_sequence, paged = tokens * group // max(sequences, 1), block_table is not None
     specialized = (
-        paged and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE and hopper.supports(k, v, options, tables, device)
+        hopper.supports(k, v, options, tables, device) and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE[head_size]
     )
     if specialized:
         tiling = Tiling(hopper.ROWS, hopper.KEYS, warps=4, stages=1, programs_per_processor=1)

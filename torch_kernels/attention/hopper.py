@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...interop.contracts.attention import Options, Tables
-from ..runtime import Device
+from ..runtime import Device, Strided
 from .operands import load_queries, pointers_to
 from .problem import Call
 from .scores import Scoring, scored, scoring_of
@@ -24,6 +24,8 @@ from .work import Share, Span, first_key_of, is_used, look_up, place_of
 # A program's rows, and the keys in a block.
 ROWS, KEYS = 128, 128
 _SIZE, _KEYS, _STAGES = gl.constexpr(128), gl.constexpr(KEYS), gl.constexpr(2)
+# Latent attention's expanded keys have this many further columns. Blocks are powers of two, so those lie apart.
+_TAIL = gl.constexpr(64)
 # A warpgroup's warps and threads, and the rows of its products.
 _WARPS, _THREADS, _ROWS = gl.constexpr(4), gl.constexpr(128), gl.constexpr(ROWS // 2)
 # A processor has 504 registers for each thread of three warpgroups.
@@ -39,21 +41,22 @@ _WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, _SUMS.value, k_width=2))
 class Stream(NamedTuple):
     """The keys or the values on their way through a ring of shared memory."""
 
-    ring: gl.shared_memory_descriptor
+    rings: gl.tuple  # For the first columns, and for the tail if there is one
     arrived: gl.shared_memory_descriptor
     released: gl.shared_memory_descriptor
 
 
 def supports(k: Tensor, v: Tensor, options: Options, tables: Tables, device: Device) -> bool:
-    """It is for 16-bit heads of 128, whose scores are only masked. Rows are copied 16 aligned bytes at a time."""
+    """It is for 16-bit values of 128 and keys of 128 or 192, whose scores are only masked."""
 
-    def fits(cache: Tensor) -> bool:
+    def fits(cache: Tensor, *sizes: int) -> bool:
+        # Rows are copied 16 aligned bytes at a time.
         *strides, last = cache.stride()
         aligned = last == 1 and cache.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in strides)
-        return aligned and cache.itemsize == 2 and cache.shape[-1] == _SIZE.value
+        return aligned and cache.itemsize == 2 and cache.shape[-1] in sizes
 
     plain = options.soft_cap is None and all(table is None for table in tables)
-    return device.capability == 90 and plain and fits(k) and fits(v)
+    return device.capability == 90 and plain and fits(k, _SIZE.value, (_SIZE + _TAIL).value) and fits(v, _SIZE.value)
 
 
 @gluon.jit
@@ -61,7 +64,7 @@ def hopper_body(call: Call, share: Share, span: Span, OPTIONS: gl.constexpr, PRO
     """A producer warpgroup fetches for two consumers. Where the second has no rows, the first is alone."""
     DTYPE: gl.constexpr = call.q.base.dtype.element_ty
     alone = share.first_row + _ROWS >= share.queries * PROBLEM.group
-    k, v = _new_stream(alone, DTYPE), _new_stream(alone, DTYPE)
+    k, v = _new_stream(alone, DTYPE, PROBLEM.head_size), _new_stream(alone, DTYPE, _SIZE)
     gl.warp_specialize(
         [
             (_consume, (call, share, span, k, v, 0, OPTIONS, PROBLEM)),
@@ -78,13 +81,12 @@ def _produce(
     call: Call, share: Share, span: Span, k: Stream, v: Stream, OPTIONS: gl.constexpr, PROBLEM: gl.constexpr
 ) -> None:
     offset = gl.arange(0, _KEYS, gl.SliceLayout(1, _COALESCED))
-    column = gl.arange(0, _SIZE, gl.SliceLayout(0, _COALESCED))[None, :]
     for step in range(span.end - span.begin):
         start = first_key_of(call, span, span.begin + step, _KEYS)
         page = look_up(call, share, span, span.begin + step, offset, PROBLEM)
         place, used = place_of(call, share, page, start, offset, PROBLEM), is_used(span, start, offset, OPTIONS)
-        _fetch(k, step, pointers_to(call.k_cache, place, column), used)
-        _fetch(v, step, pointers_to(call.v_cache, place, column), used)
+        _fetch(k, step, call.k_cache, place, used)
+        _fetch(v, step, call.v_cache, place, used)
     # A thread's copies must not outlive it.
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -105,8 +107,9 @@ def _consume(
     if first_row < share.queries * PROBLEM.group:
         stored_row = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _COALESCED))
         column = gl.arange(0, _SIZE, gl.SliceLayout(0, _COALESCED))
-        query = load_queries(call, share, stored_row, column, PROBLEM)
-        query = gl.allocate_shared_memory(query.dtype, query.shape, _SWIZZLED, -query if PROBLEM.negated else query)
+        query = (_shared_queries(call, share, stored_row, column, PROBLEM),)
+        if len(k.rings) > 1:
+            query = (query[0], _shared_queries(call, share, stored_row, _tail_columns(), PROBLEM))
         fence_async_shared()
         gl.thread_barrier()
 
@@ -129,7 +132,7 @@ def _attend(
     share: Share,
     span: Span,
     scoring: Scoring,
-    query: gl.shared_memory_descriptor,
+    query: gl.tuple,
     k: Stream,
     v: Stream,
     state: gl.tuple,
@@ -137,21 +140,21 @@ def _attend(
 ) -> gl.tuple:
     """A block's softmax runs while the tensor cores weigh the values of the block before."""
     peak, total, weighted = state
-    offset, blank = gl.arange(0, _KEYS, gl.SliceLayout(0, _SUMS)), gl.zeros([_ROWS, _KEYS], gl.float32, _SUMS)
+    offset = gl.arange(0, _KEYS, gl.SliceLayout(0, _SUMS))
     first, steps = 0, span.end - span.begin
     _await(k, first)
     fence_async_shared()  # The tensor cores read shared memory by another path than the copies wrote it.
-    products = warpgroup_mma(query, _block(k, first).permute((1, 0)), blank, use_acc=False)
+    products = warpgroup_mma_wait(0, [_multiply(query, k, first)])
     _release(k, first)
     start = first_key_of(call, span, span.begin, _KEYS)
     scores, factors = scored(call, share, span, scoring, products, start, offset, OPTIONS)
     peak, total, weights, decay = weigh(peak, total, scores, factors)
-    operand = gl.convert_layout(weights.to(query.dtype), _WEIGHTS)
+    operand = gl.convert_layout(weights.to(query[0].dtype), _WEIGHTS)
     _await(v, first)
     for step in range(1, steps):
         _await(k, step)
         fence_async_shared()
-        pending_products = warpgroup_mma(query, _block(k, step).permute((1, 0)), blank, use_acc=False, is_async=True)
+        pending_products = _multiply(query, k, step)
         pending_sums = warpgroup_mma(operand, _block(v, step - 1), weighted, is_async=True)
         products = warpgroup_mma_wait(1, [pending_products])
         _release(k, step)
@@ -163,15 +166,40 @@ def _attend(
         weighted, weights = warpgroup_mma_wait(0, [pending_sums, weights])
         _release(v, step - 1)
         weighted *= decay[:, None]
-        operand = gl.convert_layout(weights.to(query.dtype), _WEIGHTS)
+        operand = gl.convert_layout(weights.to(query[0].dtype), _WEIGHTS)
     fence_async_shared()
     return peak, total, warpgroup_mma(operand, _block(v, steps - 1), weighted)
 
 
 @gluon.jit
-def _new_stream(alone: gl.tensor, DTYPE: gl.constexpr) -> Stream:
+def _tail_columns() -> gl.tensor:
+    return _SIZE + gl.arange(0, _TAIL, gl.SliceLayout(0, _COALESCED))
+
+
+@gluon.jit
+def _shared_queries(
+    call: Call, share: Share, row: gl.tensor, column: gl.tensor, PROBLEM: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    query = load_queries(call, share, row, column, PROBLEM)
+    return gl.allocate_shared_memory(query.dtype, query.shape, _SWIZZLED, -query if PROBLEM.negated else query)
+
+
+@gluon.jit
+def _multiply(query: gl.tuple, k: Stream, step: gl.tensor) -> gl.tensor:
+    """Start the products of the queries and a block of keys."""
+    blank = gl.zeros([_ROWS, _KEYS], gl.float32, _SUMS)
+    pending = warpgroup_mma(query[0], _block(k, step).permute((1, 0)), blank, use_acc=False, is_async=True)
+    if len(k.rings) > 1:
+        pending = warpgroup_mma(query[1], k.rings[1].index(step % _STAGES).permute((1, 0)), pending, is_async=True)
+    return pending
+
+
+@gluon.jit
+def _new_stream(alone: gl.tensor, DTYPE: gl.constexpr, SIZE: gl.constexpr) -> Stream:
     """Each of the producer's threads arrives, and one thread of each consumer that has rows."""
-    ring = gl.allocate_shared_memory(DTYPE, [_STAGES, _KEYS, _SIZE], _SWIZZLED)
+    rings = (gl.allocate_shared_memory(DTYPE, [_STAGES, _KEYS, _SIZE], _SWIZZLED),)
+    if SIZE > _SIZE:
+        rings = (rings[0], gl.allocate_shared_memory(DTYPE, [_STAGES, _KEYS, _TAIL], _SWIZZLED))
     arrived = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     released = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(_STAGES):
@@ -180,15 +208,19 @@ def _new_stream(alone: gl.tensor, DTYPE: gl.constexpr) -> Stream:
             mbarrier.init(released.index(slot), count=1)
         else:
             mbarrier.init(released.index(slot), count=2)
-    return Stream(ring, arrived, released)
+    return Stream(rings, arrived, released)
 
 
 @gluon.jit
-def _fetch(stream: Stream, step: gl.tensor, pointers: gl.tensor, used: gl.tensor) -> None:
+def _fetch(stream: Stream, step: gl.tensor, cache: Strided, place: gl.tuple, used: gl.tensor) -> None:
     """Rows that are not `used` may hold NaN, which a weight of 0 would not remove. They arrive as zeros."""
     slot, lap = step % _STAGES, step // _STAGES
     mbarrier.wait(stream.released.index(slot), (lap + 1) & 1)  # A new barrier counts as having finished an odd lap.
-    async_copy.async_copy_global_to_shared(stream.ring.index(slot), pointers, used[:, None])
+    pointers = pointers_to(cache, place, gl.arange(0, _SIZE, gl.SliceLayout(0, _COALESCED))[None, :])
+    async_copy.async_copy_global_to_shared(stream.rings[0].index(slot), pointers, used[:, None])
+    if len(stream.rings) > 1:
+        pointers = pointers_to(cache, place, _tail_columns()[None, :])
+        async_copy.async_copy_global_to_shared(stream.rings[1].index(slot), pointers, used[:, None])
     async_copy.mbarrier_arrive(stream.arrived.index(slot), increment_count=False)
 
 
@@ -199,7 +231,7 @@ def _await(stream: Stream, step: gl.tensor) -> None:
 
 @gluon.jit
 def _block(stream: Stream, step: gl.tensor) -> gl.shared_memory_descriptor:
-    return stream.ring.index(step % _STAGES)
+    return stream.rings[0].index(step % _STAGES)
 
 
 @gluon.jit
