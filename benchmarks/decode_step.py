@@ -261,8 +261,8 @@ def forbid_compiling() -> Iterator[None]:
             compiled.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(on_jax_event)
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = lambda src, **_: compiled.append(src.name)
         yield
     jax.monitoring.unregister_event_duration_listener(on_jax_event)
     if compiled:

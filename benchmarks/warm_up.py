@@ -24,7 +24,7 @@ CONFIG = LatentConfig(
     page_size=64,
     max_pages=256,
     prefill_batches=[(2048, 4)],
-    decode_batches=[(1, 1), (64, 64)],
+    decode_batches=[(64, 64)],
     context_rows=16384,
 )
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .contracts.attention import PAGE_MULTIPLE
 from .contracts.checks import Array, dtype_name
 from .formats import FP8
 
@@ -20,53 +21,63 @@ class Pieces(NamedTuple):
     repeat: Callable[[int, Callable[[Array, Attended], Attended], Attended], Attended]
 
 
-def prefill(
+class Heads(NamedTuple):
+    """The arguments of `latent_prefill` that every set of keys meets."""
+
+    q: Array
+    key_weight: Array
+    value_weight: Array
+    query_starts: Array
+
+
+class Context(NamedTuple):
+    """Those that say where the earlier tokens are."""
+
+    cache: Array
+    block_table: Array
+    starts: Array
+    scale: Array | None
+
+
+def attend(
+    ops: Pieces, heads: Heads, latent: Array, rope: Array, key_starts: Array, *, scale: float, causal: bool
+) -> Attended:
+    """Expand some tokens' keys and values, and attend to them. Their rotated keys are the last columns of `rope`."""
+    k, v = (
+        ops.linear(latent, weight.reshape(-1, latent.shape[1])).reshape(len(latent), *weight.shape[:2])
+        for weight in (heads.key_weight, heads.value_weight)
+    )
+    rope_size = heads.q.shape[2] - k.shape[2]
+    if dtype_name(heads.q) == FP8:
+        k, v = ops.join_heads(k, rope, v, rope_size=rope_size, fp8=True)
+    else:
+        k = ops.join_heads(k, rope, rope_size=rope_size)
+    options = {"scale": scale, "causal": causal, "return_lse": True, "out_dtype": dtype_name(latent)}
+    return ops.ragged_attention(heads.q, k, v, heads.query_starts, key_starts, **options)
+
+
+def add_context(
     ops: Pieces,
-    q: Array,
-    latent: Array,
-    k_rope: Array,
-    key_weight: Array,
-    value_weight: Array,
-    query_starts: Array,
+    heads: Heads,
+    attended: Attended,
+    context: Context,
     *,
     scale: float,
-    cache: Array | None,
-    block_table: Array | None,
-    context_starts: Array | None,
-    context_rows: int | None,
+    rows: int,
     chunk_rows: int,
     record: str | None,
-    cache_scale: Array | None,
-    return_lse: bool,
-) -> Array | Attended:
-    """The arguments have been checked."""
-    dtype, latent_size, rope_size = dtype_name(latent), latent.shape[1], k_rope.shape[1]
+) -> Attended:
+    """The contexts lie end to end in up to `rows` rows, and are cut into equal chunks wherever that falls."""
+    chunks = -(-rows // chunk_rows)
+    # Unpaged attention copies its keys unless they come in whole pages.
+    size = min(-(-rows // (PAGE_MULTIPLE * chunks)) * PAGE_MULTIPLE, chunk_rows)
+    options = {"rows": size, "dtype": dtype_name(heads.key_weight), "scale": context.scale, "record": record}
 
-    def attend(latent: Array, rope: Array, key_starts: Array, causal: bool) -> Attended:
-        k, v = (
-            ops.linear(latent, weight.reshape(-1, latent_size)).reshape(len(latent), *weight.shape[:2])
-            for weight in (key_weight, value_weight)
-        )
-        if dtype_name(q) == FP8:
-            k, v = ops.join_heads(k, rope, v, rope_size=rope_size, fp8=True)
-        else:
-            k = ops.join_heads(k, rope, rope_size=rope_size)
-        options = {"scale": scale, "causal": causal, "return_lse": True, "out_dtype": dtype}
-        return ops.ragged_attention(q, k, v, query_starts, key_starts, **options)
+    def add_chunk(chunk: Array, attended: Attended) -> Attended:
+        ahead = context.starts.clip(max=rows) - chunk * size
+        starts, firsts = ahead.clip(0, size), (-ahead[:-1]).clip(0)
+        cached = ops.gather_latent_cache(context.cache, context.block_table, starts, firsts, **options)
+        seen = attend(ops, heads, cached[:, : heads.key_weight.shape[2]], cached, starts, scale=scale, causal=False)
+        return ops.merge_attention(*seen, *attended, return_lse=True)
 
-    attended = attend(latent, k_rope, query_starts, causal=True)
-    if context_rows and context_starts is not None and 0 not in block_table.shape:  # type: ignore[union-attr]
-        # The contexts lie end to end, and are cut into equal chunks wherever that falls. 16 rows are a whole page.
-        chunks = -(-context_rows // chunk_rows)
-        rows = min(-(-context_rows // (16 * chunks)) * 16, chunk_rows)
-
-        def add_chunk(chunk: Array, attended: Attended) -> Attended:
-            ahead = context_starts.clip(max=context_rows) - chunk * rows
-            starts, firsts = ahead.clip(0, rows), (-ahead[:-1]).clip(0)
-            options = {"rows": rows, "dtype": dtype, "scale": cache_scale, "record": record}
-            cached = ops.gather_latent_cache(cache, block_table, starts, firsts, **options)
-            seen = attend(cached[:, :latent_size], cached, starts, causal=False)
-            return ops.merge_attention(*seen, *attended, return_lse=True)
-
-        attended = ops.repeat(chunks, add_chunk, attended)
-    return attended if return_lse else attended[0]
+    return ops.repeat(chunks, add_chunk, attended)

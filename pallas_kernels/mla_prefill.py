@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..interop.contracts import mla_prefill as contracts
-from ..interop.mla_prefill import Pieces, prefill
+from ..interop.mla_prefill import Context, Heads, Pieces, add_context, attend
 from .attention import ragged_attention
 from .latent_cache import gather_latent_cache, join_heads
 from .merging import merge_attention
@@ -33,9 +33,15 @@ def latent_prefill(
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
     """Attend from `[tokens, heads, head_size]` to new and cached latents, expanded by head. Overwrites nothing."""
-    arguments = locals()
-    contracts.latent_prefill(**arguments)
-    return ahead.run(_prefill, **arguments)
+    contracts.latent_prefill(**locals())
+    heads = Heads(q, key_weight, value_weight, query_starts)
+    context = Context(cache, block_table, context_starts, cache_scale)
+    attended = ahead.run(_attend, heads, latent, k_rope, query_starts, scale=scale, causal=True)
+    if context_rows and 0 not in context.block_table.shape:
+        attended = ahead.run(
+            _add_context, heads, attended, context, scale=scale, rows=context_rows, chunk_rows=chunk_rows, record=record
+        )
+    return attended if return_lse else attended[0]
 
 
 def _linear(x: Array, weight: Array) -> Array:
@@ -46,6 +52,8 @@ def _linear(x: Array, weight: Array) -> Array:
 _PIECES = Pieces(
     gather_latent_cache, join_heads, ragged_attention, merge_attention, _linear, functools.partial(lax.fori_loop, 0)
 )
-_prefill = jax.jit(
-    functools.partial(prefill, _PIECES), static_argnames=("scale", "context_rows", "chunk_rows", "record", "return_lse")
+# Two programs, so that calls with a context and without share the first.
+_attend = jax.jit(functools.partial(attend, _PIECES), static_argnames=("scale", "causal"))
+_add_context = jax.jit(
+    functools.partial(add_context, _PIECES), static_argnames=("scale", "rows", "chunk_rows", "record")
 )

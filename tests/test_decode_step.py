@@ -73,7 +73,7 @@ def rehearsal(monkeypatch):
         "BACKENDS": {"pallas": "jax"},
         "_peak_bytes": lambda backend: 1,
         "_time_replays": lambda step: 1.0,
-        "_in_new_process": lambda function, *arguments: function(*arguments),
+        "in_new_process": lambda function, *arguments: function(*arguments),
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(decode_step, name, value)

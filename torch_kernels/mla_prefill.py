@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..interop.contracts import mla_prefill as contracts
-from ..interop.mla_prefill import Attended, Pieces, prefill
+from ..interop.mla_prefill import Attended, Context, Heads, Pieces, add_context, attend
 from .attention import ragged_attention
 from .latent_cache import gather_latent_cache, join_heads
 from .merging import merge_attention
@@ -31,9 +31,19 @@ def latent_prefill(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from `[tokens, heads, head_size]` to new and cached latents, expanded by head. Overwrites nothing."""
-    arguments = locals()
-    contracts.latent_prefill(**arguments)
-    return prefill(_PIECES, **arguments)
+    contracts.latent_prefill(
+        q, latent, k_rope, key_weight, value_weight, query_starts, scale=scale, cache=cache, block_table=block_table,
+        context_starts=context_starts, context_rows=context_rows, chunk_rows=chunk_rows, record=record,
+        cache_scale=cache_scale, return_lse=return_lse,
+    )  # fmt: skip
+    heads = Heads(q, key_weight, value_weight, query_starts)
+    context = Context(cache, block_table, context_starts, cache_scale)
+    attended = attend(_PIECES, heads, latent, k_rope, query_starts, scale=scale, causal=True)
+    if context_rows and 0 not in context.block_table.shape:
+        attended = add_context(
+            _PIECES, heads, attended, context, scale=scale, rows=context_rows, chunk_rows=chunk_rows, record=record
+        )
+    return attended if return_lse else attended[0]
 
 
 def _repeat(times: int, step: Callable[[int, Attended], Attended], attended: Attended) -> Attended:

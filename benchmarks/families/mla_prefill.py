@@ -50,7 +50,7 @@ def vllm_latent_prefill(
         attended, lse = attend(latent, k_rope, query_starts, causal=True)
         if context:
             rows, starts = q.new_empty(context["context_rows"], LATENT + ROPE), context["context_starts"]
-            torch.ops._C.cp_gather_cache(context["cache"], rows, context["block_table"], starts, 1, None)
+            torch.ops._C_cache_ops.cp_gather_cache(context["cache"], rows, context["block_table"], starts, 1, None)
             earlier = attend(rows[:, :LATENT], rows[:, LATENT:], starts, causal=False)
             torch.ops._C.merge_attn_states(attended, None, *earlier, attended, lse, None, None)
         return attended

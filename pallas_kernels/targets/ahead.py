@@ -31,4 +31,4 @@ def run(jitted: Any, *arguments: Any, **options: Any) -> Any:
         programs.append(jitted.lower(*arguments, **options))
     finally:
         _LOWERED.reset(token)
-    return programs[-1].out_info
+    return jax.tree.map(lambda result: jax.ShapeDtypeStruct(result.shape, result.dtype), programs[-1].out_info)

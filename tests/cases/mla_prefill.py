@@ -92,7 +92,7 @@ CASES = [
 FEW = prefill([(2, 20), (3, 5)], 2, REAL, BF16)
 HUGE = [Huge("far_pages", FEW, filler={"cache": 2**18}, shift={"block_table": 2**18})]
 
-SWEEPS = [Sweep(lambda tokens: prefill([(tokens, 0)], 2, TINY, BF16), kernels=5)]
+SWEEPS = [Sweep(lambda tokens: prefill([(tokens, 0)], 2, TINY, BF16), kernels=6)]
 
 SMALL = prefill([(2, 5)], 2, TINY, F32)
 BAD_CALLS = [

@@ -38,8 +38,8 @@ CONFIG = LatentConfig(
 @contextlib.contextmanager
 def triton_compilations():
     compilations = []
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.jit_post_compile_hook = lambda **details: compilations.append(details["repr"])
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = lambda src, **_: compilations.append(src.name)
         yield compilations
 
 
