@@ -110,4 +110,4 @@ def _sets(row: Row) -> Iterator[dict[str, Tensor]]:
 
 
 def _leaves(results: Any) -> list[Tensor]:
-    return [results] if isinstance(results, Tensor) else list(results)
+    return [results] if isinstance(results, Tensor) else [each for each in results if each is not None]

@@ -29,6 +29,7 @@ TARGETS = {
     "write_index_keys": 1.1,
     "gather_index_keys": 1.1,
     "select_top_k": 1.0,
+    "fetch_rows": 1.1,
     "route": 1.3,
     "route, in groups": 1.3,
     "align_routes": 1.3,

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .latent_config import LatentConfig
+from .pinned import device_view
 from .preallocation import share_gpu_memory
 from .rope_table import rope_table
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from .jax_bridge import for_jax
     from .torch_bridge import for_torch
 
-__all__ = ["LatentConfig", "for_jax", "for_torch", "rope_table", "to_jax", "to_torch"]
+__all__ = ["LatentConfig", "device_view", "for_jax", "for_torch", "rope_table", "to_jax", "to_torch"]
 
 _NEEDS_BOTH_FRAMEWORKS = {
     "to_jax": ".dlpack",

@@ -1,28 +1,30 @@
-"""How both backends find the top k of a long row, from shapes alone.
+"""How a GPU finds the top k of a row, in both backends. One program takes the row.
 
-A row's columns are the leaves of a tree, in which each node holds the largest of four adjacent children. The best k
-nodes of a level are all children of the best k of the level above: any other has k nodes ahead of it, one under each
-of those. That holds with ties too, since both levels give them to the lowest index. So a program walks down from the
-lowest level that fits its registers, and never holds more than four times k candidates.
+Logits become keys: int32 that rise as the logits fall. The k-th key is found a digit at a time, by counting digits in
+shared memory, and one running sum then places the chosen positions in order.
 
-Among candidates, the k-th is found by bisecting keys: floats' bits, arranged to order as int32 do.
+That costs several passes, so a window longer than a tile is first sifted. An even sample gives a floor that a few more
+than k logits should exceed, and one pass lists those that do. If they are at least k and fit the list, they hold the
+answer. Otherwise the passes run over the whole window: the sample decides the time, never the result.
 """
 
 import dataclasses
 
-FAN, FAN_BITS = 4, 2
-# The levels above the leaves. A node of the highest still lies within a warp of the kernel that builds them.
-LEVELS = 3
-# The columns that one program of that kernel takes.
-CHUNK = 4096
-# The key of what is outside a window, below that of -inf.
-ABSENT = -(2**31)
-INFINITY_BITS = 0x7F800000
-# One running sum counts both the candidates above the threshold and, in these low bits, those equal to it.
-TIE_BITS = 16
+# The key of -inf and of NaN, and a higher one for what is outside a window.
+WORST, ABSENT = 0x7F800000, 2**31 - 1
+DIGIT_BITS = 11
+BINS = 1 << DIGIT_BITS
+# A thread reads this many adjacent logits at once.
+RUN = 4
+SAMPLES = 4096
+# The logits that a sift can list, each with its position. Triton cannot declare more than 48 KiB.
+LISTED = 5856
+# Shared memory, in words. The list, the bins and the result use its start in turn. A thread's last few may overrun it.
+SUMS = 2 * (LISTED + 16)
+VERDICT = SUMS + 4 * 32
+WORDS = VERDICT + 4
 
-_LEAST_CAPACITY = 128
-_UNUSED_BITS = {"float32": 0, "bfloat16": 16, "float16": 13}
+_TILE, _THREADS, _DEPTH = 8192, 1024, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,34 +32,39 @@ class Selection:
     """What a selection is compiled for.
 
     Attributes:
-        capacity: the nodes whose children a program holds, a power of two.
-        shift: the low bits of a float32 that the logits' dtype leaves 0. Keys drop them, which shortens the search.
+        sifts: whether a window can be long enough for a sift, and k leaves it room to err.
+        tile: the columns that the threads take at once.
+        depth: the tiles that a sift has in registers or on their way there.
     """
 
     k: int
     queries: int
-    capacity: int
-    shift: int
+    sifts: bool
+    threads: int
+    tile: int
+    depth: int
 
     @staticmethod
-    def of(columns: int, dtype: str, k: int, queries: int) -> "Selection":
+    def of(columns: int, k: int, queries: int) -> "Selection":
         """The plan for rows of this width."""
-        needed = max(k, _LEAST_CAPACITY, -(-columns // FAN ** (LEVELS + 1)))
-        return Selection(k, queries, 1 << (needed - 1).bit_length(), _UNUSED_BITS[dtype])
+        return Selection(k, queries, columns > _TILE and 3 * k < 2 * LISTED, _THREADS, _TILE, _DEPTH)
 
     @property
-    def lowest(self) -> int:
-        """The key of -inf."""
-        return -(INFINITY_BITS >> self.shift)
+    def own(self) -> int:
+        """The adjacent columns of a tile that each thread holds."""
+        return self.tile // self.threads
 
     @property
-    def reach(self) -> int:
-        """The keys in four binades. The k-th logit is seldom further below the largest, so a search starts there."""
-        return 4 << 23 - self.shift
+    def own_listed(self) -> int:
+        """Likewise for the list."""
+        return -(-LISTED // self.threads)
 
-    def tree_width(self, columns: int) -> int:
-        """The entries that hold a row's tree, or 0 if no window needs one.
+    @property
+    def sampled(self) -> tuple[int, int]:
+        """Over a window's length, these give two ranks in the sample: one a quarter past the k-th logit, and the last
+        that the list can be expected to hold."""
+        return self.k * SAMPLES * 5 // 4, LISTED * SAMPLES * 3 // 4
 
-        A level of `n` nodes takes entries `n` to `2 * n`, so the next one up lies below it.
-        """
-        return 0 if columns <= FAN * self.capacity else 2 * -(-columns // CHUNK) * CHUNK // FAN
+
+# Added to the first of those ranks. It matters in the longest windows, whose samples have few of the best logits.
+MARGIN = 32

@@ -26,7 +26,7 @@ SMALLEST |= {
 
 
 def as_list(results):
-    return list(results) if isinstance(results, list | tuple) else [results]
+    return [each for each in results if each is not None] if isinstance(results, list | tuple) else [results]
 
 
 @pytest.mark.parametrize("row", SMALLEST.values(), ids=SMALLEST)

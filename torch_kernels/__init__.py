@@ -29,6 +29,8 @@ from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
 from .repacking import gather_columns, repack, unswizzle_scales
+from .residency import fetch_rows, forget_rows, resolve_residency
+from .residuals import attend_residuals
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
 from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
@@ -44,6 +46,7 @@ __all__ = [
     "align_batches",
     "align_routes",
     "apply_rope",
+    "attend_residuals",
     "combine_rows",
     "convert_cache",
     "copy_pages",
@@ -51,6 +54,8 @@ __all__ = [
     "dequantize",
     "describe_groups",
     "dual_rms_norm",
+    "fetch_rows",
+    "forget_rows",
     "fused_experts",
     "gated_activation",
     "gather_columns",
@@ -75,6 +80,7 @@ __all__ = [
     "quantized_matmul",
     "ragged_attention",
     "repack",
+    "resolve_residency",
     "rms_norm",
     "rope_and_cache",
     "route",

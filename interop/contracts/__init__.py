@@ -27,6 +27,8 @@ from .norm import add_rms_norm, dual_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
 from .quantized_products import dequantize, quantized_matmul
 from .repacking import gather_columns, repack, unswizzle_scales
+from .residency import fetch_rows, forget_rows, resolve_residency
+from .residuals import attend_residuals
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
 from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
@@ -65,6 +67,10 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         gather_index_keys,
         index_logits,
         paged_index_logits,
+        attend_residuals,
+        resolve_residency,
+        forget_rows,
+        fetch_rows,
         sample,
         route,
         sort_routes,

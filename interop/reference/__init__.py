@@ -23,6 +23,8 @@ from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
 from .quantized_products import dequantize, quantized_matmul
 from .repacking import gather_columns, repack, unswizzle_scales
+from .residency import fetch_rows, forget_rows, resolve_residency
+from .residuals import attend_residuals
 from .rope import apply_rope, qk_norm_rope, rope_and_cache
 from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
@@ -36,12 +38,15 @@ __all__ = [
     "align_batches",
     "align_routes",
     "apply_rope",
+    "attend_residuals",
     "combine_rows",
     "convert_cache",
     "copy_pages",
     "dequantize",
     "describe_groups",
     "dual_rms_norm",
+    "fetch_rows",
+    "forget_rows",
     "fused_experts",
     "gated_activation",
     "gather_columns",
@@ -66,6 +71,7 @@ __all__ = [
     "quantized_matmul",
     "ragged_attention",
     "repack",
+    "resolve_residency",
     "rms_norm",
     "rope_and_cache",
     "route",

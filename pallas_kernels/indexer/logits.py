@@ -21,7 +21,7 @@ from . import products
 from .pages import PagedKeys, PlainKeys, Shape, as_pages
 from .windows import window_of
 
-_KEYS, _PORTABLE_GPU_KEYS = 128, 64
+_KEYS, _PORTABLE_GPU_KEYS, _AHEAD = 128, 64, True
 
 
 class _Batch(NamedTuple):
@@ -111,6 +111,8 @@ def _index_logits(
         multiply = products.on_hopper
     elif target.is_gpu:
         shape = (_PORTABLE_GPU_KEYS, max(next_power_of_2(heads), 64 if isinstance(target, MosaicGpu) else 16))
+    # What has one value for each key is held in tiles that are as narrow as any target's can be.
+    narrow = (shape[0], 8)
     shares = index_plan.shares(tiles, pl.cdiv(columns, shape[0]), target.processors if target.is_gpu else 0)
 
     def index_logits_kernel(p: Program, *refs: Ref) -> None:
@@ -124,27 +126,24 @@ def _index_logits(
             source = PlainKeys(k, k_scale, tile.high)
 
         def score(first: Array) -> None:
-            scales = source.scales(p, first, shape)
+            scales = source.scales(p, first, narrow)
+            if _AHEAD and multiply is products.on_hopper and isinstance(source, PagedKeys):
+                # A decode spends little time on a block, so the next one is called into L2 meanwhile.
+                source.prefetch(first + shares * shape[0])
 
             def finish(token: Array, multiplied: Callable[[], Array]) -> None:
                 gains, (start, end) = _by_head(p, weights, token, shape), tile.window(token)
                 gains = gains if q_scale is None else gains * _by_head(p, q_scale, token, shape)
-                logits = spread(jnp.sum(jnp.maximum(multiplied(), 0.0) * gains, 1) * scale, gains)
-                logits, key = logits if scales is None else logits * scales, first + iota(shape, 0)
+                key = first + iota(narrow, 0)
+                logits = spread(jnp.sum(jnp.maximum(multiplied(), 0.0) * gains, 1) * scale, key)
+                logits = logits if scales is None else logits * scales
                 seen = (key >= start) & (key < end)
-                _store(
-                    p,
-                    out,
-                    token,
-                    first,
-                    shape,
-                    *((jnp.where(seen, logits, -jnp.inf), None) if fill else (logits, seen)),
-                )
+                _store(p, out, token, first, narrow, jnp.where(seen, logits, -jnp.inf), None if fill else seen)
 
             multiply(p, q, source, first, (tile.first, tile.stop), shape, finish)
 
         def blank(first: Array) -> None:
-            pl.loop(tile.first, tile.stop)(lambda token: _store(p, out, token, first, shape, None, None))
+            pl.loop(tile.first, tile.stop)(lambda token: _store(p, out, token, first, narrow, None, None))
 
         begin = p.ids[1] + (0 if fill else divide(tile.low, shape[0]))
         end = jnp.where(tile.first < tile.stop, divide((columns if fill else tile.high) + shape[0] - 1, shape[0]), 0)

@@ -1,27 +1,38 @@
-"""The exact top k of each row.
-
-A GPU's program walks down a tree of maxima, as `interop/selection_plan.py` explains. A TPU cannot gather, but holds a
-whole row, so there and in the interpreter the same search runs once, on the leaves.
-"""
+"""The exact top k of each row. `interop/selection_plan.py` explains how a GPU finds it."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts import indexer as contracts
-from ...interop.selection_plan import ABSENT, CHUNK, FAN, FAN_BITS, INFINITY_BITS, LEVELS, TIE_BITS, Selection
+from ...interop.selection_plan import (
+    ABSENT,
+    BINS,
+    DIGIT_BITS,
+    LISTED,
+    MARGIN,
+    RUN,
+    SAMPLES,
+    SUMS,
+    VERDICT,
+    WORDS,
+    Selection,
+)
+from ..quantization.codes import bits_of
 from ..targets import dispatch
-from ..targets.base import LIST, Block, Buffer, Program, Ref, Target, divide, iota, output_buffer
-from ..targets.gpu import Access, GpuProgram
-from ..targets.lanes import load_columns, reduce_lanes
-from .windows import window_of
+from ..targets.base import Block, Ref, Scalar, Target, divide, output_buffer
+from ..targets.gpu import Access
+from ..targets.threads import GpuThreads, launch_threads
+from .whole_rows import from_whole_rows
+from .windows import key_of, window_of
 
-_LINE = LIST[1]
+# A few adjacent elements of each thread.
+type Tile = list[Array]
 
 
 def select_top_k(
@@ -29,213 +40,214 @@ def select_top_k(
 ) -> Array:
     """The ascending int32 positions of the `k` largest in a window of each row of float `logits`, padded with -1."""
     results = contracts.select_top_k(**locals())
-    plan = Selection.of(logits.shape[1], logits.dtype.name, k, queries)
-    return dispatch(_select_top_k, results, logits, starts, ends, out, plan=plan)
+    return dispatch(_select_top_k, results, logits, starts, ends, out, plan=Selection.of(logits.shape[1], k, queries))
+
+
+class _Window(NamedTuple):
+    """Columns `[start, end)` of a program's row. Its tiles begin at `origin`, which is aligned."""
+
+    threads: GpuThreads
+    plan: Selection
+    logits: Ref
+    start: Array
+    end: Array
+    origin: Scalar
+
+    @property
+    def tiles(self) -> Array:
+        return divide(self.end - self.origin + self.plan.tile - 1, self.plan.tile)
+
+    def first_column(self, step: Scalar) -> Array:
+        return self.origin + step * self.plan.tile + self.threads.index * self.plan.own
+
+    def load_run(self, column: Array) -> Tile:
+        """The bits of adjacent logits, as float32. Those past the row's end hold anything."""
+        p, run, loaded = self.threads.p, math.gcd(self.logits.shape[1], RUN), list[Array]()
+        for first in range(0, RUN, run):
+            index = (p.ids[0], jnp.minimum(column + first, self.logits.shape[1] - run))
+            loaded += p.gather(Access(self.logits, (1, column.size), index, None, run, run))
+        return [bits_of(logit.astype(jnp.float32)) for logit in loaded]
+
+    def load(self, step: Scalar) -> Tile:
+        return [
+            bits for first in range(0, self.plan.own, RUN) for bits in self.load_run(self.first_column(step) + first)
+        ]
+
+    def within(self, tile: Tile, step: Scalar, outside: int) -> Tile:
+        """Replace what is outside the window, which only its first and last tiles can have."""
+
+        def masked() -> Tile:
+            position, length = self.first_column(step) - self.start, (self.end - self.start).astype(jnp.uint32)
+            return [jnp.where((position + i).astype(jnp.uint32) < length, each, outside) for i, each in enumerate(tile)]
+
+        first = self.origin + step * self.plan.tile
+        return lax.cond((first < self.start) | (first + self.plan.tile > self.end), masked, lambda: tile)
+
+    def keys(self, step: Scalar) -> Tile:
+        return self.within([*map(key_of, self.load(step))], step, ABSENT)
+
+
+class _Limit(NamedTuple):
+    """The wanted keys and a `surplus` of others do not exceed `key`. Of those equal to it, `ties` are wanted."""
+
+    key: Array
+    ties: Array
+    surplus: Array
 
 
 def _select_top_k(
     target: Target, logits: Array, starts: Array | None, ends: Array, out: Array | None, *, plan: Selection
 ) -> Array:
-    if target.is_gpu:
-        return _down_the_tree(target, logits, [starts, ends], out, plan)
-    return _from_whole_rows(target, logits, [starts, ends], plan)
-
-
-def _down_the_tree(
-    target: Target, logits: Array, bounds: Sequence[Array | None], out: Array | None, plan: Selection
-) -> Array:
+    if not target.is_gpu:
+        return from_whole_rows(target, logits, [starts, ends], plan.k, plan.queries)
     rows, columns = logits.shape
-    tree = _build_tree(target, logits, bounds, plan) if plan.tree_width(columns) else None
 
-    def select_top_k_kernel(p: GpuProgram, starts: Ref, ends: Ref, logits: Ref, tree: Ref | None, out: Ref) -> None:
-        start, end = window_of(starts, ends, p.ids[0], columns, plan.queries)
-        top = 0 if tree is None else _top_level(start, end, plan)
+    def select_top_k_kernel(threads: GpuThreads, starts: Ref, ends: Ref, logits: Ref, out: Ref) -> None:
+        start, end = window_of(starts, ends, threads.p.ids[0], columns, plan.queries)
+        window = _Window(threads, plan, logits.ref, start, end, 0 if starts is None else start & -RUN)
+        # Without `starts`, this need not wait for the window.
+        threads.prefetch(logits.ref, (threads.p.ids[0], jnp.minimum(window.first_column(0), columns - 1)))
 
-        def descend(step: Array, floor: Array) -> Array:
-            bits, place = FAN_BITS * (top - step), iota((1, plan.capacity), 1)
-            parent = (start >> bits + FAN_BITS) + place
-            if tree is not None:
+        def store(position: Callable[[Array], Array]) -> None:
+            for first in range(0, plan.k, plan.threads):
+                place = first + threads.index
+                access = Access(out.ref, (1, place.size), (threads.p.ids[0], place), place < plan.k, run=1, ways=1)
+                threads.p.scatter(access, [position(place)])
 
-                def chosen_above() -> Array:
-                    p.synchronize()
-                    # Parents past the k-th lie outside every window.
-                    return jnp.where(place < plan.k, load_columns(p, out, place, 1)[0], columns)
+        def choose() -> None:
+            listed = jnp.int32(0)
+            if plan.sifts:
+                listed = lax.cond(window.tiles > 1, lambda: _sift(window), lambda: window.tiles - 1)
+                pl.when((listed >= plan.k) & (listed <= LISTED))(lambda: _choose_from_list(threads, plan, listed))
+            pl.when((listed < plan.k) | (listed > LISTED))(lambda: _choose_from_window(window))
+            threads.barrier()
+            store(lambda place: threads.load(place, 1)[0] - start)
 
-                parent = lax.cond(step > 0, chosen_above, lambda: parent)
+        lax.cond(end - start > plan.k, choose, lambda: store(lambda place: jnp.where(place < end - start, place, -1)))
 
-            def leaves() -> list[Array]:
-                return [_keys_of(values, plan) for values in _load_children(p, logits, parent * FAN)]
-
-            def maxima() -> list[Array]:
-                assert tree is not None
-                return _load_children(p, tree, (tree.shape[1] * (FAN // 2) >> bits) + parent * FAN)
-
-            loaded = leaves() if tree is None else lax.cond(bits > 0, maxima, leaves)
-            keys = _within(loaded, parent * FAN, start >> bits, end - 1 >> bits)
-            threshold, ties = _threshold(p, keys, floor, plan)
-            first = parent * FAN - start * (bits == 0).astype(jnp.int32)
-            for child, (chosen, slot) in enumerate(_places(p, keys, threshold, ties, 0)[0]):
-                _scatter(p, out, slot, first + child, chosen)
-            return threshold
-
-        @pl.when(end - start <= plan.k)
-        def _() -> None:
-            place = iota((1, plan.capacity), 1)
-            _scatter(p, out, place, jnp.where(place < end - start, place, -1), place < plan.k)
-
-        lax.fori_loop(0, (top + 1) * (end - start > plan.k).astype(jnp.int32), descend, jnp.int32(plan.lowest))
-
-    [positions] = target.launch(
+    [positions] = launch_threads(
+        target,
         select_top_k_kernel,
-        grid=(rows,),
-        tile=LIST,
-        scalars=bounds,
-        inputs=[_row_block(logits), None if tree is None else _row_block(tree)],
-        outputs=[_row_block(output_buffer(out, (rows, plan.k), jnp.int32))],
+        programs=rows,
+        threads=plan.threads,
+        words=WORDS,
+        bins=BINS,
+        scalars=[starts, ends],
+        inputs=[Block(logits)],
+        outputs=[Block(output_buffer(out, (rows, plan.k), jnp.int32))],
     )
     return positions
 
 
-def _build_tree(target: Target, logits: Array, bounds: Sequence[Array | None], plan: Selection) -> Array:
-    rows, columns = logits.shape
-    width = plan.tree_width(columns)
+def _sift(window: _Window) -> Array:
+    """List, in order, the logits above a floor and their columns. Returns how many there are, even if too many."""
+    (threads, plan, _, start, end, origin), sample = window, []
+    for first in range(0, SAMPLES // RUN, plan.threads):
+        run = ((first + threads.index) * (divide(end - origin, RUN) - 1) >> (SAMPLES // RUN).bit_length() - 1) + 1
+        sample += window.load_run(origin + run * RUN)
+    tiles = [window.load(step) for step in range(plan.depth)]
+    rank = jnp.minimum(divide(plan.sampled[0], end - start) + MARGIN, divide(plan.sampled[1], end - start))
+    limit = jnp.full_like(threads.index, _find_limit(threads, plan, [*map(key_of, sample)], rank, rank >> 4).key)
+    floor = lax.bitcast_convert_type(jnp.where(limit < 0, -1 - limit, limit + 1 | -(2**31)), jnp.float32)
 
-    def build_tree_kernel(p: GpuProgram, starts: Ref, ends: Ref, logits: Ref, tree: Ref) -> None:
-        (start, end), first = window_of(starts, ends, p.ids[0], columns, plan.queries), p.ids[1] * CHUNK
+    def sift_tile(step: Array, tile: Tile, listed: Array) -> Array:
+        # With every bit set, a logit is NaN, which exceeds nothing.
+        chosen = [lax.bitcast_convert_type(bits, jnp.float32) > floor for bits in window.within(tile, step, -1)]
+        before, total = threads.sum_of_earlier(SUMS + 32 * (step & 1), threads.count_true(chosen))
+        entries = [(bits, window.first_column(step) + i) for i, bits in enumerate(tile)]
+        threads.append(2 * jnp.minimum(listed + before, LISTED), entries, chosen)
+        return listed + total
 
-        @pl.when((first < end) & (first + CHUNK > start) & (_top_level(start, end, plan) > 0))
-        def _() -> None:
-            lane = iota((1, CHUNK // FAN), 1)
-            column = first + lane * FAN
-            keys = [_keys_of(values, plan) for values in _load_children(p, logits, column)]
-            maxima = functools.reduce(jnp.maximum, _within(keys, column, start, end - 1))
-            for level in range(1, LEVELS + 1):
-                span, entry = FAN ** (level - 1), width * (FAN // 2) + column >> FAN_BITS * level
-                _scatter(
-                    p, tree, entry, reduce_lanes(p, "max", maxima, span), lane & span - 1 == 0 if span > 1 else None
-                )
+    def sift_tiles(turn: Array, state: tuple[Array, list[Tile]]) -> tuple[Array, list[Tile]]:
+        # Each tile is replaced in its own registers. Moving one would wait for its loads.
+        listed, following = state[0], []
+        for i, tile in enumerate(state[1]):
+            listed = sift_tile(turn * plan.depth + i, tile, listed)
+            following.append(window.load(jnp.minimum((turn + 1) * plan.depth + i, window.tiles - 1)))
+        return listed, following
 
-    [tree] = target.launch(
-        build_tree_kernel,
-        grid=(rows, pl.cdiv(columns, CHUNK)),
-        tile=LIST,
-        scalars=bounds,
-        inputs=[_row_block(logits)],
-        outputs=[_row_block(jax.ShapeDtypeStruct((rows, width), jnp.int32))],
-    )
-    return tree
-
-
-def _from_whole_rows(target: Target, logits: Array, bounds: Sequence[Array | None], plan: Selection) -> Array:
-    rows, columns = logits.shape
-
-    def select_top_k_kernel(p: Program, starts: Ref, ends: Ref, logits: Ref, out: Ref) -> None:
-        (start, end), lane = window_of(starts, ends, p.ids[0], columns, plan.queries), iota(LIST, 1)
-
-        def keys_in(ref: Ref, first: Array | int) -> list[Array]:
-            return _within([_keys_of(p.load(ref), plan)], first + iota(ref.shape, 1), start, end - 1)
-
-        def place_line(line: Array, before: Array) -> Array:
-            keys = keys_in(_line(logits, line), line * _LINE)
-            [(chosen, slot)], after = _places(p, keys, threshold, ties, before)
-            # A line's slots are adjacent, so they fall in two lines of the result.
-            first = divide(p.reduce("min", slot), _LINE)
-            for target_line in (first, first + 1):
-                target_line = jnp.minimum(target_line, out.shape[1] // _LINE - 1)
-                wanted = jnp.broadcast_to(jnp.where(chosen, slot - target_line * _LINE, -1), (_LINE, _LINE)).T
-                position = line * _LINE - start + iota(wanted.shape, 0)
-                found = jnp.max(jnp.where(wanted == iota(wanted.shape, 1), position, -1), 0, keepdims=True)
-                p.store(_line(out, target_line), jnp.maximum(p.load(_line(out, target_line)), found))
-            return jnp.full_like(lane, p.reduce("max", after))
-
-        threshold, ties = _threshold(p, keys_in(logits, 0), jnp.int32(plan.lowest), plan)
-        p.store(out, jnp.full(out.shape, -1, jnp.int32))
-        lax.fori_loop(divide(start, _LINE), divide(end + _LINE - 1, _LINE), place_line, jnp.zeros_like(lane))
-
-    def whole(array: Buffer) -> Block:
-        return Block(array, (None, 1, pl.cdiv(array.shape[2], _LINE) * _LINE), lambda row, *_: (row, 0, 0))
-
-    [positions] = target.launch(
-        select_top_k_kernel,
-        grid=(rows,),
-        tile=LIST,
-        scalars=bounds,
-        inputs=[whole(logits.reshape(rows, 1, columns))],
-        outputs=[whole(jax.ShapeDtypeStruct((rows, 1, plan.k), jnp.int32))],
-    )
-    return positions.reshape(rows, plan.k)
+    turns = divide(window.tiles + plan.depth - 1, plan.depth)
+    listed, _ = lax.fori_loop(0, turns, sift_tiles, (threads.zeros(), tiles))
+    return threads.agreed(VERDICT + 3, listed)
 
 
-def _threshold(p: Program, keys: Sequence[Array], low: Array, plan: Selection) -> tuple[Array, Array]:
-    """From a key that no chosen one is below: one that at most k exceed, and how many equals are to be chosen."""
-
-    def middle(low: Array, high: Array) -> Array:
-        return (low | high) - ((low ^ high) >> 1)  # The mean, rounded up. The sum might overflow.
-
-    def narrow(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        low, high, pivot, ties = state
-        count = p.reduce("sum", functools.reduce(jnp.add, [(each >= pivot).astype(jnp.int32) for each in keys]))
-        short = (count < plan.k).astype(jnp.int32)
-        low = jnp.where(count < plan.k, low, pivot)
-        high = jnp.where(count > plan.k, high, pivot - short)
-        return low, high, middle(low, high), jnp.where(count > plan.k, ties, plan.k - count * short)
-
-    high = jnp.maximum(p.reduce("max", functools.reduce(jnp.maximum, keys)), low)
-    pivot = high - jnp.minimum(high - middle(low, high), plan.reach)
-    first: tuple[Array, ...] = (low, high, pivot, jnp.int32(plan.k))
-    low, _, _, ties = lax.while_loop(lambda state: state[0] < state[1], narrow, first)
-    return low, ties
+def _choose_from_list(threads: GpuThreads, plan: Selection, listed: Array) -> None:
+    first = threads.index * plan.own_listed
+    words = [word for i in range(0, plan.own_listed, 2) for word in threads.load(2 * jnp.minimum(first + i, LISTED), 4)]
+    keys = [jnp.where(first < listed - i, key_of(bits), ABSENT) for i, bits in enumerate(words[::2])]
+    threads.barrier()
+    limit = _find_limit(threads, plan, keys, plan.k, 0)
+    _place(threads, keys, words[1::2], 0, limit, jnp.full_like(first, limit.ties), 0)
 
 
-def _places(
-    p: Program, keys: Sequence[Array], threshold: Array, ties: Array, earlier: Array | int
-) -> tuple[list[tuple[Array, Array]], Array]:
-    """For lists of interleaved candidates, which are chosen and their slots in the result. Also the running counts."""
-    marks = [
-        ((each > threshold).astype(jnp.int32) << TIE_BITS) + (each == threshold).astype(jnp.int32) for each in keys
-    ]
-    sums = functools.reduce(jnp.add, marks)
-    before, places = earlier + p.prefix_sum(sums) - sums, []
-    for each, mark in zip(keys, marks, strict=True):
-        tied = before & (1 << TIE_BITS) - 1
-        chosen = (each > threshold) | (each == threshold) & (tied < ties)
-        places.append((chosen, (before >> TIE_BITS) + jnp.minimum(tied, ties)))
-        before += mark
-    # Ties past those that are chosen need no counting, and a whole row's would overflow their bits.
-    return places, before - jnp.maximum((before & (1 << TIE_BITS) - 1) - ties, 0)
+def _choose_from_window(window: _Window) -> None:
+    threads, plan = window.threads, window.plan
+    keys = window.keys(0)
+    limit = _find_limit(threads, plan, keys, plan.k, 0, window)
+
+    def place_tile(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        own = lax.cond(step > 0, lambda: window.keys(step), lambda: keys)
+        return _place(threads, own, [window.first_column(step) + i for i in range(plan.own)], step, limit, *state)
+
+    lax.fori_loop(0, window.tiles, place_tile, (jnp.full_like(keys[0], limit.ties), jnp.zeros_like(keys[0])))
 
 
-def _top_level(start: Array, end: Array, plan: Selection) -> Array:
-    """The lowest level whose parents in a window all fit a program."""
-    shifts = range(FAN_BITS, FAN_BITS * (LEVELS + 1), FAN_BITS)
-    overflows = [((end - 1 >> bits) - (start >> bits) >= plan.capacity).astype(jnp.int32) for bits in shifts]
-    return functools.reduce(jnp.add, overflows)
+def _find_limit(
+    threads: GpuThreads, plan: Selection, keys: Tile, rank: Scalar, slack: Scalar, window: _Window | None = None
+) -> _Limit:
+    """The limit of the best `rank` keys. Only equal keys make its surplus pass `slack`.
+
+    With a `window`, `keys` are just its first tile.
+    """
+    own = BINS // plan.threads
+    first = threads.index * own
+
+    def next_digit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        low, shift, wanted, _ = state
+        shift = jnp.maximum(shift - DIGIT_BITS, 0)
+
+        def count_digits(keys: Tile) -> None:
+            for key in keys:
+                threads.count(lax.shift_right_logical(key - low, jnp.full_like(key, shift)), BINS)
+
+        count_digits(keys)
+        if window is not None:
+            pl.loop(1, window.tiles)(lambda step: count_digits(window.keys(step)))
+        threads.barrier()
+        counts = threads.empty_bins(first, own)
+        left = wanted - threads.sum_of_earlier(SUMS, functools.reduce(jnp.add, counts))[0]
+        for i, count in enumerate(counts):
+            threads.store(VERDICT, [first + i, left, count - left, left], (left > 0) & (left <= count))
+            left -= count
+        threads.barrier()
+        digit, wanted, surplus = (threads.word(VERDICT + i) for i in range(3))
+        return low + (digit << shift), shift, wanted, surplus
+
+    threads.empty_bins(first, own)
+    threads.barrier()
+    state = tuple(map(jnp.int32, (-(2**31), 32, rank, rank + slack)))
+    low, shift, ties, surplus = lax.while_loop(lambda state: (state[1] > 0) & (state[3] > slack), next_digit, state)
+    return _Limit(low + ((1 << shift) - 1), ties, surplus)
 
 
-def _keys_of(values: Array, plan: Selection) -> Array:
-    bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
-    magnitude = bits & 0x7FFFFFFF
-    keys = jnp.where(bits < 0, -(magnitude >> plan.shift), magnitude >> plan.shift)
-    return jnp.where(magnitude > INFINITY_BITS, plan.lowest, keys)
+def _place(
+    threads: GpuThreads, keys: Tile, columns: Tile, step: Scalar, limit: _Limit, ties: Array, placed: Scalar
+) -> tuple[Array, Array]:
+    """Add a tile's chosen columns to the result. Returns the `ties` still wanted, and how many are now `placed`."""
+    sums = SUMS + 32 * (step & 1)
 
+    def without_surplus() -> tuple[Tile, Array]:
+        (tied, total), kept = (
+            threads.sum_of_earlier(sums + 64, threads.count_true([key == limit.key for key in keys])),
+            [],
+        )
+        for key in keys:
+            tied += (key == limit.key).astype(jnp.int32)
+            kept.append(jnp.where((key == limit.key) & (tied > ties), ABSENT, key))
+        return kept, ties - total
 
-def _within(keys: Sequence[Array], first: Array, low: Array, high: Array) -> list[Array]:
-    """Drop the keys of nodes outside `[low, high]`. Those of list `i` are nodes `first + i`."""
-    return [jnp.where((first >= low - i) & (first <= high - i), each, ABSENT) for i, each in enumerate(keys)]
-
-
-def _load_children(p: Program, row: Ref, first: Array) -> list[Array]:
-    run = math.gcd(row.shape[1], FAN)
-    return [each for child in range(0, FAN, run) for each in load_columns(p, row, first + child, run)]
-
-
-def _scatter(p: GpuProgram, row: Ref, column: Array, values: Array, valid: Array | None) -> None:
-    p.scatter(Access(row.ref, (1, column.shape[1]), (p.ids[0], column), valid, run=1, ways=1), [values])
-
-
-def _row_block(array: Buffer) -> Block:
-    return Block(array, (1, array.shape[1]), lambda row, *_: (row, 0))
-
-
-def _line(row: Ref, line: Array) -> Ref:
-    return row.at[:, pl.ds(pl.multiple_of(line * _LINE, _LINE), _LINE)]
+    kept, left = lax.cond(limit.surplus > 0, without_surplus, lambda: (keys, ties))
+    chosen = [key <= limit.key for key in kept]
+    before, total = threads.sum_of_earlier(sums, threads.count_true(chosen))
+    threads.append(placed + before, [[column] for column in columns], chosen)
+    return left, placed + total

@@ -81,7 +81,8 @@ class Access(NamedTuple):
 
     `indices` has a scalar or a tile for each axis of `ref`. With `ways` tiles, tile `w` lies `w` elements further on.
     Along a row, aligned runs of `run` elements are contiguous and share their `mask`. In a load, each element of
-    `ref` may fill `repeat` adjacent places of a run, as a byte of packed codes or a group's scale does.
+    `ref` may fill `repeat` adjacent places of a run, as a byte of packed codes or a group's scale does. A `remote` ref
+    may lie across a slow link, so a masked run must read nothing at all.
     """
 
     ref: Ref
@@ -91,6 +92,7 @@ class Access(NamedTuple):
     run: int
     ways: int
     repeat: int = 1
+    remote: bool = False
 
 
 class GpuProgram(Program):

@@ -33,10 +33,13 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
             for offset, valid, run in runs_of(access, fragments, ref, where, place):
                 count = max(run // access.repeat, 1)
                 run_type = ir.VectorType.get((count,), element)
-                # A masked run reads element 0 instead. With no branch, all of a thread's loads are in flight at once.
-                offset = offset if valid is None else arith.select(valid, offset, mgpu.c(0, offset.type))
-                loaded = llvm.load(run_type, pointer_to(ref, offset), alignment=count * itemsize)
-                loaded = loaded if valid is None else arith.select(valid, loaded, mgpu.c(0, run_type))
+                if access.remote and valid is not None and count * itemsize > 1:
+                    loaded = vector.bitcast(run_type, _load_if(valid, pointer_to(ref, offset), count * itemsize))
+                else:
+                    # A masked run reads element 0. With no branch, all of a thread's loads are in flight at once.
+                    offset = offset if valid is None else arith.select(valid, offset, mgpu.c(0, offset.type))
+                    loaded = llvm.load(run_type, pointer_to(ref, offset), alignment=count * itemsize)
+                    loaded = loaded if valid is None else arith.select(valid, loaded, mgpu.c(0, run_type))
                 elements += [lane_of(loaded, lane // access.repeat) for lane in range(run)]
             for way in range(access.ways):
                 packed = vector_of(elements[way :: access.ways])
@@ -69,6 +72,22 @@ def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
                     _store_if(valid, pointer_to(ref, offset), packed, size)
 
     store(access.ref, where, list(tiles))
+
+
+def _load_if(valid: ir.Value, pointer: ir.Value, size: int) -> ir.Value:
+    """A predicated load of `size` bytes, at least 2, as a vector of words. It gives zeros otherwise."""
+    bits = min(8 * size, 32)
+    count, word = 8 * size // bits, ir.IntegerType.get_signless(bits)
+    registers = [f"${i}" for i in range(count)]
+    loaded = llvm.inline_asm(
+        llvm.StructType.get_literal([word] * count) if count > 1 else word,
+        [valid, llvm.addrspacecast(llvm.PointerType.get(address_space=1), pointer)],
+        "".join(f"mov.b{bits} {register}, 0;" for register in registers)
+        + f"@${count} ld.global{f'.v{count}' if count > 1 else ''}.b{bits} {{{', '.join(registers)}}}, [${count + 1}];",
+        ("=r," if bits == 32 else "=h,") * count + "b,l",
+        has_side_effects=True,
+    )
+    return vector_of([llvm.extractvalue(word, loaded, [i]) for i in range(count)] if count > 1 else [loaded])
 
 
 def _store_if(valid: ir.Value, pointer: ir.Value, packed: ir.Value, size: int) -> None:

@@ -7,7 +7,7 @@ from gemel.interop.records import indexer_record
 from gemel.interop.reference import records
 
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
-from .compare import rounded_once, same_bits, summed, within
+from .compare import rounded_once, same_bits, summed, summed_in_fp8, within
 from .data import BF16, F16, F32, INT32_MAX, normal, poison, scattered_slots
 
 
@@ -77,11 +77,6 @@ def gather(lengths, size, *, groups=1, page_size=16, max_pages=None, spare=3):
     return Case("gather_index_keys", name, build, (same_bits, same_bits))
 
 
-def summed_from_fp8(got, want):
-    """Hopper's fp8 tensor cores keep some 14 bits of each head's product."""
-    within(atol=2**-10 * np.sqrt(np.mean(np.square(want[np.isfinite(want)]))), rtol=2**-10)(got, want)
-
-
 def queries(rng, tokens, heads, size, dtype, scaled):
     arguments = {"q": normal(rng, (tokens, heads, size), dtype), "scale": -0.37 if scaled else 1.0}
     arguments["weights"] = normal(rng, (tokens, heads), F32 if dtype == FP8 else dtype)
@@ -89,7 +84,7 @@ def queries(rng, tokens, heads, size, dtype, scaled):
 
 
 def logits_case(op, name, build, dtype, fill):
-    case = Case(op, name, lambda seed: build(seed) | {"fill": fill}, (summed_from_fp8 if dtype == FP8 else summed,))
+    case = Case(op, name, lambda seed: build(seed) | {"fill": fill}, (summed_in_fp8 if dtype == FP8 else summed,))
     return case if fill else with_out(case)
 
 

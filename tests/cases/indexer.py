@@ -82,7 +82,7 @@ def in_place(arguments):
     arguments["out"] = arguments["positions"]
 
 
-# With k up to 128, a window needs one more level of the tree past 512, 2048 and 8192 columns.
+# A GPU sifts a window of more than 8192 columns. Rows with many ties, or too few numbers, defeat that.
 WINDOWS = top_k(
     "windows",
     8300,
@@ -98,6 +98,8 @@ SELECTIONS = [
     top_k("every_kind", 4098, 200, BF16, (4097,) * 8),
     top_k("many_ties", 70000, 1, F32, (70000, 1, 0, 2, 300, 512, 513, 70000)),
     top_k("real_k", 8200, 2048, F32, (8200, 8192, 2049, 2048)),
+    top_k("sifted", 17004, 300, F32, (17004, 16999, 8200, 16384, 17001, 8197, 9000, 12000), (0, 1, 2, 0, 3, 5, 6, 7)),
+    top_k("never_sifted", 9000, 4000, BF16, (9000, 8193, 4001)),
     edited("int64", top_k("narrow", 3, 5, F32, (3, 2, 9), (0, 1, -1)), wide_bounds),
     top_k("no_rows", 700, 8, F32, ()),
     on_gpu(top_k("decode", 163840, 2048, F32, (163840, 131073, 131072, 32769, 8193, 100000, 163839, 163840, 5, 9000))),

@@ -12,7 +12,7 @@ from .harness import BACKENDS, check, jax_array, over, run
 
 @pytest.mark.no_gpu
 @over(case for case in SELECTIONS if not case.thorough and not case.gpu)
-def test_the_tree_that_only_gpus_walk(case):
+def test_the_selection_that_only_gpus_run(case):
     with targets.use("triton_simulator"):
         check(case, pallas_kernels, jax_array)
 

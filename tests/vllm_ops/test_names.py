@@ -24,6 +24,8 @@ from . import (
     test_quantization,
     test_quantized_products,
     test_repacking,
+    test_residency,
+    test_residuals,
     test_routing,
     test_sorting,
 )
@@ -38,6 +40,8 @@ FAMILIES = (
     test_attention,
     test_index_keys,
     test_indexer,
+    test_residency,
+    test_residuals,
     test_latent_cache,
     test_routing,
     test_sorting,

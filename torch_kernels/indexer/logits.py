@@ -12,13 +12,16 @@ from ...interop.contracts import index_keys as contracts
 from ...interop.index_plan import KeyPages
 from ..cache.codes import Encoding, from_fp8
 from ..runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
+from ..threads import call_into_l2
 from ..tiles import at, await_inputs, padded_range
-from .pages import find_keys, load_keys, load_scales
+from .pages import find_keys, in_page, load_keys, load_scales
 from .windows import window_of
 
 _TOKENS, _MAX_KEYS = tl.constexpr(index_plan.TOKENS), tl.constexpr(contracts.MAX_KEYS)
 # The keys of a block, and a program's warps and stages, for rows of up to 256 bytes and for wider ones.
 _NARROW, _WIDE = (128, 4, 3), (32, 4, 1)
+
+_AHEAD, _REGISTERS = True, None
 
 
 class _Batch(NamedTuple):
@@ -107,6 +110,7 @@ def _index_logits(
         (tiles, index_plan.shares(tiles, triton.cdiv(columns, keys), device.processors)),
         warps=warps,
         stages=stages,
+        registers=_REGISTERS,
         q=strided(q),
         k=fixed_strides(k),
         weights=strided(weights),
@@ -125,6 +129,7 @@ def _index_logits(
         PAGES=None if block_table is None else KeyPages.of(k, size),
         ENCODING=Encoding("e4m3", has_fp8=device.rounds_to_fp8),
         FILL=fill,
+        AHEAD=_AHEAD and device.capability > 0,
         KEYS=keys,
     )
 
@@ -149,6 +154,7 @@ def _index_logits_kernel(
     PAGES: tl.constexpr,
     ENCODING: tl.constexpr,
     FILL: tl.constexpr,
+    AHEAD: tl.constexpr,
     KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -181,6 +187,11 @@ def _index_logits_kernel(
                 keys = load_keys(k, page, row, column, used, PAGES)
                 if PAGES.groups:
                     factors *= load_scales(k, page, row, 0, used, PAGES).to(tl.float32, bitcast=True)
+                if AHEAD:
+                    # A decode spends little time on a block, so the next one is called into L2 meanwhile.
+                    later = tl.minimum(key + tl.num_programs(1) * KEYS, high - 1)
+                    page, row = find_keys(batch.block_table, sequence, later, later >= 0, pages, PAGES)
+                    call_into_l2(in_page(k, page, row * SIZE, PAGES))
             keys = _as_operand(keys, OPERANDS, ENCODING)
 
             for token in range(first_token, stop):

@@ -1,7 +1,6 @@
-"""The exact top k of each row. `interop/selection_plan.py` explains the tree of maxima that a program walks down."""
+"""The exact top k of each row, as `interop/selection_plan.py` explains."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,16 +9,41 @@ from torch import Tensor
 
 from ...interop import selection_plan
 from ...interop.contracts import indexer as contracts
-from ...interop.contracts.checks import dtype_name
 from ...interop.selection_plan import Selection
-from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
+from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
+from ..threads import (
+    agreed,
+    append_shared,
+    call_into_l2,
+    count_shared,
+    count_true,
+    load_four,
+    load_shared,
+    shared_words,
+    spilled_words,
+    store_shared,
+    sum_of_earlier,
+)
 from ..tiles import at, await_inputs
 from .windows import window_of
 
-_FAN, _FAN_BITS = tl.constexpr(selection_plan.FAN), tl.constexpr(selection_plan.FAN_BITS)
-_LEVELS, _CHUNK = tl.constexpr(selection_plan.LEVELS), tl.constexpr(selection_plan.CHUNK)
-_ABSENT, _INFINITY_BITS = tl.constexpr(selection_plan.ABSENT), tl.constexpr(selection_plan.INFINITY_BITS)
-_TIE_BITS, _ABOVE = tl.constexpr(selection_plan.TIE_BITS), tl.constexpr(1 << selection_plan.TIE_BITS)
+_WORST, _ABSENT = tl.constexpr(selection_plan.WORST), tl.constexpr(selection_plan.ABSENT)
+_DIGIT_BITS, _BINS = tl.constexpr(selection_plan.DIGIT_BITS), tl.constexpr(selection_plan.BINS)
+_RUN, _LISTED = tl.constexpr(selection_plan.RUN), tl.constexpr(selection_plan.LISTED)
+_SAMPLES, _MARGIN = tl.constexpr(selection_plan.SAMPLES), tl.constexpr(selection_plan.MARGIN)
+_SUMS, _VERDICT = tl.constexpr(selection_plan.SUMS), tl.constexpr(selection_plan.VERDICT)
+_WORDS = tl.constexpr(selection_plan.WORDS)
+_REGISTERS = 64
+
+
+class _Window(NamedTuple):
+    """Columns `[start, end)` of a row. Its tiles begin at `origin`, which is aligned."""
+
+    row: Any
+    columns: Any
+    start: Any
+    end: Any
+    origin: Any
 
 
 def select_top_k(
@@ -35,44 +59,22 @@ def select_top_k(
 @torch_op("out")
 def _select_top_k(logits: Tensor, starts: Tensor | None, ends: Tensor, out: Tensor, queries: int) -> None:
     rows, columns = logits.shape
-    plan = Selection.of(columns, dtype_name(logits), out.shape[1], queries)
-    width = plan.tree_width(columns)
-    arguments: dict[str, Any] = {
-        "logits": strided(logits),
-        "starts": strided(starts),
-        "ends": strided(ends),
-        "tree": strided(logits.new_empty((rows, width), dtype=torch.int32)) if width else None,
-        "columns": columns,
-        "RUN": math.gcd(columns, selection_plan.FAN),
-        "PLAN": plan,
-    }
-    if width:
-        launch(_build_tree_kernel, (rows, triton.cdiv(columns, selection_plan.CHUNK)), warps=8, **arguments)
-    warps = warps_for(selection_plan.FAN * plan.capacity, per_thread=32)
-    launch(_select_top_k_kernel, (rows,), warps=warps, out=strided(out), **arguments)
-
-
-@triton.jit(do_not_specialize=["columns"])
-def _build_tree_kernel(
-    logits: Strided,
-    starts: Strided | None,
-    ends: Strided,
-    tree: Strided,
-    columns: int,
-    RUN: tl.constexpr,
-    PLAN: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    row, first = tl.program_id(0), tl.program_id(1) * _CHUNK
-    await_inputs(PDL)
-    start, end = window_of(starts, ends, row, columns, PLAN.queries)
-    if (first < end) & (first + _CHUNK > start) & (_top_level(start, end, PLAN) > 0):
-        column = first + tl.arange(0, _CHUNK)
-        keys = _load_keys(logits, row, column, start, end, RUN, PLAN)
-        for level in tl.static_range(1, _LEVELS + 1):
-            keys = tl.max(keys.reshape(keys.shape[0] // _FAN, _FAN), 1)
-            origin = (tree.strides[0] * (_FAN // 2) + first) >> _FAN_BITS * level
-            tl.store(at(tree, (row, tl.multiple_of(origin, _FAN) + tl.arange(0, keys.shape[0]))), keys)
+    plan = Selection.of(columns, out.shape[1], queries)
+    dense = logits.dtype == torch.float32 and logits.stride(1) == 1 and device_of(logits).capability > 0
+    launch(
+        _select_top_k_kernel,
+        (rows,),
+        warps=plan.threads // 32,
+        registers=_REGISTERS,
+        logits=strided(logits),
+        starts=strided(starts),
+        ends=strided(ends),
+        out=strided(out),
+        spilled=spilled_words(logits, rows, selection_plan.WORDS),
+        columns=columns,
+        WHOLE_RUNS=dense and not (logits.data_ptr() % 16 or logits.stride(0) % 4 or columns % 4),
+        PLAN=plan,
+    )
 
 
 @triton.jit(do_not_specialize=["columns"])
@@ -80,110 +82,241 @@ def _select_top_k_kernel(
     logits: Strided,
     starts: Strided | None,
     ends: Strided,
-    tree: Strided | None,
     out: Strided,
+    spilled: Strided | None,
     columns: int,
-    RUN: tl.constexpr,
+    WHOLE_RUNS: tl.constexpr,
     PLAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, place = tl.program_id(0), tl.arange(0, PLAN.capacity)
+    row, thread, shared = tl.program_id(0), tl.arange(0, PLAN.threads), shared_words(spilled, _WORDS)
     await_inputs(PDL)
     start, end = window_of(starts, ends, row, columns, PLAN.queries)
-    if end - start <= PLAN.k:
-        tl.store(at(out, (row, place)), tl.where(place < end - start, place, -1), place < PLAN.k)
-    else:
-        top = 0 if tree is None else _top_level(start, end, PLAN)
-        floor = tl.full((), PLAN.lowest, tl.int32)
-        for step in range(top + 1):
-            bits = _FAN_BITS * (top - step)
-            parent = (start >> bits + _FAN_BITS) + place
-            if step > 0:
-                # The level above left its choice in `out`. Parents past the k-th lie outside every window.
-                tl.debug_barrier()
-                parent = tl.load(at(out, (row, place)), place < PLAN.k, -1)
-            node = parent[:, None] * _FAN + tl.arange(0, _FAN)[None, :]
-            if tree is not None and bits > 0:
-                inside = (node >= start >> bits) & (node <= end - 1 >> bits)
-                origin = tl.multiple_of(tree.strides[0] * (_FAN // 2) >> bits, _FAN)
-                wanted = (parent >= 0) & (parent * _FAN <= end - 1 >> bits)
-                keys = tl.where(inside, tl.load(at(tree, (row, origin + node)), wanted[:, None]), _ABSENT)
-            else:
-                keys = _load_keys(logits, row, node, start, end, RUN, PLAN)
-            children = _by_child(keys)
-            floor, ties = _threshold(children, floor, PLAN)
-            _store_chosen(out, row, parent * _FAN - tl.where(bits > 0, 0, start), children, floor, ties)
+    window = _Window(Strided(at(logits, (row,)), (logits.strides[1],)), columns, start, end, start & -_RUN)
+    if spilled is None:  # Without `starts`, this need not wait for the window.
+        call_into_l2(at(window.row, (tl.minimum(_first_column(window, 0, PLAN), columns - 1),)))
+    if end - start > PLAN.k:
+        tiles, listed = tl.cdiv(end - window.origin, PLAN.tile), tl.full((), 0, tl.int32)
+        if PLAN.sifts:  # noqa: SIM102
+            if tiles > 1:
+                listed = _sift(shared, window, tiles, WHOLE_RUNS, PLAN)
+        if PLAN.sifts and (listed >= PLAN.k) & (listed <= _LISTED):
+            _choose_from_list(shared, listed, PLAN)
+        else:
+            _choose_from_window(shared, window, tiles, WHOLE_RUNS, PLAN)
+        tl.debug_barrier()
+    for first in tl.static_range(0, tl.constexpr(PLAN.k), tl.constexpr(PLAN.threads)):
+        place = first + thread
+        position = tl.where(end - start > PLAN.k, load_shared(shared, place, 1)[0] - start, place)
+        tl.store(at(out, (row, place)), tl.where(place < end - start, position, -1), place < PLAN.k)
 
 
 @triton.jit
-def _top_level(start: tl.tensor, end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """The lowest level whose parents in a window all fit a program."""
-    level = 0
-    for above in tl.static_range(1, _LEVELS + 1):
-        level += ((end - 1 >> _FAN_BITS * above) - (start >> _FAN_BITS * above) >= PLAN.capacity).to(tl.int32)
-    return level
+def _sift(shared: tl.tensor, window: _Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    """List, in order, the logits above a floor and their columns. Returns how many there are, even if too many."""
+    thread, length, sample = tl.arange(0, PLAN.threads), window.end - window.start, ()
+    for first in tl.static_range(0, _SAMPLES // _RUN, tl.constexpr(PLAN.threads)):
+        run = (first + thread) * ((window.end - window.origin) // _RUN - 1) // (_SAMPLES // _RUN) + 1
+        sample += _load_run(window, window.origin + run * _RUN, WHOLE_RUNS)
+    held = ()
+    for ahead in tl.static_range(tl.constexpr(PLAN.depth)):
+        held += (_load_tile(window, ahead, WHOLE_RUNS, PLAN),)
+    rank = tl.minimum(PLAN.sampled[0] // length + _MARGIN, PLAN.sampled[1] // length)
+    limit, _, _ = _find_limit(shared, [_key_of(each) for each in sample], rank, rank >> 4, None, 1, False, PLAN)
+    floor = tl.where(limit < 0, -1 - limit, (limit + 1) | -(2**31)).to(tl.float32, bitcast=True)
+
+    listed = tl.zeros_like(thread)
+    for step in range(0, tiles, PLAN.depth):
+        # Each tile is replaced in its own registers. Moving one would wait for its loads.
+        following = ()
+        for i in tl.static_range(len(held)):
+            listed = _sift_tile(shared, window, held[i], step + i, floor, listed, PLAN)
+            following += (_load_tile(window, tl.minimum(step + i + PLAN.depth, tiles - 1), WHOLE_RUNS, PLAN),)
+        held = following
+    return agreed(shared, _VERDICT + 3, listed)
 
 
 @triton.jit
-def _load_keys(
-    logits: Strided,
-    row: tl.tensor,
-    column: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    RUN: tl.constexpr,
+def _sift_tile(
+    shared: tl.tensor,
+    window: _Window,
+    tile: tl.tuple,
+    step: int,
+    floor: tl.tensor,
+    listed: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    # A mask that follows the window's edges would split each 16-byte load in four.
-    wanted = column.to(tl.uint32) < (tl.cdiv(end, RUN) * RUN).to(tl.uint32)
-    bits = tl.load(at(logits, (row, column)), wanted).to(tl.float32).to(tl.int32, bitcast=True)
-    magnitude = bits & 0x7FFFFFFF
-    keys = tl.where(bits < 0, -(magnitude >> PLAN.shift), magnitude >> PLAN.shift)
-    keys = tl.where(magnitude > _INFINITY_BITS, PLAN.lowest, keys)
-    return tl.where((column >= start) & (column < end), keys, _ABSENT)
+    # With every bit set, a logit is NaN, which exceeds nothing.
+    chosen = [each.to(tl.float32, bitcast=True) > floor for each in _within(tile, window, step, -1, PLAN)]
+    before, total = sum_of_earlier(shared, _SUMS + 32 * (step & 1), count_true(shared, chosen))
+    entries = ()
+    for i in tl.static_range(len(tile)):
+        entries += (tile[i], _first_column(window, step, PLAN) + i)
+    append_shared(shared, 2 * tl.minimum(listed + before, _LISTED), entries, chosen)
+    return listed + total
 
 
 @triton.jit
-def _threshold(keys: tl.tuple, low: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    """From a key that at least k reach: one that at most k exceed, and how many that equal it are to be chosen."""
-    high = tl.max(tl.maximum(tl.maximum(keys[0], keys[1]), tl.maximum(keys[2], keys[3])), 0)
-    ties = tl.full((), PLAN.k, tl.int32)
-    pivot = high - tl.minimum(high - _middle(low, high), PLAN.reach)
-    while low < high:
-        reached = [(each >= pivot).to(tl.int32) for each in keys]
-        count = tl.sum(reached[0] + reached[1] + reached[2] + reached[3], 0)
-        low = tl.where(count >= PLAN.k, pivot, low)
-        high = tl.where(count > PLAN.k, high, tl.where(count == PLAN.k, pivot, pivot - 1))
-        ties = tl.where(count > PLAN.k, ties, tl.where(count == PLAN.k, PLAN.k, PLAN.k - count))
-        pivot = _middle(low, high)
-    return low, ties
+def _choose_from_list(shared: tl.tensor, listed: tl.tensor, PLAN: tl.constexpr) -> None:
+    first, keys, columns = tl.arange(0, PLAN.threads) * PLAN.own_listed, (), ()
+    for i in tl.static_range(0, tl.constexpr(PLAN.own_listed), 2):
+        words = load_shared(shared, 2 * tl.minimum(first + i, _LISTED), 4)
+        for j in tl.static_range(2):
+            keys += (tl.where(first < listed - (i + j), _key_of(words[2 * j]), _ABSENT),)
+            columns += (words[2 * j + 1],)
+    tl.debug_barrier()
+    limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, None, 1, False, PLAN)
+    _place(shared, keys, columns, 0, limit, ties + 0 * first, surplus, 0 * first)
 
 
 @triton.jit
-def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The mean, rounded up. The sum might overflow."""
-    return (low | high) - ((low ^ high) >> 1)
-
-
-@triton.jit
-def _store_chosen(
-    out: Strided, row: tl.tensor, first: tl.tensor, keys: tl.tuple, threshold: tl.tensor, ties: tl.tensor
+def _choose_from_window(
+    shared: tl.tensor, window: _Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr
 ) -> None:
-    """Store, in their order, the nodes above the threshold and the first `ties` of those that equal it."""
-    marks = [tl.where(each > threshold, _ABOVE, (each == threshold).to(tl.int32)) for each in keys]
-    sums = marks[0] + marks[1] + marks[2] + marks[3]
-    before = tl.cumsum(sums, 0) - sums
-    for child in tl.static_range(_FAN):
-        tied = before & _ABOVE - 1
-        chosen = marks[child] > tl.where(tied < ties, 0, 1)
-        tl.store(at(out, (row, (before >> _TIE_BITS) + tl.minimum(tied, ties))), first + child, chosen)
-        before += marks[child]
+    keys, placed = _keys_in(_load_tile(window, 0, WHOLE_RUNS, PLAN), window, 0, PLAN), 0 * tl.arange(0, PLAN.threads)
+    limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, window, tiles, WHOLE_RUNS, PLAN)
+    ties += placed
+    for step in range(tiles):
+        if step > 0:
+            keys = _keys_in(_load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN)
+        columns = ()
+        for i in tl.static_range(len(keys)):
+            columns += (_first_column(window, step, PLAN) + i,)
+        ties, placed = _place(shared, keys, columns, step, limit, ties, surplus, placed)
 
 
 @triton.jit
-def _by_child(keys: tl.tensor) -> tl.tuple:
-    """A vector for each column. Scattered as one tile, a node's children would first be dealt to four threads."""
-    even, odd = tl.split(keys.reshape(keys.shape[0], 2, 2))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
+def _find_limit(
+    shared: tl.tensor,
+    keys: tl.tuple,
+    rank: int,
+    slack: int,
+    window: _Window | None,
+    tiles: int,
+    WHOLE_RUNS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    """A limit that `rank` keys and a `surplus` do not exceed, and between those, how many of its equals are wanted.
+
+    The surplus is at most `slack`, unless keys that equal the limit make it more. `keys` are a window's first tile.
+    """
+    OWN: tl.constexpr = _BINS // PLAN.threads
+    first, zeros = tl.arange(0, PLAN.threads) * OWN, ()
+    for _ in tl.static_range(OWN):
+        zeros += (0 * first,)
+    store_shared(shared, first, zeros, first >= 0)
+    tl.debug_barrier()
+    low, shift, wanted = tl.full((), -(2**31), tl.int32), tl.full((), 32, tl.int32), tl.full((), 0, tl.int32) + rank
+    surplus = wanted + slack
+    while (shift > 0) & (surplus > slack):
+        shift = tl.maximum(shift - _DIGIT_BITS, 0)
+        _count_digits(shared, keys, low, shift)
+        if window is not None:
+            for step in range(1, tiles):
+                _count_digits(
+                    shared, _keys_in(_load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN), low, shift
+                )
+        tl.debug_barrier()
+        counts = load_shared(shared, first, OWN)
+        store_shared(shared, first, zeros, first >= 0)
+        left = wanted - sum_of_earlier(shared, _SUMS, _total(counts))[0]
+        for i in tl.static_range(OWN):
+            store_shared(shared, _VERDICT, (first + i, left, counts[i] - left, left), (left > 0) & (left <= counts[i]))
+            left -= counts[i]
+        tl.debug_barrier()
+        verdict = load_shared(shared, _VERDICT, 4)
+        low, wanted, surplus = low + (verdict[0] << shift), verdict[1], verdict[2]
+    return low + ((1 << shift) - 1), wanted, surplus
+
+
+@triton.jit
+def _count_digits(shared: tl.tensor, keys: tl.tuple, low: tl.tensor, shift: tl.tensor) -> None:
+    for i in tl.static_range(len(keys)):
+        count_shared(shared, ((keys[i] - low).to(tl.uint32) >> shift.to(tl.uint32)).to(tl.int32), _BINS)
+
+
+@triton.jit
+def _place(
+    shared: tl.tensor,
+    keys: tl.tuple,
+    columns: tl.tuple,
+    step: int,
+    limit: tl.tensor,
+    ties: tl.tensor,
+    surplus: tl.tensor,
+    placed: tl.tensor,
+) -> tl.tuple:
+    """Add a tile's chosen columns to the result. Returns the `ties` still wanted, and how many are now `placed`."""
+    sums = _SUMS + 32 * (step & 1)
+    if surplus > 0:
+        tied, total = sum_of_earlier(shared, sums + 64, count_true(shared, [key == limit for key in keys]))
+        kept = ()
+        for i in tl.static_range(len(keys)):
+            tied += (keys[i] == limit).to(tl.int32)
+            kept += (tl.where((keys[i] == limit) & (tied > ties), _ABSENT, keys[i]),)
+        keys, ties = kept, ties - total
+    chosen = [key <= limit for key in keys]
+    before, total = sum_of_earlier(shared, sums, count_true(shared, chosen))
+    append_shared(shared, placed + before, columns, chosen)
+    return ties, placed + total
+
+
+@triton.jit
+def _total(terms: tl.tuple) -> tl.tensor:
+    total = terms[0]
+    for i in tl.static_range(1, len(terms)):
+        total += terms[i]
+    return total
+
+
+@triton.jit
+def _key_of(bits: tl.tensor) -> tl.tensor:
+    magnitude = bits & 0x7FFFFFFF
+    return tl.minimum(tl.where(bits.to(tl.uint32) > _WORST, magnitude, -magnitude), _WORST)
+
+
+@triton.jit
+def _keys_in(tile: tl.tuple, window: _Window, step: int, PLAN: tl.constexpr) -> tl.tuple:
+    return _within([_key_of(bits) for bits in tile], window, step, _ABSENT, PLAN)
+
+
+@triton.jit
+def _within(tile: tl.tuple, window: _Window, step: int, OUTSIDE: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
+    """Replace what is outside the window, which only its first and last tiles can have."""
+    first, kept = window.origin + step * PLAN.tile, ()
+    for i in tl.static_range(len(tile)):
+        kept += (tile[i],)
+    if (first < window.start) | (first + PLAN.tile > window.end):
+        position, masked = _first_column(window, step, PLAN) - window.start, ()
+        for i in tl.static_range(len(tile)):
+            masked += (
+                tl.where((position + i).to(tl.uint32) < (window.end - window.start).to(tl.uint32), tile[i], OUTSIDE),
+            )
+        kept = masked
+    return kept
+
+
+@triton.jit
+def _first_column(window: _Window, step: int, PLAN: tl.constexpr) -> tl.tensor:
+    return window.origin + step * PLAN.tile + tl.arange(0, PLAN.threads) * PLAN.own
+
+
+@triton.jit
+def _load_tile(window: _Window, step: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
+    tile = ()
+    for first in tl.static_range(0, tl.constexpr(PLAN.own), _RUN):
+        tile += _load_run(window, _first_column(window, step, PLAN) + first, WHOLE_RUNS)
+    return tile
+
+
+@triton.jit
+def _load_run(window: _Window, column: tl.tensor, WHOLE_RUNS: tl.constexpr) -> tl.tuple:
+    """The bits of adjacent logits, as float32. Those past the row's end hold anything."""
+    if WHOLE_RUNS:
+        run = load_four(at(window.row, (tl.minimum(column, window.columns - _RUN),)))
+    else:
+        run = ()
+        for i in tl.static_range(_RUN):
+            logit = tl.load(at(window.row, (tl.minimum(column + i, window.columns - 1),)))
+            run += (logit.to(tl.float32).to(tl.int32, bitcast=True),)
+    return run
