@@ -17,26 +17,11 @@ def device_view(array: Array) -> Array:
             "pinned_host". It stays alive as long as the view. Any other array is returned as it is.
     """
     if hasattr(array, "is_pinned"):
-        return _of_tensor(array) if array.is_cpu and array.is_pinned() else array
+        from .pinned_tensors import mapped
+
+        return mapped(array)
     pinned = getattr(getattr(array, "sharding", None), "memory_kind", None) == "pinned_host"
     return _of_jax_array(array) if pinned and next(iter(array.devices())).platform == "gpu" else array
-
-
-def tensor_at(address: int, size: int, device: Any, owner: object = None) -> Array:
-    """A uint8 tensor over `size` bytes at an address that a torch `device` can reach. It keeps `owner` alive."""
-    import torch
-
-    if torch.device(device).type == "cpu":
-        return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface, owner=owner))
-
-
-def _of_tensor(tensor: Array) -> Array:
-    storage = tensor.untyped_storage()
-    whole = tensor_at(storage.data_ptr(), storage.nbytes(), "cuda", owner=storage)
-    view = whole.new_empty(0, dtype=tensor.dtype)
-    return view.set_(whole.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _of_jax_array(array: Array) -> Array:

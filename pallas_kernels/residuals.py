@@ -1,5 +1,7 @@
 """Attention over a token's residuals. Bound by memory: a running softmax reads each source once."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -75,7 +77,7 @@ def _attend_residuals(
 
         mix = latest.astype(jnp.float32)
         best = jnp.sum(mix * direction, 1) * inverse_rms(mix, eps)
-        total = 1.0
+        total: Any = 1.0
         for i in range(count):
             if i + _AHEAD < count:
                 sources.append(p.load(entry(i + _AHEAD)))

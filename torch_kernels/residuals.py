@@ -96,9 +96,10 @@ def _attend_residuals_kernel(
     token, column = tl.program_id(0), padded_range(WIDTH)
     inside = column < WIDTH
     await_inputs(PDL)
-    latest, sources = tl.load(at(residual, (token, column)), inside, 0.0), ()
+    latest = tl.load(at(residual, (token, column)), inside, 0.0)
     direction = tl.load(at(norm_weight, (column,)), inside, 0.0).to(tl.float32)
     direction *= tl.load(at(query, (column,)), inside, 0.0).to(tl.float32)
+    sources: tl.tuple = ()
     for i in tl.static_range(min(AHEAD, COUNT)):
         sources += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
     if delta is not None:

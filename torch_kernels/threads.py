@@ -36,7 +36,7 @@ def _declaration(words: int) -> str:
 
 @triton.constexpr_function
 def _repeated(part: object, count: int) -> object:
-    return part * count if isinstance(part, str) else (part,) * count  # type: ignore[return-value]
+    return part * count if isinstance(part, str) else (part,) * count
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def shared_words(spilled: Strided | None, WORDS: tl.constexpr) -> tl.tensor:
 def load_shared(shared: tl.tensor, index: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """1, 2 or 4 aligned words. A scalar index gives scalars."""
     if shared.dtype.is_ptr():
-        words = ()
+        words: tl.tuple = ()
         for i in tl.static_range(COUNT):
             words += (tl.load(shared + index + i),)
     else:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..contracts.checks import dtype_name, expect
-from ..pinned import device_view, tensor_at
+from ..pinned_tensors import mapped
 from .family import Family
+from .latent_rows import tensor_at
 
 REPLACES = {
     "resolve_residency": ("hisparse_resolve_residency",),
@@ -101,17 +102,15 @@ class ResidencyOps(Family):
         steps = {(later - earlier) // 4 for earlier, later in itertools.pairwise(addresses)}
         stacks = [addresses] if len(steps) == 1 else [[address] for address in addresses]
         for stack in stacks:
-            words = tensor_at(stack[0], stack[-1] - stack[0] + 4 * size, written_slots.device).view(torch.int32)
-            held = words.as_strided(
-                (len(stack), num_state_rows, region_stride), (min(steps, default=size), region_stride, 1)
-            )
+            shape, strides = (len(stack), num_state_rows, region_stride), (min(steps, default=size), region_stride, 1)
+            held = tensor_at(stack[0], shape, strides, torch.int32, written_slots)
             self.backend.forget_rows(written_slots, req_id_per_token, held, states=request_state_indices)
 
     def hisparse_gather_plan(
         self, host_cache: Tensor, hot_cache: Tensor, global_indices: Tensor, hot_indices: Tensor, miss_mask: Tensor
     ) -> None:
         """Copy the host's rows to their hot slots, wherever `miss_mask` is not 0."""
-        source, cache = _as_bytes(device_view(host_cache), hot_cache)
+        source, cache = _as_bytes(mapped(host_cache), hot_cache)
         self.backend.fetch_rows(global_indices, hot_indices, source, cache, mask=miss_mask)
 
     def hisparse_gather_compact(
@@ -123,7 +122,7 @@ class ResidencyOps(Family):
         miss_counts: Tensor,
     ) -> None:
         """Likewise for the first `miss_counts` entries of each row, as the resolver lists them."""
-        source, cache = _as_bytes(device_view(host_cache), hot_cache)
+        source, cache = _as_bytes(mapped(host_cache), hot_cache)
         self.backend.fetch_rows(miss_global_indices, miss_hot_indices, source, cache, counts=miss_counts)
 
 

@@ -178,7 +178,8 @@ def _plain_tile(tile: Scalar, batch: _Batch, tokens: int, reach: int) -> _Tile:
 
     first = jnp.int32(tile * TOKENS)
     stop = jnp.minimum(first + TOKENS, tokens)
-    return _Tile(first, stop, *lax.fori_loop(first, stop, widen, (jnp.int32(reach), jnp.int32(0))), window)
+    low, high = lax.fori_loop(first, stop, widen, (jnp.int32(reach), jnp.int32(0)))
+    return _Tile(first, stop, low, high, window)
 
 
 def _paged_tile(tile: Scalar, batch: _Batch, tokens: int, sequences: int, reach: int) -> _Tile:

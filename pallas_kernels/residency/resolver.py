@@ -267,7 +267,7 @@ class _Group(NamedTuple):
                 return key, plan.buckets + hashed, inside & (key >= 0) & (first < 0)
 
             def claim(item: Array, inside: Array, _: None) -> None:
-                _, bucket, waiting = unsettled(item, inside)
+                bucket, waiting = unsettled(item, inside)[1:]
                 threads.lower(bucket, item - turn * ROUND, waiting)
 
             def settle(item: Array, inside: Array, left: Array) -> Array:
@@ -277,7 +277,7 @@ class _Group(NamedTuple):
                 threads.store(plan.firsts + item, [winner], waiting & (winning == key))
                 return left + (waiting & (winning != key) & (item >= base)).astype(jnp.int32)
 
-            turn, _ = state
+            turn = state[0]
             _for_each(threads, items, claim)
             threads.barrier()
             return turn + 1, threads.total(0, _for_each(threads, items, settle, threads.zeros()), plan.scalar)

@@ -33,7 +33,7 @@ def fetch_rows(
     return dispatch(_fetch_rows, results, source, cache, rows, slots, counts, mask)
 
 
-def state_of(request: Array, states: Ref | None, shape: tuple[int] | None, count: int) -> Array:
+def state_of(request: Array, states: Ref | None, shape: tuple[int, ...] | None, count: int) -> Array:
     """A request's state, one of `count`, or else -1. `shape` is that of `states`."""
     if states is not None and shape is not None:
         listed = (request >= 0) & (request < shape[0])

@@ -120,6 +120,8 @@ CASES = [
 
 RESOLVE = resolve((1, 1, 0, 2), 16, 64, 8, paged=True, reports=True)
 FORGET, FETCH = forget(14, (3, 64)), fetch(4, 8, 1024, "uint8", counts=True, page_size=8)
+# Shifted, the wildest row would become negative, which means something else.
+TAME = edited("tame", FETCH, lambda arguments: arguments["rows"].clip(max=99, out=arguments["rows"]))
 BY_TOKEN = ("positions", "requests", "miss_rows", "miss_slots", "miss_counts", "strided_slots", "counts")
 HUGE = [
     Huge(
@@ -130,7 +132,7 @@ HUGE = [
         shift={"valid_tokens": 2**17},
     ),
     Huge("past_65535", FORGET, filler={"requests": 2**17, "rows": 2**17}, fill={"requests": -1}),
-    Huge("past_2^31", FETCH, filler={"source": 2**21, "cache": 2**18}, shift={"rows": 2**21, "slots": 2**21}),
+    Huge("past_2^31", TAME, filler={"source": 2**21, "cache": 2**18}, shift={"rows": 2**21, "slots": 2**21}),
 ]
 
 SWEEPS = [

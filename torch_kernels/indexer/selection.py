@@ -1,7 +1,5 @@
 """The exact top k of each row, as `interop/selection_plan.py` explains."""
 
-from typing import Any, NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -17,7 +15,6 @@ from ..threads import (
     call_into_l2,
     count_shared,
     count_true,
-    load_four,
     load_shared,
     shared_words,
     spilled_words,
@@ -25,25 +22,15 @@ from ..threads import (
     sum_of_earlier,
 )
 from ..tiles import at, await_inputs
-from .windows import window_of
+from .windows import Window, first_column, key_of, keys_in, load_run, load_tile, window_of, within
 
-_WORST, _ABSENT = tl.constexpr(selection_plan.WORST), tl.constexpr(selection_plan.ABSENT)
+_ABSENT = tl.constexpr(selection_plan.ABSENT)
 _DIGIT_BITS, _BINS = tl.constexpr(selection_plan.DIGIT_BITS), tl.constexpr(selection_plan.BINS)
 _RUN, _LISTED = tl.constexpr(selection_plan.RUN), tl.constexpr(selection_plan.LISTED)
 _SAMPLES, _MARGIN = tl.constexpr(selection_plan.SAMPLES), tl.constexpr(selection_plan.MARGIN)
 _SUMS, _VERDICT = tl.constexpr(selection_plan.SUMS), tl.constexpr(selection_plan.VERDICT)
 _WORDS = tl.constexpr(selection_plan.WORDS)
 _REGISTERS = 64
-
-
-class _Window(NamedTuple):
-    """Columns `[start, end)` of a row. Its tiles begin at `origin`, which is aligned."""
-
-    row: Any
-    columns: Any
-    start: Any
-    end: Any
-    origin: Any
 
 
 def select_top_k(
@@ -92,9 +79,9 @@ def _select_top_k_kernel(
     row, thread, shared = tl.program_id(0), tl.arange(0, PLAN.threads), shared_words(spilled, _WORDS)
     await_inputs(PDL)
     start, end = window_of(starts, ends, row, columns, PLAN.queries)
-    window = _Window(Strided(at(logits, (row,)), (logits.strides[1],)), columns, start, end, start & -_RUN)
+    window = Window(Strided(at(logits, (row,)), (logits.strides[1],)), columns, start, end, start & -_RUN)
     if spilled is None:  # Without `starts`, this need not wait for the window.
-        call_into_l2(at(window.row, (tl.minimum(_first_column(window, 0, PLAN), columns - 1),)))
+        call_into_l2(at(window.row, (tl.minimum(first_column(window, 0, PLAN), columns - 1),)))
     if end - start > PLAN.k:
         tiles, listed = tl.cdiv(end - window.origin, PLAN.tile), tl.full((), 0, tl.int32)
         if PLAN.sifts:  # noqa: SIM102
@@ -112,26 +99,27 @@ def _select_top_k_kernel(
 
 
 @triton.jit
-def _sift(shared: tl.tensor, window: _Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+def _sift(shared: tl.tensor, window: Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """List, in order, the logits above a floor and their columns. Returns how many there are, even if too many."""
-    thread, length, sample = tl.arange(0, PLAN.threads), window.end - window.start, ()
+    thread, length = tl.arange(0, PLAN.threads), window.end - window.start
+    sample: tl.tuple = ()
     for first in tl.static_range(0, _SAMPLES // _RUN, tl.constexpr(PLAN.threads)):
         run = (first + thread) * ((window.end - window.origin) // _RUN - 1) // (_SAMPLES // _RUN) + 1
-        sample += _load_run(window, window.origin + run * _RUN, WHOLE_RUNS)
-    held = ()
+        sample += load_run(window, window.origin + run * _RUN, WHOLE_RUNS)
+    held: tl.tuple = ()
     for ahead in tl.static_range(tl.constexpr(PLAN.depth)):
-        held += (_load_tile(window, ahead, WHOLE_RUNS, PLAN),)
+        held += (load_tile(window, ahead, WHOLE_RUNS, PLAN),)
     rank = tl.minimum(PLAN.sampled[0] // length + _MARGIN, PLAN.sampled[1] // length)
-    limit, _, _ = _find_limit(shared, [_key_of(each) for each in sample], rank, rank >> 4, None, 1, False, PLAN)
+    limit, _, _ = _find_limit(shared, [key_of(each) for each in sample], rank, rank >> 4, None, 1, False, PLAN)
     floor = tl.where(limit < 0, -1 - limit, (limit + 1) | -(2**31)).to(tl.float32, bitcast=True)
 
     listed = tl.zeros_like(thread)
     for step in range(0, tiles, PLAN.depth):
         # Each tile is replaced in its own registers. Moving one would wait for its loads.
-        following = ()
+        following: tl.tuple = ()
         for i in tl.static_range(len(held)):
             listed = _sift_tile(shared, window, held[i], step + i, floor, listed, PLAN)
-            following += (_load_tile(window, tl.minimum(step + i + PLAN.depth, tiles - 1), WHOLE_RUNS, PLAN),)
+            following += (load_tile(window, tl.minimum(step + i + PLAN.depth, tiles - 1), WHOLE_RUNS, PLAN),)
         held = following
     return agreed(shared, _VERDICT + 3, listed)
 
@@ -139,7 +127,7 @@ def _sift(shared: tl.tensor, window: _Window, tiles: int, WHOLE_RUNS: tl.constex
 @triton.jit
 def _sift_tile(
     shared: tl.tensor,
-    window: _Window,
+    window: Window,
     tile: tl.tuple,
     step: int,
     floor: tl.tensor,
@@ -147,22 +135,24 @@ def _sift_tile(
     PLAN: tl.constexpr,
 ) -> tl.tensor:
     # With every bit set, a logit is NaN, which exceeds nothing.
-    chosen = [each.to(tl.float32, bitcast=True) > floor for each in _within(tile, window, step, -1, PLAN)]
+    chosen = [each.to(tl.float32, bitcast=True) > floor for each in within(tile, window, step, -1, PLAN)]
     before, total = sum_of_earlier(shared, _SUMS + 32 * (step & 1), count_true(shared, chosen))
-    entries = ()
+    entries: tl.tuple = ()
     for i in tl.static_range(len(tile)):
-        entries += (tile[i], _first_column(window, step, PLAN) + i)
+        entries += (tile[i], first_column(window, step, PLAN) + i)
     append_shared(shared, 2 * tl.minimum(listed + before, _LISTED), entries, chosen)
     return listed + total
 
 
 @triton.jit
 def _choose_from_list(shared: tl.tensor, listed: tl.tensor, PLAN: tl.constexpr) -> None:
-    first, keys, columns = tl.arange(0, PLAN.threads) * PLAN.own_listed, (), ()
+    first = tl.arange(0, PLAN.threads) * PLAN.own_listed
+    keys: tl.tuple = ()
+    columns: tl.tuple = ()
     for i in tl.static_range(0, tl.constexpr(PLAN.own_listed), 2):
         words = load_shared(shared, 2 * tl.minimum(first + i, _LISTED), 4)
         for j in tl.static_range(2):
-            keys += (tl.where(first < listed - (i + j), _key_of(words[2 * j]), _ABSENT),)
+            keys += (tl.where(first < listed - (i + j), key_of(words[2 * j]), _ABSENT),)
             columns += (words[2 * j + 1],)
     tl.debug_barrier()
     limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, None, 1, False, PLAN)
@@ -171,17 +161,17 @@ def _choose_from_list(shared: tl.tensor, listed: tl.tensor, PLAN: tl.constexpr) 
 
 @triton.jit
 def _choose_from_window(
-    shared: tl.tensor, window: _Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr
+    shared: tl.tensor, window: Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr
 ) -> None:
-    keys, placed = _keys_in(_load_tile(window, 0, WHOLE_RUNS, PLAN), window, 0, PLAN), 0 * tl.arange(0, PLAN.threads)
+    keys, placed = keys_in(load_tile(window, 0, WHOLE_RUNS, PLAN), window, 0, PLAN), 0 * tl.arange(0, PLAN.threads)
     limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, window, tiles, WHOLE_RUNS, PLAN)
     ties += placed
     for step in range(tiles):
         if step > 0:
-            keys = _keys_in(_load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN)
-        columns = ()
+            keys = keys_in(load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN)
+        columns: tl.tuple = ()
         for i in tl.static_range(len(keys)):
-            columns += (_first_column(window, step, PLAN) + i,)
+            columns += (first_column(window, step, PLAN) + i,)
         ties, placed = _place(shared, keys, columns, step, limit, ties, surplus, placed)
 
 
@@ -191,7 +181,7 @@ def _find_limit(
     keys: tl.tuple,
     rank: int,
     slack: int,
-    window: _Window | None,
+    window: Window | None,
     tiles: int,
     WHOLE_RUNS: tl.constexpr,
     PLAN: tl.constexpr,
@@ -201,7 +191,8 @@ def _find_limit(
     The surplus is at most `slack`, unless keys that equal the limit make it more. `keys` are a window's first tile.
     """
     OWN: tl.constexpr = _BINS // PLAN.threads
-    first, zeros = tl.arange(0, PLAN.threads) * OWN, ()
+    first = tl.arange(0, PLAN.threads) * OWN
+    zeros: tl.tuple = ()
     for _ in tl.static_range(OWN):
         zeros += (0 * first,)
     store_shared(shared, first, zeros, first >= 0)
@@ -214,7 +205,7 @@ def _find_limit(
         if window is not None:
             for step in range(1, tiles):
                 _count_digits(
-                    shared, _keys_in(_load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN), low, shift
+                    shared, keys_in(load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN), low, shift
                 )
         tl.debug_barrier()
         counts = load_shared(shared, first, OWN)
@@ -250,7 +241,7 @@ def _place(
     sums = _SUMS + 32 * (step & 1)
     if surplus > 0:
         tied, total = sum_of_earlier(shared, sums + 64, count_true(shared, [key == limit for key in keys]))
-        kept = ()
+        kept: tl.tuple = ()
         for i in tl.static_range(len(keys)):
             tied += (keys[i] == limit).to(tl.int32)
             kept += (tl.where((keys[i] == limit) & (tied > ties), _ABSENT, keys[i]),)
@@ -267,56 +258,3 @@ def _total(terms: tl.tuple) -> tl.tensor:
     for i in tl.static_range(1, len(terms)):
         total += terms[i]
     return total
-
-
-@triton.jit
-def _key_of(bits: tl.tensor) -> tl.tensor:
-    magnitude = bits & 0x7FFFFFFF
-    return tl.minimum(tl.where(bits.to(tl.uint32) > _WORST, magnitude, -magnitude), _WORST)
-
-
-@triton.jit
-def _keys_in(tile: tl.tuple, window: _Window, step: int, PLAN: tl.constexpr) -> tl.tuple:
-    return _within([_key_of(bits) for bits in tile], window, step, _ABSENT, PLAN)
-
-
-@triton.jit
-def _within(tile: tl.tuple, window: _Window, step: int, OUTSIDE: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
-    """Replace what is outside the window, which only its first and last tiles can have."""
-    first, kept = window.origin + step * PLAN.tile, ()
-    for i in tl.static_range(len(tile)):
-        kept += (tile[i],)
-    if (first < window.start) | (first + PLAN.tile > window.end):
-        position, masked = _first_column(window, step, PLAN) - window.start, ()
-        for i in tl.static_range(len(tile)):
-            masked += (
-                tl.where((position + i).to(tl.uint32) < (window.end - window.start).to(tl.uint32), tile[i], OUTSIDE),
-            )
-        kept = masked
-    return kept
-
-
-@triton.jit
-def _first_column(window: _Window, step: int, PLAN: tl.constexpr) -> tl.tensor:
-    return window.origin + step * PLAN.tile + tl.arange(0, PLAN.threads) * PLAN.own
-
-
-@triton.jit
-def _load_tile(window: _Window, step: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
-    tile = ()
-    for first in tl.static_range(0, tl.constexpr(PLAN.own), _RUN):
-        tile += _load_run(window, _first_column(window, step, PLAN) + first, WHOLE_RUNS)
-    return tile
-
-
-@triton.jit
-def _load_run(window: _Window, column: tl.tensor, WHOLE_RUNS: tl.constexpr) -> tl.tuple:
-    """The bits of adjacent logits, as float32. Those past the row's end hold anything."""
-    if WHOLE_RUNS:
-        run = load_four(at(window.row, (tl.minimum(column, window.columns - _RUN),)))
-    else:
-        run = ()
-        for i in tl.static_range(_RUN):
-            logit = tl.load(at(window.row, (tl.minimum(column + i, window.columns - 1),)))
-            run += (logit.to(tl.float32).to(tl.int32, bitcast=True),)
-    return run

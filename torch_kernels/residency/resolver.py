@@ -58,20 +58,13 @@ def resolve_residency(
         miss_rows=miss_rows, miss_slots=miss_slots, miss_counts=miss_counts, strided_slots=strided_slots,
         page_stride=page_stride, counts=counts, totals=totals, out=out,
     )  # fmt: skip
-    written = (
-        allocate(results[0], out, positions),
-        held,
-        order,
-        miss_rows,
-        miss_slots,
-        miss_counts,
-        strided_slots,
-        counts,
-        totals,
-    )
-    tables = (positions, hot_table, requests, states, valid_tokens, host_table, resident_table)
-    _resolve_residency(*tables, *written, host_rows, [page_size, host_page_size or page_size, page_stride or page_size])
-    return written
+    out = allocate(results[0], out, positions)
+    _resolve_residency(
+        positions, hot_table, requests, states, valid_tokens, host_table, resident_table, out, held, order, miss_rows,
+        miss_slots, miss_counts, strided_slots, counts, totals, host_rows,
+        [page_size, host_page_size or page_size, page_stride or page_size],
+    )  # fmt: skip
+    return out, held, order, miss_rows, miss_slots, miss_counts, strided_slots, counts, totals
 
 
 @torch_op("out", "held", "order", *Reports._fields)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import residency as contracts
-from ...interop.pinned import device_view
+from ...interop.pinned_tensors import mapped
 from ..cache.codes import as_operand
 from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs
@@ -67,7 +67,7 @@ def _fetch_rows(
         (tokens * triton.cdiv(k, entries), triton.cdiv(width, columns)),
         warps=4,
         cache=strided(as_operand(cache)),
-        source=strided(as_operand(device_view(source) if cache.is_cuda else source)),
+        source=strided(as_operand(mapped(source) if cache.is_cuda else source)),
         rows=strided(rows),
         slots=strided(slots),
         counts=strided(counts),
