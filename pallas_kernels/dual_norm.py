@@ -93,6 +93,5 @@ def _quantized(p: Program, exact: Exact, values: Array, format: str, scales: Ref
         store_runs(p, scales, scale, group)
     else:
         p.store(scales, scale)
-    return fp8(
-        exact, exact.quotient(values, scale, factor) if rule.scaling == "quotient" else values * factor, None, FP8
-    )
+    scaled = exact.quotient(values, scale, factor) if rule.scaling == "quotient" else values * factor
+    return fp8(exact, scaled, None, FP8)

@@ -124,9 +124,8 @@ def _indexed_rope_and_cache(
     outputs = {name: arrays[name] for name in _BUFFERS}
     if kv_cache is not None:
         # Each head's part of a page counts as a page.
-        outputs["kv_cache"] = kv_cache.reshape(
-            -1, *([math.prod(kv_cache.shape[2:])] if is_nvfp4 else kv_cache.shape[2:])
-        )
+        slab = (math.prod(kv_cache.shape[2:]),) if is_nvfp4 else kv_cache.shape[2:]
+        outputs["kv_cache"] = kv_cache.reshape(-1, *slab)
     inputs = {name: array for name, array in arrays.items() if name not in (*_BUFFERS, *_INDICES)}
     written = run_tasks(
         target,
@@ -225,9 +224,8 @@ class _Heads:
 def _nvfp4(rows: Located, exact: Exact, halves: Sequence[Array], scale: Array) -> tuple[Array, Array]:
     """The bytes of codes, and the scale of each."""
     even, odd = (without_nan(x.astype(jnp.float32)) for x in halves)
-    amax = jnp.maximum(
-        reduce_runs(rows.p, exact, "max", jnp.maximum(jnp.abs(even), jnp.abs(odd))), contracts.LEAST_AMAX
-    )
+    amax = reduce_runs(rows.p, exact, "max", jnp.maximum(jnp.abs(even), jnp.abs(odd)))
+    amax = jnp.maximum(amax, contracts.LEAST_AMAX)
     # A row that is not stored has a scale of 0.
     inverse = exact.inverse(jnp.maximum(scale, 2.0**-126))
     wanted = exact.held(inverse * exact.divided(amax, 6.0))

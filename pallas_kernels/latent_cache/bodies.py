@@ -90,9 +90,8 @@ def heads_task(
             pieces = each_tile(lambda x: x if x.itemsize == 1 else fp8(exact, x.astype(jnp.float32), None, FP8), pieces)
         store(rows, refs[out], numbering.own, pieces)
 
-    return Task(
-        body, tokens, heads, max(source.split), narrowest=None if source.split.plain else source.split.rope // 2
-    )
+    plain, rope = source.split
+    return Task(body, tokens, heads, max(plain, rope), narrowest=None if plain else rope // 2)
 
 
 def zeros_task(out: str, tokens: int, heads: range, columns: range) -> Task:
@@ -164,9 +163,8 @@ class Storing:
     def _fp8(self, exact: Exact, x: Array, scale: Array | None) -> Array:
         if scale is None or self.scaling == "quotient":
             return fp8(exact, x, scale, self.dtype)
-        return fp8(
-            exact, exact.held(x) * (scale if self.scaling == "product" else exact.inverse(scale)), None, self.dtype
-        )
+        factor = scale if self.scaling == "product" else exact.inverse(scale)
+        return fp8(exact, exact.held(x) * factor, None, self.dtype)
 
 
 def _numbers(numbering: Numbering, ref: Ref | None, pieces: Sequence[Piece], *page: Any) -> dict[Shape, Array]:

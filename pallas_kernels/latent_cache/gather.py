@@ -122,10 +122,8 @@ def _listed_slots(rows: Located, refs: Refs, length: int, table: Shape, page_siz
 
     def owned(row: Array, sequence: Array) -> list[Array]:
         exists, is_bounded = sequence < sequences, sequence + 1 < refs["starts"].shape[0]
-        start, end = (
-            rows.look_up(refs["starts"], sequence, exists),
-            rows.look_up(refs["starts"], sequence + 1, is_bounded),
-        )
+        start = rows.look_up(refs["starts"], sequence, exists)
+        end = rows.look_up(refs["starts"], sequence + 1, is_bounded)
         position = row - start
         if refs["first_positions"] is not None:
             position += rows.look_up(refs["first_positions"], sequence, exists)

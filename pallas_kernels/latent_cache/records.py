@@ -108,9 +108,7 @@ class Packing:
         span = self._span(tail, (start - self.record.coded) * tail.itemsize, size, ways * tail.itemsize)
         if tail.dtype == FP8:
             return Piece(span, [fp8(exact, tile.astype(jnp.float32), None, FP8) for tile in piece.tiles])
-        halves = (
-            tile if tile.dtype == tail.dtype else tile.astype(jnp.float32).astype(tail.dtype) for tile in piece.tiles
-        )
+        halves = (x if x.dtype == tail.dtype else x.astype(jnp.float32).astype(tail.dtype) for x in piece.tiles)
         words = (lax.bitcast_convert_type(half, jnp.uint16).astype(jnp.int32) for half in halves)
         return Piece(span, [byte for word in words for byte in _bytes(word, 2)])
 

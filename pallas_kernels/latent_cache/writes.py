@@ -15,6 +15,8 @@ from .bodies import Source, Storing, heads_task, zeros_task
 from .records import Packing
 from .tasks import run_tasks
 
+_OPTIONS = ("interleaved", "rotate_q", "q_eps", "update_k_rope", "scaling", "record")
+
 
 def write_latent_cache(
     latent: Array,
@@ -61,9 +63,6 @@ def latent_rope_and_cache(
     results = contracts.latent_rope_and_cache(**arguments)
     options = {name: arguments.pop(name) for name in _OPTIONS} | {"q_eps": None if q_eps is None else float(q_eps)}
     return dispatch(_latent_rope_and_cache, results, arguments, described=results, **options)
-
-
-_OPTIONS = ("interleaved", "rotate_q", "q_eps", "update_k_rope", "scaling", "record")
 
 
 def join_heads(
@@ -116,23 +115,21 @@ def _latent_rope_and_cache(
     scaling: str,
     record: str | None,
 ) -> list[Array]:
-    q, q_rope, k, v, k_rope, cache, table = map(
-        arrays.__getitem__, ("q", "q_rope", "k", "v", "k_rope", "cache", "table")
-    )
-    storing = _storing(
-        arrays["latent"], k_rope, cache, arrays["slots"], table, record, interleaved, scaling, update_k_rope
-    )
-    row, (tokens, heads, _), results = storing.source, q.shape, iter(described)
-    rotates = rotate_q and row.rotates
-    query = Source("q", "q" if q_rope is None else "q_rope", contracts.query_split(q, q_rope, row.split, rotates))
-    outputs = {"out": _buffer(arrays["out"], next(results)), "cache": _pages(cache, storing)}
-    (_, all_heads, all_columns), _ = outputs["out"].shape, next(results)
-    query = query._replace(rotates=rotates, interleaved=interleaved)
+    q, q_rope, k, v = (arrays[name] for name in ("q", "q_rope", "k", "v"))
+    latent, k_rope, cache, slots, table = (arrays[name] for name in ("latent", "k_rope", "cache", "slots", "table"))
+    storing = _storing(latent, k_rope, cache, slots, table, record, interleaved, scaling, update_k_rope)
+    row, rotates = storing.source, rotate_q and table is not None
+    split = contracts.query_split(q, q_rope, row.split, rotates)
+    query = Source("q", "q" if q_rope is None else "q_rope", split, rotates, interleaved)
+
+    outputs = {"out": _buffer(arrays["out"], described[0]), "cache": _pages(cache, storing)}
+    results = iter(described[2:])
+    (tokens, heads, _), (_, all_heads, all_columns) = q.shape, outputs["out"].shape
     tasks = [
         storing.task(target),
         heads_task(target, query, "out", tokens, heads, factor="q_factor", eps=q_eps),
         zeros_task("out", tokens, range(heads, all_heads), range(all_columns)),
-        zeros_task("out", tokens, range(heads), range(query.split.width, all_columns)),
+        zeros_task("out", tokens, range(heads), range(split.width, all_columns)),
     ]
     if k is not None:
         key = row._replace(plain="k", split=Split(k.shape[2], row.split.rope))
@@ -142,10 +139,11 @@ def _latent_rope_and_cache(
         value = Source("v", "v", Split(v.shape[2], 0))
         tasks.append(heads_task(target, value, "out_v", tokens, v.shape[1], factor="v_factor"))
         outputs["out_v"] = _buffer(arrays["out_v"], next(results))
-    inputs = {"q": q, "q_rope": q_rope, "k": k, "v": v, "latent": _rows(arrays["latent"]), "table": _rows(table)}
+
+    inputs = {"q": q, "q_rope": q_rope, "k": k, "v": v, "latent": _rows(latent), "table": _rows(table)}
     inputs |= {name: _numbers(arrays[name]) for name in ("scale", "q_factor", "k_factor", "v_factor")}
     (outputs if update_k_rope else inputs)["k_rope"] = _rows(k_rope)
-    scalars = {name: arrays[name] for name in ("slots", "positions")}
+    scalars = {"slots": slots, "positions": arrays["positions"]}
     written = run_tasks(target, "latent_rope_and_cache_kernel", tasks, scalars=scalars, inputs=inputs, outputs=outputs)
     return [array.reshape(result.shape) for array, result in zip(written.values(), described, strict=True) if result]
 
@@ -165,10 +163,9 @@ def _join_heads(
     outputs = dict(zip(("out", "out_v"), map(_buffer, (out, out_v), described), strict=False))
     tasks = [heads_task(target, Source("x", "rope", Split(size, outputs["out"].shape[2] - size)), "out", tokens, heads)]
     if "out_v" in outputs:
-        value = Source("v", "v", Split(outputs["out_v"].shape[2], 0))
-        tasks.append(
-            heads_task(target, value._replace(plain="x", start=size) if v is None else value, "out_v", tokens, heads)
-        )
+        split = Split(outputs["out_v"].shape[2], 0)
+        value = Source("x", "x", split, start=size) if v is None else Source("v", "v", split)
+        tasks.append(heads_task(target, value, "out_v", tokens, heads))
     inputs = {"x": x, "rope": rope if rope.ndim == 3 else _rows(rope), "v": v}
     return [*run_tasks(target, "join_heads_kernel", tasks, scalars={}, inputs=inputs, outputs=outputs).values()]
 
