@@ -11,8 +11,6 @@ from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, columns
 
-_PER_THREAD = 16
-
 
 def dual_rms_norm(
     x: Tensor,
@@ -51,7 +49,7 @@ def _dual_rms_norm(
     launch(
         _dual_rms_norm_kernel,
         (len(x),),
-        warps=warps_for(triton.next_power_of_2(max(width, second_width)), per_thread=_PER_THREAD),
+        warps=warps_for(triton.next_power_of_2(max(width, second_width)), per_thread=32),
         x=strided(x),
         second=strided(x[:, width:] if second is None else second),
         first_weight=strided(first_weight),

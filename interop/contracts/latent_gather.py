@@ -40,8 +40,9 @@ def gather_latent_cache(
             float cache, else bfloat16.
         scale: one float32, by which decoded fp8 is multiplied. None is 1.
         record: as in `write_latent_cache`.
-        host_cache: `[host_size, cache.shape[2]]` in the dtype of `cache`: further rows, such as those in pinned memory.
-            With it, the table gives a virtual slot `page * page_size + row`, which the next two arrays look up.
+        host_cache: `[host_size, cache.shape[2]]` in the dtype of `cache`: further rows. For those in pinned memory,
+            pass `gemel.interop.device_view` of them. With it, the table gives a virtual slot `page * page_size + row`,
+            which the next two arrays look up.
         host_rows: int `[virtual_slots]`: the row of `host_cache` to read where there is no resident slot.
         resident_slots: int `[virtual_slots]`: the slot of `cache` to read, unless it is negative.
         out: overwritten with the result.

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..contracts.checks import FLOATS, INDICES, dtype_name, expect, expect_choice, expect_count
+from ..pinned import device_view, tensor_at
 from .cache import FP8_DTYPES, PLAIN_DTYPES
 from .family import Family
-from .latent_rows import RECORD_DTYPES, as_bytes, expect_row, record_cache, tensor_at, typed_cache, with_slots
+from .latent_rows import RECORD_DTYPES, as_bytes, expect_row, record_cache, typed_cache, with_slots
 
 REPLACES = {
     "write_latent_cache": ("concat_and_cache_mla", "concat_and_cache_mla_grouped"),
@@ -91,7 +92,9 @@ class LatentCacheOps(Family):
         for group in [slice(0, layers)] if is_stack else [slice(i, i + 1) for i in range(layers)]:
             shape = (group.stop - group.start, max(pages[group]), block_size, width)
             strides = (min(steps) // dtype.itemsize if is_stack else 0, block_stride, entry_stride, 1)
-            cache = tensor_at(addresses[group.start], shape, strides, dtype, kv_c)
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            memory = tensor_at(addresses[group.start], span * dtype.itemsize, kv_c.device)
+            cache = memory.view(dtype).as_strided(shape, strides)
             scale = None if kv_scales is None else kv_scales[group]
             self.backend.write_latent_cache(kv_c[group], k_pe[group], cache, slot_mapping[group], scale=scale)
 
@@ -180,7 +183,7 @@ class LatentCacheOps(Family):
         expect("dst", dst, None, ("bfloat16",))
         expect("workspace_starts", workspace_starts, (batch_size,), INDICES)
         if host_cache is not None:
-            host_cache = _reachable(as_bytes("host_cache", host_cache), dst)
+            host_cache = device_view(as_bytes("host_cache", host_cache))
         cache = {"cache": as_bytes("src_cache", src_cache), "record": "fp8_g128"}
         host = {"host_cache": host_cache, "host_rows": host_row_ids, "resident_slots": device_row_ids}
         self._gather(dst, block_table, workspace_starts, batch_size, seq_starts, **cache, **host)
@@ -208,12 +211,3 @@ class LatentCacheOps(Family):
         if sequences:
             table, firsts = table[:sequences], None if firsts is None else firsts[:sequences]
             self.backend.gather_latent_cache(block_table=table, starts=starts, first_positions=firsts, out=out, **cache)
-
-
-def _reachable(host: Tensor, like: Tensor) -> Tensor:
-    """A GPU reads pinned memory at its own address."""
-    if host.device == like.device:
-        return host
-    if not host.is_pinned():
-        raise ValueError(f"host_cache must be pinned, or on {like.device}")
-    return tensor_at(host.data_ptr(), host.shape, host.stride(), host.dtype, like)

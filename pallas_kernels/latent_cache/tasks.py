@@ -18,8 +18,8 @@ from ..targets.base import Block, Buffer, Program, Ref, Target, next_power_of_2
 from ..targets.located import Located, Locator, Piece, Shape, Slot, Span, quotient_and_rest
 
 # The elements of a GPU program's tile: few while latency counts, and more once the card is full.
-_SHORT_TILE, _LONG_TILE = 2048, 8192
-_SHORT_TILES_PER_PROCESSOR = 4
+_SHORT_TILE, _LONG_TILE = 1024, 8192
+_SHORT_TILES_PER_PROCESSOR = 8
 # A warpgroup has this many elements in each access. A row stays within a warp, which then reduces it alone.
 _UNIT, _LEAST_ROWS, _LEAST_COLUMNS = 1024, 4, 64
 # More would only lengthen the code.

@@ -14,9 +14,9 @@ from .kernel import Heads, Operand, Plan, Rows, Storing, Tiling, latent_write_ke
 from .records import Packing, e4m3_on
 
 _WARPS = 4
-# The elements of a program's wider tile: one access a thread while latency counts, and several once the card is full.
-_SHORT_TILE, _LONG_TILE = 1024, 4096
-_SHORT_TILES_PER_PROCESSOR = 8
+# The elements of a program's wider tile: few while latency counts, and more once the card is full.
+_SHORT_TILE, _LONG_TILE = 2048, 4096
+_SHORT_TILES_PER_PROCESSOR = 4
 _MOST_TOKENS = 32
 
 
