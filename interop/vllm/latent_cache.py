@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..contracts.checks import FLOATS, INDICES, dtype_name, expect, expect_choice, expect_count
-from ..pinned import device_view, tensor_at
+from ..pinned import device_view
 from .cache import FP8_DTYPES, PLAIN_DTYPES
 from .family import Family
-from .latent_rows import RECORD_DTYPES, as_bytes, expect_row, record_cache, typed_cache, with_slots
+from .latent_rows import RECORD_DTYPES, as_bytes, expect_row, record_cache, tensor_at, typed_cache, with_slots
 
 REPLACES = {
     "write_latent_cache": ("concat_and_cache_mla", "concat_and_cache_mla_grouped"),
@@ -92,9 +92,7 @@ class LatentCacheOps(Family):
         for group in [slice(0, layers)] if is_stack else [slice(i, i + 1) for i in range(layers)]:
             shape = (group.stop - group.start, max(pages[group]), block_size, width)
             strides = (min(steps) // dtype.itemsize if is_stack else 0, block_stride, entry_stride, 1)
-            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            memory = tensor_at(addresses[group.start], span * dtype.itemsize, kv_c.device)
-            cache = memory.view(dtype).as_strided(shape, strides)
+            cache = tensor_at(addresses[group.start], shape, strides, dtype, kv_c)
             scale = None if kv_scales is None else kv_scales[group]
             self.backend.write_latent_cache(kv_c[group], k_pe[group], cache, slot_mapping[group], scale=scale)
 

@@ -1,5 +1,6 @@
 """How vLLM's arguments describe a latent cache and its rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,3 +61,10 @@ def with_slots(slot_mapping: Tensor, **tensors: Tensor) -> list[Tensor]:
         if len(tensor) < slots:
             raise ValueError(f"slot_mapping must have at most the {len(tensor)} tokens of {name}, got {slots}")
     return [tensor[:slots] for tensor in tensors.values()]
+
+
+def tensor_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+    """A tensor over memory that it does not own, which kernels on the device of `like` can reach."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, span * dtype.itemsize)
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
