@@ -9,7 +9,7 @@ from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
 # The sources whose loads are in flight while another is weighed, and a thread's elements of each.
-_AHEAD, _PER_THREAD = 2, 32
+_AHEAD, _PER_THREAD = 7, 16
 
 
 def attend_residuals(

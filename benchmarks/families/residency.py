@@ -101,7 +101,7 @@ def resolution(requests: int) -> Row:
             "miss_counts": torch.zeros(requests).int(),
         }
 
-    shape, options = f"{requests} x {K} in {CELLS} cells", {"page_size": PAGE_SIZE, "host_rows": HOST_ROWS}
+    shape, options = f"{requests} x {K} in {CELLS} cells, all hits", {"page_size": PAGE_SIZE, "host_rows": HOST_ROWS}
     size = 8 * requests * (K + CELLS)
     return Row(
         "indexer", "resolve_residency", shape, build, size, plain_resolve, vllm_resolve, options=options, max_calls=12

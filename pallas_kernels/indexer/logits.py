@@ -21,7 +21,7 @@ from . import products
 from .pages import PagedKeys, PlainKeys, Shape, as_pages
 from .windows import window_of
 
-_KEYS, _PORTABLE_GPU_KEYS, _AHEAD = 128, 64, True
+_KEYS, _PORTABLE_GPU_KEYS = 128, 64
 
 
 class _Batch(NamedTuple):
@@ -127,9 +127,6 @@ def _index_logits(
 
         def score(first: Array) -> None:
             scales = source.scales(p, first, narrow)
-            if _AHEAD and multiply is products.on_hopper and isinstance(source, PagedKeys):
-                # A decode spends little time on a block, so the next one is called into L2 meanwhile.
-                source.prefetch(first + shares * shape[0])
 
             def finish(token: Array, multiplied: Callable[[], Array]) -> None:
                 gains, (start, end) = _by_head(p, weights, token, shape), tile.window(token)

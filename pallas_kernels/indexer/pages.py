@@ -8,10 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.index_plan import KeyPages
-from ..targets.base import LIST, Block, Listed, Program, Ref, Scalar, divide, iota
+from ..targets.base import Block, Listed, Program, Ref, Scalar, divide, iota
 from ..targets.gpu import Access, GpuProgram
-from ..targets.mosaic import MosaicProgram
-from ..targets.mosaic_threads import Place, instruction
 
 type Shape = tuple[int, int]
 
@@ -58,19 +56,9 @@ class PagedKeys(NamedTuple):
         a, b, c, d = (part.astype(jnp.int32) for part in parts)
         return lax.bitcast_convert_type(a | b << 8 | c << 16 | d << 24, jnp.float32)
 
-    def prefetch(self, first: Array) -> None:
-        """On Hopper, call the start of 128 keys into L2."""
-        p = MosaicProgram((), LIST)
-        key = jnp.minimum(first + iota(LIST, 1), self.end - 1)
-        page, row = self._locate(p, key)
-        instruction(p, "prefetch.global.L2 [$0];", [Place(self.cache.ref, (page, row * self.layout.size))])
-
     def _find(self, p: GpuProgram, first: Array, shape: Shape) -> tuple[Any, Array]:
         # Keys past the end repeat the last, which needs no mask.
-        return self._locate(p, jnp.minimum(first + iota(shape, 0), self.end - 1))
-
-    def _locate(self, p: GpuProgram, key: Array) -> tuple[Any, Array]:
-        key, shape = key.astype(jnp.uint32), (key.shape[0], key.shape[1])
+        key = jnp.minimum(first + iota(shape, 0), self.end - 1).astype(jnp.uint32)
         entry, row = (part(key, jnp.uint32(self.layout.page_size)).astype(jnp.int32) for part in (lax.div, lax.rem))
         [page] = p.gather(Access(self.table, shape, (self.first_entry + entry,), None, run=1, ways=1))
         return self._safe(page), row

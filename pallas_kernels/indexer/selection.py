@@ -1,10 +1,12 @@
 """The exact top k of each row. `interop/selection_plan.py` explains how a GPU finds it."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -16,6 +18,8 @@ from ...interop.selection_plan import (
     DIGIT_BITS,
     LISTED,
     MARGIN,
+    PART_COUNT,
+    PART_WORDS,
     RUN,
     SAMPLES,
     SUMS,
@@ -40,18 +44,24 @@ def select_top_k(
 ) -> Array:
     """The ascending int32 positions of the `k` largest in a window of each row of float `logits`, padded with -1."""
     results = contracts.select_top_k(**locals())
-    return dispatch(_select_top_k, results, logits, starts, ends, out, plan=Selection.of(logits.shape[1], k, queries))
+    return dispatch(_select_top_k, results, logits, starts, ends, out, k=k, queries=queries)
 
 
 class _Window(NamedTuple):
-    """Columns `[start, end)` of a program's row. Its tiles begin at `origin`, which is aligned."""
+    """Columns `[start, end)` of a row. Its tiles begin at `origin`, which is aligned."""
 
     threads: GpuThreads
     plan: Selection
     logits: Ref
+    row: Scalar
     start: Array
     end: Array
     origin: Scalar
+
+    @staticmethod
+    def of(threads: GpuThreads, plan: Selection, logits: Ref, row: Scalar, starts: Ref, ends: Ref) -> "_Window":
+        start, end = window_of(starts, ends, row, logits.shape[1], plan.queries)
+        return _Window(threads, plan, logits.ref, row, start, end, 0 if starts is None else start & -RUN)
 
     @property
     def tiles(self) -> Array:
@@ -64,7 +74,7 @@ class _Window(NamedTuple):
         """The bits of adjacent logits, as float32. Those past the row's end hold anything."""
         p, run, loaded = self.threads.p, math.gcd(self.logits.shape[1], RUN), list[Array]()
         for first in range(0, RUN, run):
-            index = (p.ids[0], jnp.minimum(column + first, self.logits.shape[1] - run))
+            index = (self.row, jnp.minimum(column + first, self.logits.shape[1] - run))
             loaded += p.gather(Access(self.logits, (1, column.size), index, None, run, run))
         return [bits_of(logit.astype(jnp.float32)) for logit in loaded]
 
@@ -96,88 +106,120 @@ class _Limit(NamedTuple):
 
 
 def _select_top_k(
-    target: Target, logits: Array, starts: Array | None, ends: Array, out: Array | None, *, plan: Selection
+    target: Target, logits: Array, starts: Array | None, ends: Array, out: Array | None, *, k: int, queries: int
 ) -> Array:
     if not target.is_gpu:
-        return from_whole_rows(target, logits, [starts, ends], plan.k, plan.queries)
+        return from_whole_rows(target, logits, [starts, ends], k, queries)
     rows, columns = logits.shape
+    plan = Selection.of(rows, columns, k, queries, target.processors)
+    launch = functools.partial(
+        launch_threads, target, threads=plan.threads, words=WORDS, bins=BINS, scalars=[starts, ends]
+    )
 
-    def select_top_k_kernel(threads: GpuThreads, starts: Ref, ends: Ref, logits: Ref, out: Ref) -> None:
-        start, end = window_of(starts, ends, threads.p.ids[0], columns, plan.queries)
-        window = _Window(threads, plan, logits.ref, start, end, 0 if starts is None else start & -RUN)
+    def sift_parts_kernel(threads: GpuThreads, starts: Ref, ends: Ref, logits: Ref, lists: Ref) -> None:
+        row, part = divide(threads.p.ids[0], plan.parts), threads.p.ids[0] & plan.parts - 1
+        window = _Window.of(threads, plan, logits, row, starts, ends)
+        pl.when(window.tiles > 1)(lambda: _sift_part(window, part, lists.ref))
+
+    def select_top_k_kernel(threads: GpuThreads, starts: Ref, ends: Ref, logits: Ref, lists: Ref, out: Ref) -> None:
+        window = _Window.of(threads, plan, logits, threads.p.ids[0], starts, ends)
+        start, end = window.start, window.end
         # Without `starts`, this need not wait for the window.
-        threads.prefetch(logits.ref, (threads.p.ids[0], jnp.minimum(window.first_column(0), columns - 1)))
+        threads.prefetch(logits.ref, (window.row, jnp.minimum(window.first_column(0), columns - 1)))
 
         def store(position: Callable[[Array], Array]) -> None:
             for first in range(0, plan.k, plan.threads):
                 place = first + threads.index
-                access = Access(out.ref, (1, place.size), (threads.p.ids[0], place), place < plan.k, run=1, ways=1)
+                access = Access(out.ref, (1, place.size), (window.row, place), place < plan.k, run=1, ways=1)
                 threads.p.scatter(access, [position(place)])
 
         def choose() -> None:
             listed = jnp.int32(0)
             if plan.sifts:
-                listed = lax.cond(window.tiles > 1, lambda: _sift(window), lambda: window.tiles - 1)
-                pl.when((listed >= plan.k) & (listed <= LISTED))(lambda: _choose_from_list(threads, plan, listed))
+                listed = lax.cond(window.tiles > 1, lambda: _choose_by_sifting(window, lists), lambda: window.tiles - 1)
             pl.when((listed < plan.k) | (listed > LISTED))(lambda: _choose_from_window(window))
             threads.barrier()
             store(lambda place: threads.load(place, 1)[0] - start)
 
         lax.cond(end - start > plan.k, choose, lambda: store(lambda place: jnp.where(place < end - start, place, -1)))
 
-    [positions] = launch_threads(
-        target,
-        select_top_k_kernel,
-        programs=rows,
-        threads=plan.threads,
-        words=WORDS,
-        bins=BINS,
-        scalars=[starts, ends],
-        inputs=[Block(logits)],
-        outputs=[Block(output_buffer(out, (rows, plan.k), jnp.int32))],
-    )
-    return positions
+    lists = None
+    if plan.parts > 1:
+        scratch = Block(jax.ShapeDtypeStruct((rows, plan.parts * PART_WORDS), jnp.int32))
+        lists = Block(*launch(sift_parts_kernel, programs=rows * plan.parts, inputs=[Block(logits)], outputs=[scratch]))
+    result = Block(output_buffer(out, (rows, k), jnp.int32))
+    return launch(select_top_k_kernel, programs=rows, inputs=[Block(logits), lists], outputs=[result])[0]
 
 
-def _sift(window: _Window) -> Array:
-    """List, in order, the logits above a floor and their columns. Returns how many there are, even if too many."""
-    (threads, plan, _, start, end, origin), sample = window, []
+def _sift(window: _Window, begin: Scalar, stop: Array) -> Array:
+    """List, in order, some tiles' logits above a floor, and their columns. Returns how many, even if too many."""
+    (threads, plan, _, _, start, end, origin), sample = window, []
     for first in range(0, SAMPLES // RUN, plan.threads):
         run = ((first + threads.index) * (divide(end - origin, RUN) - 1) >> (SAMPLES // RUN).bit_length() - 1) + 1
         sample += window.load_run(origin + run * RUN)
-    tiles = [window.load(step) for step in range(plan.depth)]
+    tile = window.load(begin)
     rank = jnp.minimum(divide(plan.sampled[0], end - start) + MARGIN, divide(plan.sampled[1], end - start))
     limit = jnp.full_like(threads.index, _find_limit(threads, plan, [*map(key_of, sample)], rank, rank >> 4).key)
     floor = lax.bitcast_convert_type(jnp.where(limit < 0, -1 - limit, limit + 1 | -(2**31)), jnp.float32)
 
-    def sift_tile(step: Array, tile: Tile, listed: Array) -> Array:
+    def sift_tile(step: Array, state: tuple[Array, Tile]) -> tuple[Array, Tile]:
+        (listed, tile), following = state, window.load(jnp.minimum(step + 1, stop - 1))
         # With every bit set, a logit is NaN, which exceeds nothing.
         chosen = [lax.bitcast_convert_type(bits, jnp.float32) > floor for bits in window.within(tile, step, -1)]
         before, total = threads.sum_of_earlier(SUMS + 32 * (step & 1), threads.count_true(chosen))
         entries = [(bits, window.first_column(step) + i) for i, bits in enumerate(tile)]
         threads.append(2 * jnp.minimum(listed + before, LISTED), entries, chosen)
-        return listed + total
+        return listed + total, following
 
-    def sift_tiles(turn: Array, state: tuple[Array, list[Tile]]) -> tuple[Array, list[Tile]]:
-        # Each tile is replaced in its own registers. Moving one would wait for its loads.
-        listed, following = state[0], []
-        for i, tile in enumerate(state[1]):
-            listed = sift_tile(turn * plan.depth + i, tile, listed)
-            following.append(window.load(jnp.minimum((turn + 1) * plan.depth + i, window.tiles - 1)))
-        return listed, following
-
-    turns = divide(window.tiles + plan.depth - 1, plan.depth)
-    listed, _ = lax.fori_loop(0, turns, sift_tiles, (threads.zeros(), tiles))
-    return threads.agreed(VERDICT + 3, listed)
+    return threads.agreed(VERDICT + 3, lax.fori_loop(begin, stop, sift_tile, (threads.zeros(), tile))[0])
 
 
-def _choose_from_list(threads: GpuThreads, plan: Selection, listed: Array) -> None:
-    first = threads.index * plan.own_listed
-    words = [word for i in range(0, plan.own_listed, 2) for word in threads.load(2 * jnp.minimum(first + i, LISTED), 4)]
-    keys = [jnp.where(first < listed - i, key_of(bits), ABSENT) for i, bits in enumerate(words[::2])]
-    threads.barrier()
-    limit = _find_limit(threads, plan, keys, plan.k, 0)
-    _place(threads, keys, words[1::2], 0, limit, jnp.full_like(first, limit.ties), 0)
+def _sift_part(window: _Window, part: Array, lists: Ref) -> None:
+    threads, plan, origin = window.threads, window.plan, part * PART_WORDS
+
+    def store(place: Array, words: Tile, wanted: Array) -> None:
+        threads.p.scatter(
+            Access(lists, (1, place.size), (window.row, origin + place), wanted, len(words), len(words)), words
+        )
+
+    listed = _sift(window, divide(part * window.tiles, plan.parts), divide((part + 1) * window.tiles, plan.parts))
+    store(PART_COUNT + threads.index, [threads.index + listed], threads.index == 0)
+
+    @pl.loop(0, divide(jnp.minimum(listed, LISTED) + plan.threads - 1, plan.threads))
+    def _(turn: Array) -> None:
+        entry = turn * plan.threads + threads.index
+        store(2 * entry, threads.load(2 * jnp.minimum(entry, LISTED), 2), entry < jnp.minimum(listed, LISTED))
+
+
+def _choose_by_sifting(window: _Window, lists: Ref) -> Array:
+    """Returns how many logits the sift found. Unless those are from k to `LISTED`, nothing is chosen."""
+    threads, plan, first = window.threads, window.plan, window.threads.index * window.plan.own_listed
+    if lists is None:
+        counts = [_sift(window, 0, window.tiles)]
+    else:
+        counts = [lists.ref[window.row, part * PART_WORDS + PART_COUNT] for part in range(plan.parts)]
+    *earlier, listed = itertools.accumulate(counts)
+
+    def load_pair(i: int) -> Sequence[Array]:
+        if lists is None:
+            return threads.load(2 * jnp.minimum(first + i, LISTED), 4)
+        return [
+            word for entry in (first + i, first + i + 1) for word in load_from_parts(jnp.minimum(entry, listed - 1))
+        ]
+
+    def load_from_parts(entry: Array) -> Sequence[Array]:
+        gaps = (jnp.where(entry >= end, PART_WORDS - 2 * count, 0) for end, count in zip(earlier, counts, strict=False))
+        return threads.p.gather(Access(lists.ref, (1, entry.size), (window.row, sum(gaps, 2 * entry)), None, 2, 2))
+
+    @pl.when((listed >= plan.k) & (listed <= LISTED))
+    def _() -> None:
+        words = [word for i in range(0, plan.own_listed, 2) for word in load_pair(i)]
+        keys = [jnp.where(first < listed - i, key_of(bits), ABSENT) for i, bits in enumerate(words[::2])]
+        threads.barrier()
+        limit = _find_limit(threads, plan, keys, plan.k, 0)
+        _place(threads, keys, words[1::2], 0, limit, jnp.full_like(first, limit.ties), 0)
+
+    return listed
 
 
 def _choose_from_window(window: _Window) -> None:

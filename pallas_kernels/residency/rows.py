@@ -15,7 +15,7 @@ from ..targets.base import LIST, Block, Listed, Program, Ref, Target, divide, io
 from ..targets.gpu import Access, GpuProgram
 
 # What a GPU's program takes: bytes of rows, the most of one row, and cells.
-_FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 8192, 2048, 1024
+_FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 2048, 2048, 1024
 
 
 def forget_rows(rows: Array, requests: Array, held: Array, *, states: Array | None = None) -> Array:

@@ -140,7 +140,7 @@ def launch_threads(
     words: int,
     bins: int = 0,
     scalars: Sequence[Array | None],
-    inputs: Sequence[Block] = (),
+    inputs: Sequence[Block | None] = (),
     outputs: Sequence[Block] = (),
     scalar_outputs: Sequence[Any] = (),
 ) -> list[Any]:

@@ -99,6 +99,9 @@ SELECTIONS = [
     top_k("many_ties", 70000, 1, F32, (70000, 1, 0, 2, 300, 512, 513, 70000)),
     top_k("real_k", 8200, 2048, F32, (8200, 8192, 2049, 2048)),
     top_k("sifted", 17004, 300, F32, (17004, 16999, 8200, 16384, 17001, 8197, 9000, 12000), (0, 1, 2, 0, 3, 5, 6, 7)),
+    # So few rows are sifted in parts. Some of those have no tile.
+    top_k("in_parts", 41000, 2048, F32, (40999,), (3,)),
+    top_k("in_parts", 33001, 90, BF16, (33001, 20000, 33000, 500)),
     top_k("never_sifted", 9000, 4000, BF16, (9000, 8193, 4001)),
     edited("int64", top_k("narrow", 3, 5, F32, (3, 2, 9), (0, 1, -1)), wide_bounds),
     top_k("no_rows", 700, 8, F32, ()),

@@ -12,16 +12,13 @@ from ...interop.contracts import index_keys as contracts
 from ...interop.index_plan import KeyPages
 from ..cache.codes import Encoding, from_fp8
 from ..runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
-from ..threads import call_into_l2
 from ..tiles import at, await_inputs, padded_range
-from .pages import find_keys, in_page, load_keys, load_scales
+from .pages import find_keys, load_keys, load_scales
 from .windows import window_of
 
 _TOKENS, _MAX_KEYS = tl.constexpr(index_plan.TOKENS), tl.constexpr(contracts.MAX_KEYS)
-# The keys of a block, and a program's warps and stages, for rows of up to 256 bytes and for wider ones.
-_NARROW, _WIDE = (128, 4, 3), (32, 4, 1)
-
-_AHEAD, _REGISTERS = True, None
+# The keys of a block and the stages of queries: in a prefill, in a decode, and for rows of more than 256 bytes.
+_PREFILL, _DECODE, _WIDE = (128, 3), (64, 1), (32, 1)
 
 
 class _Batch(NamedTuple):
@@ -104,13 +101,13 @@ def _index_logits(
     # Without fp8 tensor cores, codes are multiplied as bfloat16.
     q = q.view(torch.uint8) if q.itemsize == 1 and not device.rounds_to_fp8 else q
     k = k.view(torch.uint8) if k.itemsize == 1 else k
-    keys, warps, stages = _NARROW if size * q.itemsize <= 256 and q.itemsize < 4 else _WIDE
+    is_narrow = size * q.itemsize <= 256 and q.itemsize < 4
+    keys, stages = _WIDE if not is_narrow else _DECODE if tokens <= sequences else _PREFILL
     launch(
         _index_logits_kernel,
         (tiles, index_plan.shares(tiles, triton.cdiv(columns, keys), device.processors)),
-        warps=warps,
+        warps=4,
         stages=stages,
-        registers=_REGISTERS,
         q=strided(q),
         k=fixed_strides(k),
         weights=strided(weights),
@@ -129,7 +126,6 @@ def _index_logits(
         PAGES=None if block_table is None else KeyPages.of(k, size),
         ENCODING=Encoding("e4m3", has_fp8=device.rounds_to_fp8),
         FILL=fill,
-        AHEAD=_AHEAD and device.capability > 0,
         KEYS=keys,
     )
 
@@ -154,7 +150,6 @@ def _index_logits_kernel(
     PAGES: tl.constexpr,
     ENCODING: tl.constexpr,
     FILL: tl.constexpr,
-    AHEAD: tl.constexpr,
     KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -187,11 +182,6 @@ def _index_logits_kernel(
                 keys = load_keys(k, page, row, column, used, PAGES)
                 if PAGES.groups:
                     factors *= load_scales(k, page, row, 0, used, PAGES).to(tl.float32, bitcast=True)
-                if AHEAD:
-                    # A decode spends little time on a block, so the next one is called into L2 meanwhile.
-                    later = tl.minimum(key + tl.num_programs(1) * KEYS, high - 1)
-                    page, row = find_keys(batch.block_table, sequence, later, later >= 0, pages, PAGES)
-                    call_into_l2(in_page(k, page, row * SIZE, PAGES))
             keys = _as_operand(keys, OPERANDS, ENCODING)
 
             for token in range(first_token, stop):

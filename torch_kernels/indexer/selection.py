@@ -1,5 +1,7 @@
 """The exact top k of each row, as `interop/selection_plan.py` explains."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -22,7 +24,7 @@ from ..threads import (
     sum_of_earlier,
 )
 from ..tiles import at, await_inputs
-from .windows import Window, first_column, key_of, keys_in, load_run, load_tile, window_of, within
+from .windows import Window, first_column, key_of, keys_in, load_run, load_tile, window_in, within
 
 _ABSENT = tl.constexpr(selection_plan.ABSENT)
 _DIGIT_BITS, _BINS = tl.constexpr(selection_plan.DIGIT_BITS), tl.constexpr(selection_plan.BINS)
@@ -30,6 +32,7 @@ _RUN, _LISTED = tl.constexpr(selection_plan.RUN), tl.constexpr(selection_plan.LI
 _SAMPLES, _MARGIN = tl.constexpr(selection_plan.SAMPLES), tl.constexpr(selection_plan.MARGIN)
 _SUMS, _VERDICT = tl.constexpr(selection_plan.SUMS), tl.constexpr(selection_plan.VERDICT)
 _WORDS = tl.constexpr(selection_plan.WORDS)
+_PART_COUNT, _PART_WORDS = tl.constexpr(selection_plan.PART_COUNT), tl.constexpr(selection_plan.PART_WORDS)
 _REGISTERS = 64
 
 
@@ -46,22 +49,50 @@ def select_top_k(
 @torch_op("out")
 def _select_top_k(logits: Tensor, starts: Tensor | None, ends: Tensor, out: Tensor, queries: int) -> None:
     rows, columns = logits.shape
-    plan = Selection.of(columns, out.shape[1], queries)
+    plan = Selection.of(rows, columns, out.shape[1], queries, device_of(logits).processors)
     dense = logits.dtype == torch.float32 and logits.stride(1) == 1 and device_of(logits).capability > 0
-    launch(
-        _select_top_k_kernel,
-        (rows,),
-        warps=plan.threads // 32,
-        registers=_REGISTERS,
-        logits=strided(logits),
-        starts=strided(starts),
-        ends=strided(ends),
-        out=strided(out),
-        spilled=spilled_words(logits, rows, selection_plan.WORDS),
-        columns=columns,
-        WHOLE_RUNS=dense and not (logits.data_ptr() % 16 or logits.stride(0) % 4 or columns % 4),
-        PLAN=plan,
-    )
+    lists = out.new_empty((rows, plan.parts * selection_plan.PART_WORDS)) if plan.parts > 1 else None
+    arguments: dict[str, Any] = {
+        "warps": plan.threads // 32,
+        "registers": _REGISTERS,
+        "logits": strided(logits),
+        "starts": strided(starts),
+        "ends": strided(ends),
+        "lists": strided(lists),
+        "spilled": spilled_words(logits, rows * plan.parts, selection_plan.WORDS),
+        "columns": columns,
+        "WHOLE_RUNS": dense and not (logits.data_ptr() % 16 or logits.stride(0) % 4 or columns % 4),
+        "PLAN": plan,
+    }
+    if lists is not None:
+        launch(_sift_parts_kernel, (rows * plan.parts,), **arguments)
+    launch(_select_top_k_kernel, (rows,), out=strided(out), **arguments)
+
+
+@triton.jit(do_not_specialize=["columns"])
+def _sift_parts_kernel(
+    logits: Strided,
+    starts: Strided | None,
+    ends: Strided,
+    lists: Strided,
+    spilled: Strided | None,
+    columns: int,
+    WHOLE_RUNS: tl.constexpr,
+    PLAN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, part = tl.program_id(0) // PLAN.parts, tl.program_id(0) % PLAN.parts
+    shared, own = shared_words(spilled, _WORDS), at(lists, (row, part * _PART_WORDS))
+    await_inputs(PDL)
+    window = window_in(logits, starts, ends, row, columns, PLAN)
+    if window.tiles > 1:
+        begin, stop = part * window.tiles // PLAN.parts, (part + 1) * window.tiles // PLAN.parts
+        listed = _sift(shared, window, begin, stop, WHOLE_RUNS, PLAN)
+        tl.store(own + _PART_COUNT, listed)
+        words = 2 * tl.minimum(listed, _LISTED)
+        for first in range(0, words, PLAN.threads):
+            word = tl.minimum(first + tl.arange(0, PLAN.threads), words - 1)
+            tl.store(own + word, load_shared(shared, word, 1)[0])
 
 
 @triton.jit(do_not_specialize=["columns"])
@@ -69,6 +100,7 @@ def _select_top_k_kernel(
     logits: Strided,
     starts: Strided | None,
     ends: Strided,
+    lists: Strided | None,
     out: Strided,
     spilled: Strided | None,
     columns: int,
@@ -78,19 +110,17 @@ def _select_top_k_kernel(
 ) -> None:
     row, thread, shared = tl.program_id(0), tl.arange(0, PLAN.threads), shared_words(spilled, _WORDS)
     await_inputs(PDL)
-    start, end = window_of(starts, ends, row, columns, PLAN.queries)
-    window = Window(Strided(at(logits, (row,)), (logits.strides[1],)), columns, start, end, start & -_RUN)
+    window = window_in(logits, starts, ends, row, columns, PLAN)
+    start, end = window.start, window.end
     if spilled is None:  # Without `starts`, this need not wait for the window.
         call_into_l2(at(window.row, (tl.minimum(first_column(window, 0, PLAN), columns - 1),)))
     if end - start > PLAN.k:
-        tiles, listed = tl.cdiv(end - window.origin, PLAN.tile), tl.full((), 0, tl.int32)
+        listed = tl.full((), 0, tl.int32)
         if PLAN.sifts:  # noqa: SIM102
-            if tiles > 1:
-                listed = _sift(shared, window, tiles, WHOLE_RUNS, PLAN)
-        if PLAN.sifts and (listed >= PLAN.k) & (listed <= _LISTED):
-            _choose_from_list(shared, listed, PLAN)
-        else:
-            _choose_from_window(shared, window, tiles, WHOLE_RUNS, PLAN)
+            if window.tiles > 1:
+                listed = _choose_by_sifting(shared, window, lists, WHOLE_RUNS, PLAN)
+        if (listed < PLAN.k) | (listed > _LISTED):
+            _choose_from_window(shared, window, WHOLE_RUNS, PLAN)
         tl.debug_barrier()
     for first in tl.static_range(0, tl.constexpr(PLAN.k), tl.constexpr(PLAN.threads)):
         place = first + thread
@@ -99,74 +129,80 @@ def _select_top_k_kernel(
 
 
 @triton.jit
-def _sift(shared: tl.tensor, window: Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """List, in order, the logits above a floor and their columns. Returns how many there are, even if too many."""
+def _sift(
+    shared: tl.tensor, window: Window, begin: int, stop: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    """List, in order, some tiles' logits above a floor, and their columns. Returns how many, even if too many."""
     thread, length = tl.arange(0, PLAN.threads), window.end - window.start
     sample: tl.tuple = ()
     for first in tl.static_range(0, _SAMPLES // _RUN, tl.constexpr(PLAN.threads)):
         run = (first + thread) * ((window.end - window.origin) // _RUN - 1) // (_SAMPLES // _RUN) + 1
         sample += load_run(window, window.origin + run * _RUN, WHOLE_RUNS)
-    held: tl.tuple = ()
-    for ahead in tl.static_range(tl.constexpr(PLAN.depth)):
-        held += (load_tile(window, ahead, WHOLE_RUNS, PLAN),)
+    tile = load_tile(window, begin, WHOLE_RUNS, PLAN)
     rank = tl.minimum(PLAN.sampled[0] // length + _MARGIN, PLAN.sampled[1] // length)
-    limit, _, _ = _find_limit(shared, [key_of(each) for each in sample], rank, rank >> 4, None, 1, False, PLAN)
+    limit, _, _ = _find_limit(shared, [key_of(each) for each in sample], rank, rank >> 4, None, False, PLAN)
     floor = tl.where(limit < 0, -1 - limit, (limit + 1) | -(2**31)).to(tl.float32, bitcast=True)
 
     listed = tl.zeros_like(thread)
-    for step in range(0, tiles, PLAN.depth):
-        # Each tile is replaced in its own registers. Moving one would wait for its loads.
-        following: tl.tuple = ()
-        for i in tl.static_range(len(held)):
-            listed = _sift_tile(shared, window, held[i], step + i, floor, listed, PLAN)
-            following += (load_tile(window, tl.minimum(step + i + PLAN.depth, tiles - 1), WHOLE_RUNS, PLAN),)
-        held = following
+    for step in range(begin, stop):
+        following = load_tile(window, tl.minimum(step + 1, stop - 1), WHOLE_RUNS, PLAN)
+        # With every bit set, a logit is NaN, which exceeds nothing.
+        chosen = [each.to(tl.float32, bitcast=True) > floor for each in within(tile, window, step, -1, PLAN)]
+        before, total = sum_of_earlier(shared, _SUMS + 32 * (step & 1), count_true(shared, chosen))
+        entries: tl.tuple = ()
+        for i in tl.static_range(len(tile)):
+            entries += (tile[i], first_column(window, step, PLAN) + i)
+        append_shared(shared, 2 * tl.minimum(listed + before, _LISTED), entries, chosen)
+        listed, tile = listed + total, following
     return agreed(shared, _VERDICT + 3, listed)
 
 
 @triton.jit
-def _sift_tile(
-    shared: tl.tensor,
-    window: Window,
-    tile: tl.tuple,
-    step: int,
-    floor: tl.tensor,
-    listed: tl.tensor,
-    PLAN: tl.constexpr,
+def _choose_by_sifting(
+    shared: tl.tensor, window: Window, lists: Strided | None, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
-    # With every bit set, a logit is NaN, which exceeds nothing.
-    chosen = [each.to(tl.float32, bitcast=True) > floor for each in within(tile, window, step, -1, PLAN)]
-    before, total = sum_of_earlier(shared, _SUMS + 32 * (step & 1), count_true(shared, chosen))
-    entries: tl.tuple = ()
-    for i in tl.static_range(len(tile)):
-        entries += (tile[i], first_column(window, step, PLAN) + i)
-    append_shared(shared, 2 * tl.minimum(listed + before, _LISTED), entries, chosen)
-    return listed + total
+    """Returns how many logits the sift found. Unless those are from k to `_LISTED`, nothing is chosen."""
+    counts: tl.tuple = ()
+    if lists is None:
+        counts += (_sift(shared, window, 0, window.tiles, WHOLE_RUNS, PLAN),)
+    else:
+        for part in tl.static_range(tl.constexpr(PLAN.parts)):
+            counts += (tl.load(at(lists, (tl.program_id(0), part * _PART_WORDS + _PART_COUNT))),)
+    listed, first = _total(counts), tl.arange(0, PLAN.threads) * PLAN.own_listed
+    if (listed >= PLAN.k) & (listed <= _LISTED):
+        keys: tl.tuple = ()
+        columns: tl.tuple = ()
+        for i in tl.static_range(0, tl.constexpr(PLAN.own_listed), 2):
+            if lists is None:
+                words = load_shared(shared, 2 * tl.minimum(first + i, _LISTED), 4)
+            else:
+                words = _load_from_parts(lists, counts, first + i) + _load_from_parts(lists, counts, first + i + 1)
+            for j in tl.static_range(2):
+                keys += (tl.where(first < listed - (i + j), key_of(words[2 * j]), _ABSENT),)
+                columns += (words[2 * j + 1],)
+        tl.debug_barrier()
+        limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, None, False, PLAN)
+        _place(shared, keys, columns, 0, limit, ties + 0 * first, surplus, 0 * first)
+    return listed
 
 
 @triton.jit
-def _choose_from_list(shared: tl.tensor, listed: tl.tensor, PLAN: tl.constexpr) -> None:
-    first = tl.arange(0, PLAN.threads) * PLAN.own_listed
-    keys: tl.tuple = ()
-    columns: tl.tuple = ()
-    for i in tl.static_range(0, tl.constexpr(PLAN.own_listed), 2):
-        words = load_shared(shared, 2 * tl.minimum(first + i, _LISTED), 4)
-        for j in tl.static_range(2):
-            keys += (tl.where(first < listed - (i + j), key_of(words[2 * j]), _ABSENT),)
-            columns += (words[2 * j + 1],)
-    tl.debug_barrier()
-    limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, None, 1, False, PLAN)
-    _place(shared, keys, columns, 0, limit, ties + 0 * first, surplus, 0 * first)
+def _load_from_parts(lists: Strided, counts: tl.tuple, entry: tl.tensor) -> tl.tuple:
+    """A logit's bits and its column, from the parts' lists taken end to end."""
+    place, end = 2 * entry, 0
+    for part in tl.static_range(len(counts) - 1):
+        end += counts[part]
+        place += tl.where(entry >= end, _PART_WORDS - 2 * counts[part], 0)
+    pointers, wanted = at(lists, (tl.program_id(0), place)), entry < _total(counts)
+    return tl.load(pointers, wanted), tl.load(pointers + 1, wanted)
 
 
 @triton.jit
-def _choose_from_window(
-    shared: tl.tensor, window: Window, tiles: int, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr
-) -> None:
+def _choose_from_window(shared: tl.tensor, window: Window, WHOLE_RUNS: tl.constexpr, PLAN: tl.constexpr) -> None:
     keys, placed = keys_in(load_tile(window, 0, WHOLE_RUNS, PLAN), window, 0, PLAN), 0 * tl.arange(0, PLAN.threads)
-    limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, window, tiles, WHOLE_RUNS, PLAN)
+    limit, ties, surplus = _find_limit(shared, keys, PLAN.k, 0, window, WHOLE_RUNS, PLAN)
     ties += placed
-    for step in range(tiles):
+    for step in range(window.tiles):
         if step > 0:
             keys = keys_in(load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN)
         columns: tl.tuple = ()
@@ -182,7 +218,6 @@ def _find_limit(
     rank: int,
     slack: int,
     window: Window | None,
-    tiles: int,
     WHOLE_RUNS: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
@@ -203,7 +238,7 @@ def _find_limit(
         shift = tl.maximum(shift - _DIGIT_BITS, 0)
         _count_digits(shared, keys, low, shift)
         if window is not None:
-            for step in range(1, tiles):
+            for step in range(1, window.tiles):
                 _count_digits(
                     shared, keys_in(load_tile(window, step, WHOLE_RUNS, PLAN), window, step, PLAN), low, shift
                 )

@@ -22,6 +22,7 @@ class Window(NamedTuple):
     start: Any
     end: Any
     origin: Any
+    tiles: Any
 
 
 @triton.jit
@@ -30,6 +31,18 @@ def window_of(starts: Strided | None, ends: Strided, row: tl.tensor, columns: in
     end = tl.maximum(tl.load(at(ends, (row // QUERIES,))), 0) - (QUERIES - 1 - row % QUERIES)
     start = tl.full((), 0, tl.int32) if starts is None else _cut(tl.load(at(starts, (row,))), columns)
     return start, _cut(end, columns)
+
+
+@triton.jit
+def window_in(
+    logits: Strided, starts: Strided | None, ends: Strided, row: tl.tensor, columns: int, PLAN: tl.constexpr
+) -> Window:
+    """That of a row."""
+    start, end = window_of(starts, ends, row, columns, PLAN.queries)
+    origin = start & -_RUN
+    return Window(
+        Strided(at(logits, (row,)), (logits.strides[1],)), columns, start, end, origin, tl.cdiv(end - origin, PLAN.tile)
+    )
 
 
 @triton.jit

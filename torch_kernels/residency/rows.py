@@ -11,7 +11,7 @@ from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs
 
 # What a program takes: bytes of rows, the most of one row, and cells.
-_FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 8192, 2048, 1024
+_FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 2048, 2048, 1024
 
 
 def forget_rows(rows: Tensor, requests: Tensor, held: Tensor, *, states: Tensor | None = None) -> Tensor:
