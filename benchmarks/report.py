@@ -111,7 +111,7 @@ def against_limits(results: Results) -> list[str]:
             means = map(statistics.geometric_mean, zip(*rows.values(), strict=True))
             targets = [target for target in (share, TARGETS.get(group, 0)) for _ in BACKENDS]
             stated = f"targets of {share} and {TARGETS[group]}" if group in TARGETS else f"a target of {share}"
-            lines.append([f"**Mean**, against {stated}", *map(_marked, means, targets)])
+            lines.append([f"**Mean**, against {stated}" if share else "**Mean**", *map(_marked, means, targets)])
     header = (f"{name}{what}" for what in ("'s share", " against the best other") for name in BACKENDS.values())
     method = "A share is of the bandwidth measured in the same run for decode, and of cuBLAS's dense rate for prefill."
     return ["## Against the card's limits", method, _table(["Row", *header], lines)] if lines else []

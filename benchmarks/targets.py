@@ -50,6 +50,8 @@ TARGETS = {
 # The least share of the card's measured bandwidth (decode) or of cuBLAS's dense rate (prefill). The experts' targets
 # above also hold against the best of vLLM and the frameworks' grouped products, row by row.
 SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65, "fp4 product": 0.5}
+# These have no peer and no target, so only their shares are reported.
+SHARES_OF_LIMIT |= {"index_logits": 0, "paged_index_logits": 0}
 # The least speed of a quantized model's decode step over the same in bfloat16.
 SPEEDUPS = {"fp8 decode step": 1.5, "int4 decode step": 2.0}
 # A window's time in the longest context, over its time in the shortest.

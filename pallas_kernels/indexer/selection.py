@@ -174,7 +174,7 @@ def _sift(window: _Window, begin: Scalar, stop: Array) -> Array:
     return threads.agreed(VERDICT + 3, lax.fori_loop(begin, stop, sift_tile, (threads.zeros(), tile))[0])
 
 
-def _sift_part(window: _Window, part: Array, lists: Ref) -> None:
+def _sift_part(window: _Window, part: Scalar, lists: Ref) -> None:
     threads, plan, origin = window.threads, window.plan, part * PART_WORDS
 
     def store(place: Array, words: Tile, wanted: Array) -> None:
