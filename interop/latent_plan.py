@@ -1,6 +1,7 @@
-"""How both backends cut a latent row into pieces, and share lists of rows among programs."""
+"""How both backends cut a latent row into pieces, and divide attention over such rows among programs."""
 
 import dataclasses
+import functools
 
 from .attention_plan import AttentionPlan, plan_attention
 from .contracts.mla import MAX_VALUE_SIZE
@@ -12,6 +13,10 @@ E2M1 = "e2m1"
 RUN = 16
 # Hopper's bodies: a program's rows, a block's keys, the columns that a warpgroup sums, and those of the rope.
 HOPPER_ROWS, HOPPER_KEYS, HOPPER_COLUMNS, HOPPER_ROPE = 64, 64, 256, 64
+# This many rows of parts keep a whole device busy.
+_PARTS_IN_FLIGHT = 8192
+# A schedule gives every token room for the most splits. This many rows are 256 MiB.
+_MAX_PARTS = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,19 +69,30 @@ def hopper_pieces(
     return pieces if fits and all(piece.stored in readable for piece in pieces) else None
 
 
-def plan_lists(*, tokens: int, heads: int, entries: int, rows: int, resident_programs: int) -> AttentionPlan:
-    """Each token has tiles of its own, and all lists may be equally long, so there is no slack and no schedule."""
-    tiles = tokens * -(-heads // rows)
-    plan = plan_attention(
-        tokens=tiles,
-        sequences=1,
-        group=rows,
-        kv_heads=1,
-        max_keys=entries,
-        rows=rows,
-        resident_programs=resident_programs,
+def hopper_registers(decodes: bool) -> tuple[int, int, int]:
+    """For each thread of the leader, the follower and the producer. They share 504."""
+    return (208, 160, 136) if decodes else (240, 184, 80)
+
+
+def plan_tiles(
+    *, tokens: int, sequences: int | None, heads: int, max_keys: int, rows: int, resident_programs: int
+) -> AttentionPlan:
+    """Attention's plan for one KV head. With no `sequences` it is for lists, and each token has tiles of its own."""
+    planned = functools.partial(
+        plan_attention, kv_heads=1, max_keys=max_keys, rows=rows, resident_programs=resident_programs
     )
-    return plan._replace(group=heads)
+    if sequences is None:
+        return planned(tokens=tokens * -(-heads // rows), sequences=1, group=rows)._replace(group=heads)
+    plan = planned(tokens=tokens, sequences=sequences, group=heads)
+    return plan._replace(splits=min(plan.splits, max(_MAX_PARTS // (tokens * heads), 2))) if plan.leading else plan
+
+
+def plan_merge(tokens: int, heads: int, splits: int, most_at_once: int) -> tuple[int, int]:
+    """A merging program's heads, and the parts of each that it loads at once. A small batch is bound by latency."""
+    at_once = 2
+    while at_once < min(splits, most_at_once) and tokens * heads * at_once < _PARTS_IN_FLIGHT:
+        at_once *= 2
+    return max(8 // at_once, 1), at_once
 
 
 def widen_e4m3(low: str, high: str, codes: str) -> str:

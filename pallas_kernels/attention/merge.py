@@ -17,27 +17,21 @@ def merge_parts(
     target: Target,
     parts: Array,
     part_lse: Array,
-    query_starts: Array | None,
+    query_starts: Array,
     schedule: Array | None,
     out_scale: Block | None,
     out: Array | None,
     dtype: jnp.dtype,
     lse: bool,
-    sinks: Array | None = None,
-    empty_lse: float = -math.inf,
 ) -> list[Array]:
-    """Average `parts` `[tokens, heads, splits, head_size]`, each weighted by its share of the softmax.
-
-    Float32 `sinks` take their share too, but stay out of the log-sum-exp.
-    """
+    """Average `parts` `[tokens, heads, splits, head_size]`, each weighted by its share of the softmax."""
     tokens, heads, splits, head_size = parts.shape
-    keep_padding = out is not None and query_starts is not None
+    keep_padding = out is not None
 
     def merge_kernel(
         p: Program,
         query_starts: Ref,
         schedule: Ref | None,
-        sinks: Ref | None,
         parts: Ref,
         part_lse: Ref,
         out_scale: Ref | None,
@@ -51,14 +45,13 @@ def merge_parts(
         peak = jnp.maximum(jnp.max(logs, 0), NO_SCORE)
         weights = jnp.exp(logs - spread(peak, logs, 0))
         total = jnp.sum(weights, 0)
-        whole = total if sinks is None else total + jnp.exp(sinks[p.ids[1]] - peak)
-        merged = spread(jnp.sum(values * weights, 0) * jnp.where(total == 0, 0, 1 / whole), values, 0)
+        merged = spread(jnp.sum(values * weights, 0) * jnp.where(total == 0, 0, 1 / total), values, 0)
         if out_scale is not None:
             merged = result_in_fp8(Exact(target, p), merged, p.load(out_scale, (splits, head_size)))
         written = p.ids[0] < query_starts[query_starts.shape[0] - 1] if keep_padding else True
         pl.when(written)(lambda: p.store(out, merged))
         if lse is not None:
-            p.store(lse, spread(jnp.where(total == 0, empty_lse, peak + jnp.log(total)), values, 0))
+            p.store(lse, spread(peak + jnp.log(total), values, 0))
 
     def head_block(array: Buffer) -> Block:
         return Block(array, (None, None, *array.shape[2:]), lambda token, head, *_: (token, head, 0, 0))
@@ -68,7 +61,7 @@ def merge_parts(
         grid=(tokens, heads),
         # A warp for each of four splits. Wider than this, Mosaic GPU cannot sum across warps.
         tile=(4, min(head_size, 128)),
-        scalars=[query_starts, schedule, sinks],
+        scalars=[query_starts, schedule],
         inputs=[Block(parts), Block(part_lse), out_scale],
         outputs=[
             head_block(output_buffer(out, (tokens, heads, 1, head_size), dtype)),

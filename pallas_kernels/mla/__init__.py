@@ -2,26 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ...interop import latent_plan
-from ...interop.attention_plan import plan_attention
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.attention import Options, Tables
 from ...interop.contracts.checks import Result
 from ...interop.records import RECORDS
 from ..attention.balance import balance
-from ..attention.merge import merge_parts
 from ..attention.operands import loadable
 from ..targets import dispatch
 from ..targets.base import Block, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
 from ..targets.sources import Strip
 from . import hopper, portable
+from .merge import merge_parts
 from .problem import Problem
 
 
@@ -48,7 +46,7 @@ def latent_attention(
     Returns `[tokens, heads, value_size]`, and with `return_lse` also the float32 log-sum-exp `[heads, tokens]`.
     """
     results = contracts.latent_attention(**locals())
-    arrays = (q, q_rope, [cache], [block_table], [kv_lengths], query_starts, [q_scale, cache_scale], None, out)
+    arrays = (q, q_rope, [cache], [block_table], [kv_lengths, None], query_starts, [q_scale, cache_scale], None, out)
     options = {"scale": float(scale), "record": record, "causal": causal, "return_lse": len(results) > 1}
     return dispatch(_latent_attention, results, *arrays, result=results[0], **options)
 
@@ -79,9 +77,8 @@ def sparse_latent_attention(
     Returns `[tokens, heads, value_size]`, then any float32 log-sum-exp and largest scores, `[heads, tokens]`.
     """
     results = contracts.sparse_latent_attention(**locals())
-    sources = [[cache, extra_cache], [slots, extra_slots], [counts, extra_counts]]
-    sources = [pair[: 1 if extra_cache is None else 2] for pair in sources]
-    arrays = (q, q_rope, *sources, None, [q_scale, cache_scale], sinks, out)
+    caches, tables = ([cache], [slots]) if extra_cache is None else ([cache, extra_cache], [slots, extra_slots])
+    arrays = (q, q_rope, caches, tables, [counts, extra_counts], None, [q_scale, cache_scale], sinks, out)
     options = {"scale": float(scale), "record": record, "return_lse": return_lse, "empty_lse": float(empty_lse)}
     return dispatch(_latent_attention, results, *arrays, result=results[0], return_max=return_max_scores, **options)
 
@@ -125,16 +122,14 @@ def _latent_attention(
         rows, keys, widest = portable.choose_tile(target, tokens // max(sequences, 1), heads)
         pieces, resident = latent_plan.cut_row(layout, stored, width, value_size, widest), 2 * target.processors
         launcher, body = target, portable.body
-    if sparse:
-        entries = 0 if return_max else sum(capacities)
-        plan = latent_plan.plan_lists(
-            tokens=tokens, heads=heads, entries=entries, rows=rows, resident_programs=resident
-        )
-    else:
-        plan = plan_attention(
-            tokens=tokens, sequences=sequences, group=heads, kv_heads=1, max_keys=capacities[0], rows=rows,
-            resident_programs=resident,
-        )  # fmt: skip
+    plan = latent_plan.plan_tiles(
+        tokens=tokens,
+        sequences=None if sparse else sequences,
+        heads=heads,
+        max_keys=0 if return_max else sum(capacities),
+        rows=rows,
+        resident_programs=resident,
+    )
     split = plan.splits > 1
     problem = Problem(
         target=target,
@@ -169,12 +164,12 @@ def _latent_attention(
         schedule = balance(problem, query_starts, counts[0], capacities[0])
     sinks = None if sinks is None else sinks.astype(jnp.float32)
     q, q_rope, caches = loadable(target, (q, q_rope if width > value_size else None, caches))
-    sources: list[Any] = []
-    for cache, table in zip(caches, tables, strict=True):
+    sources: list[Array | None] = [None] * 4
+    for i, (cache, table) in enumerate(zip(caches, tables, strict=True)):
+        sources[2 * i] = cache.reshape(len(cache), -1) if target.is_gpu or len(strips) > 1 else cache
         # A kernel cannot take an empty array, so one entry stands in.
-        sources += [cache.reshape(len(cache), -1) if target.is_gpu or len(strips) > 1 else cache]
-        sources += [table if table.size else jnp.zeros((max(sequences, 1), 1), jnp.int32)]
-    inputs = [None if split or sinks is None else sinks.reshape(1, heads, 1), q, q_rope, *sources, None, None][:7]
+        sources[2 * i + 1] = table if table.size else jnp.zeros((max(sequences, 1), 1), jnp.int32)
+    inputs = [None if split or sinks is None else sinks.reshape(1, heads, 1), q, q_rope, *sources]
     # Results get a split axis. Unsplit, the only part is the result.
     shape = (tokens, heads, plan.splits)
     parts = output_buffer(None if split else out, (*shape, value_size), jnp.float32 if split else result.dtype)
@@ -183,13 +178,13 @@ def _latent_attention(
         body(problem),
         grid=(*plan.grid(kv_heads=1), 1),
         tile=None,
-        scalars=[query_starts, schedule, *[*counts, None][:2], *jax.tree.map(jnp.ravel, scales)],
+        scalars=[query_starts, schedule, *counts, *jax.tree.map(jnp.ravel, scales)],
         inputs=[None if array is None else Block(array) for array in inputs],
         outputs=[Block(parts), by_row if split or return_lse else None, by_row if return_max else None],
     )
     if split:
-        merged = (None, out, jnp.dtype(result.dtype), return_lse, sinks, empty_lse)
-        attended, lse = merge_parts(target, attended, lse, query_starts, schedule, *merged)
+        merged, starts = output_buffer(out, result.shape, result.dtype), None if out is None else query_starts
+        attended, lse = merge_parts(target, attended, lse, schedule, starts, sinks, empty_lse, merged, return_lse)
     return [
         attended.reshape(result.shape),
         *(None if x is None else x.reshape(tokens, heads).T for x in (lse, max_scores)),

@@ -1,5 +1,6 @@
 """The latent attention body for Hopper's tensor cores. `docs/kernels.md` explains the schedule."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,19 +9,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, HOPPER_ROPE, HOPPER_ROWS
+from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, HOPPER_ROPE, HOPPER_ROWS, hopper_registers
 from ..attention.softmax import Softmax
 from ..targets import mosaic_rows
-from ..targets.base import Ref, spread
+from ..targets.base import Ref, Scalar, spread
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
-from ..targets.sources import Gathered, Source
 from .problem import Problem, Refs
 from .producer import STAGES, Ring, produce, slot_of
 from .work import Work
 
 WARPGROUPS = 3
-# A processor has 504 registers for each thread of three warpgroups, which all start with a third of them.
-_LEADER_REGISTERS, _FOLLOWER_REGISTERS, _PRODUCER_REGISTERS = 208, 160, 136
+# What each thread of three warpgroups starts with.
+_FIRST_REGISTERS = 168
 
 
 class Handover(NamedTuple):
@@ -44,29 +44,25 @@ class Handover(NamedTuple):
 
 def body(problem: Problem) -> Callable[..., None]:
     """A producer warpgroup fetches, a leader scores, and the leader and a follower each sum half of the columns."""
+    decodes = problem.stored != problem.operands
 
     def latent_attention_kernel(p: MosaicProgram, *arguments: Ref) -> None:
         work, role = Work.of(p, problem, Refs(*arguments)), lax.axis_index(WARPGROUP_AXIS)
 
         def assign_roles(ring: Ring, handover: Handover, queries: list[Ref]) -> None:
-            @pl.when(role == 0)
-            def _() -> None:
-                plgpu.set_max_registers(_LEADER_REGISTERS, action="increase")
-                _lead(work, ring, handover, queries)
-
-            @pl.when(role == 1)
-            def _() -> None:
-                plgpu.set_max_registers(_FOLLOWER_REGISTERS, action="decrease")
-                _follow(work, ring, handover)
-
-            @pl.when(role == 2)
-            def _() -> None:
-                plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-                produce(problem, work.sources, ring)
+            duties = (
+                lambda: _lead(work, ring, handover, queries),
+                lambda: _follow(work, ring, handover),
+                lambda: produce(problem, work.sources, ring),
+            )
+            for i, registers in enumerate(hopper_registers(decodes)):
+                pl.when(role == i)(functools.partial(_with_registers, registers, duties[i]))
 
         ring = Ring(
             swizzled((STAGES, HOPPER_KEYS, problem.head_size), problem.operands),
-            plgpu.Barrier(num_barriers=STAGES),
+            plgpu.SMEM((STAGES * HOPPER_KEYS,), jnp.float32) if work.sequence is None else None,
+            # Asynchronous copies arrive by themselves, beside their threads.
+            plgpu.Barrier(num_arrivals=1 if decodes else 2, num_barriers=STAGES),
             plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         )
         weights = swizzled((HOPPER_ROWS, HOPPER_KEYS), problem.operands)
@@ -80,6 +76,11 @@ def body(problem: Problem) -> Callable[..., None]:
     return latent_attention_kernel
 
 
+def _with_registers(registers: int, duty: Callable[[], None]) -> None:
+    plgpu.set_max_registers(registers, action="increase" if registers > _FIRST_REGISTERS else "decrease")
+    duty()
+
+
 def _lead(work: Work, ring: Ring, handover: Handover, queries: list[Ref]) -> None:
     p, loader, problem = MosaicProgram((), None), MosaicProgram((), (HOPPER_ROWS, 64)), work.problem
     tiles = [work.queries(loader, i * problem.value_size, ref.shape[1]) for i, ref in enumerate(queries)]
@@ -88,23 +89,19 @@ def _lead(work: Work, ring: Ring, handover: Handover, queries: list[Ref]) -> Non
     plgpu.commit_smem()
     factor = work.score_factor()
 
-    def await_follower(step: Array) -> None:
+    def await_follower(step: Scalar) -> None:
         pl.when(step > 0)(lambda: plgpu.barrier_wait(ring.released.at[slot_of(step - 1)]))
 
-    def attend(source: Source, block: Array, step: Array, state: Softmax) -> tuple[Array, Softmax]:
-        scores = _scores(work, queries, ring, step, Gathered(p, source, block * HOPPER_KEYS, HOPPER_KEYS))
-        weights, decay, state = state.advance(scores, factor)
+    def attend(step: Array, state: Softmax) -> Softmax:
+        weights, decay, state = state.advance(_scores(work, queries, ring, step), factor)
         await_follower(step)
         handover.weights[...] = weights.astype(problem.operands)
         handover.publish(decay)
-        return step + 1, state._replace(weighted=_add_block(state.weighted, decay, handover, ring, step, 0))
+        return state._replace(weighted=_add_block(state.weighted, decay, handover, ring, step, 0))
 
-    carry = jnp.int32(0), work.first_state()._replace(weighted=_no_sums())
-    for source in work.sources:
-        carry = lax.fori_loop(source.begin, source.end, lambda i, carry, own=source: attend(own, i, *carry), carry)
-    steps, state = carry
+    state = lax.fori_loop(0, work.blocks, attend, work.first_state()._replace(weighted=_no_sums()))
     factors = work.finish(p, state)
-    await_follower(steps)
+    await_follower(work.blocks)
     handover.publish(factors)
     work.store(mosaic_rows.WideningProgram(), 0, HOPPER_COLUMNS, state.weighted, factors)
 
@@ -113,7 +110,7 @@ def _follow(work: Work, ring: Ring, handover: Handover) -> None:
     def add(step: Array, sums: Array) -> Array:
         return _add_block(sums, handover.receive(), handover, ring, step, HOPPER_COLUMNS)
 
-    sums = lax.fori_loop(0, sum(source.end - source.begin for source in work.sources), add, _no_sums())
+    sums = lax.fori_loop(0, work.blocks, add, _no_sums())
     work.store(mosaic_rows.WideningProgram(), HOPPER_COLUMNS, HOPPER_COLUMNS, sums, handover.receive())
 
 
@@ -121,8 +118,7 @@ def _no_sums() -> Array:
     return jnp.zeros((HOPPER_ROWS, HOPPER_COLUMNS), jnp.float32)
 
 
-def _scores(work: Work, queries: list[Ref], ring: Ring, step: Array, block: Gathered) -> Array:
-    """A list's entries are read while the tensor cores multiply."""
+def _scores(work: Work, queries: list[Ref], ring: Ring, step: Array) -> Array:
     plgpu.barrier_wait(ring.arrived.at[slot_of(step)])
     mosaic_rows.order_after_copies()
 
@@ -130,8 +126,12 @@ def _scores(work: Work, queries: list[Ref], ring: Ring, step: Array, block: Gath
         for i, query in enumerate(queries):
             keys = ring.rows.at[slot_of(step), :, pl.ds(i * queries[0].shape[1], query.shape[1])]
             plgpu.wgmma(total, query, keys.transpose((1, 0)))
-        seen = work.seen(block)
-        return jnp.where(seen, total[...], -jnp.inf)
+        if ring.biases is None:
+            seen = work.seen_in_sequence((work.sources[0].begin + step) * HOPPER_KEYS)
+            return jnp.where(seen, total[...], -jnp.inf)
+        own = ring.biases.at[pl.ds(slot_of(step) * HOPPER_KEYS, HOPPER_KEYS)]
+        biases, products = plgpu.load(own, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False), total[...]
+        return products + spread(biases, products, 0)
 
     return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((HOPPER_ROWS, HOPPER_KEYS), jnp.float32))
 

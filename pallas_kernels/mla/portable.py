@@ -43,7 +43,9 @@ def body(problem: Problem) -> Callable[..., None]:
             def attend(block: Keys, carry: tuple[Softmax, list[Array]]) -> tuple[Softmax, list[Array]]:
                 (state, sums), tiles = carry, [_decoded(problem, block, piece) for piece in problem.pieces]
                 products = sum(p.dot(*pair, transpose_b=True) for pair in zip(queries, tiles, strict=True))
-                weights, decay, state = state.advance(jnp.where(work.seen(block), products, -jnp.inf), factor)
+                shape = (problem.plan.rows, problem.keys)
+                seen = block.used(shape) if work.sequence is None else work.seen_in_sequence(block.first)
+                weights, decay, state = state.advance(jnp.where(seen, products, -jnp.inf), factor)
                 weights = weights.astype(problem.operands)
                 return state, [own * spread(decay, own) + p.dot(weights, tiles[i]) for i, own in enumerate(sums)]
 

@@ -16,9 +16,9 @@ from ...interop.formats import FP8
 from ...interop.latent_plan import E2M1, HOPPER_KEYS, RUN, Piece, widen_e4m3
 from ..matmul.decoding import small_floats
 from ..targets import mosaic_rows
-from ..targets.base import LIST, Ref, iota
+from ..targets.base import LIST, Ref, Scalar, iota
 from ..targets.mosaic import MosaicProgram
-from ..targets.mosaic_threads import Place, instruction, load_words
+from ..targets.mosaic_threads import Place, instruction, load_words, store_shared
 from ..targets.sources import Source
 from .problem import Problem
 
@@ -26,19 +26,8 @@ STAGES = 2
 _THREADS = LIST[1]
 # A swizzled buffer is made of atoms of 8 rows by 64 columns. A thread moves 16 bytes at a time.
 _ATOM_BYTES, _ATOM_COLUMNS, _MOVE_BYTES = 1024, 64, 16
+_LINE_BYTES, _RUNS = 128, _ATOM_COLUMNS // RUN
 _PAIR_OF_ONES = 0x3F803F80
-
-
-class Ring(NamedTuple):
-    """The slots that a program's blocks take in turn, one for each step."""
-
-    rows: Ref
-    arrived: Ref
-    released: Ref
-
-    def await_slot(self, step: Array) -> None:
-        """Wait until both consumers are done with what a step's slot held."""
-        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(self.released.at[slot_of(step)]))
 
 
 class Row(NamedTuple):
@@ -49,9 +38,30 @@ class Row(NamedTuple):
     row: Array | int
 
 
-def slot_of(step: Array) -> Array:
+class Ring(NamedTuple):
+    """The slots that a program's blocks take in turn, one for each step."""
+
+    rows: Ref
+    biases: Ref | None  # for each key of a list: 0, or -inf if it is not used
+    arrived: Ref
+    released: Ref
+
+    def await_slot(self, step: Array) -> None:
+        """Wait until both consumers are done with what a step's slot held."""
+        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(self.released.at[slot_of(step)]))
+
+    def deliver(self, p: MosaicProgram, step: Array, offsets: list[Array], rows: list[Row], speaks: Array) -> None:
+        """Tell the leader of a block. One thread `speaks` for each row."""
+        if self.biases is not None:
+            for offset, row in zip(offsets, rows, strict=True):
+                bias = jnp.where(row.used, jnp.float32(0), -jnp.inf)
+                store_shared(p, self.biases, slot_of(step) * HOPPER_KEYS + offset, bias, speaks)
+        plgpu.barrier_arrive(self.arrived.at[slot_of(step)])
+
+
+def slot_of(step: Scalar) -> Array:
     """Where a step's block lies in the ring."""
-    return step & (STAGES - 1)
+    return jnp.int32(step) & (STAGES - 1)
 
 
 def produce(problem: Problem, sources: list[Source], ring: Ring) -> None:
@@ -67,7 +77,7 @@ def _copy_blocks(p: MosaicProgram, problem: Problem, source: Source, ring: Ring,
     """Eight threads share a row, so that together they ask for whole lines."""
     lane, offsets = _threads_by_row(8)
     atoms = range(problem.head_size // _ATOM_COLUMNS)
-    code = " ".join(f"cp.async.cg.shared.global [$0+{_ATOM_BYTES * i}], [$1+{128 * i}], 16, $2;" for i in atoms)
+    code = " ".join(f"cp.async.cg.shared.global [$0+{_ATOM_BYTES * i}], [$1+{_LINE_BYTES * i}], 16, $2;" for i in atoms)
     address_of = _addresses(ring.rows)
 
     @pl.loop(source.begin, source.end)
@@ -79,6 +89,7 @@ def _copy_blocks(p: MosaicProgram, problem: Problem, source: Source, ring: Ring,
             far = Place(source.cache.ref, (page, row * problem.head_size + 8 * lane))
             instruction(p, code, [address_of(step, offset, lane), far, used.astype(jnp.int32) * _MOVE_BYTES])
         mosaic_rows.arrive_after_copies(ring.arrived, slot_of(step))
+        ring.deliver(p, step, offsets, rows, lane == 0)
 
 
 def _decode_blocks(p: MosaicProgram, problem: Problem, source: Source, ring: Ring, first_step: Array) -> None:
@@ -86,24 +97,28 @@ def _decode_blocks(p: MosaicProgram, problem: Problem, source: Source, ring: Rin
 
     A thread has a run of each piece. With four threads to a row, their stores to shared memory meet in no bank.
     """
-    run, offsets = _threads_by_row(4)
+    run, offsets = _threads_by_row(_RUNS)
     address_of = _addresses(ring.rows)
 
     def look_up(block: Array) -> list[Array]:
         return [source.look_up(p, block * HOPPER_KEYS + offset) for offset in offsets]
 
+    def rows_of(block: Array, entries: list[Array]) -> list[Row]:
+        return [_row_of(source, block * HOPPER_KEYS + offsets[i], entry) for i, entry in enumerate(entries)]
+
     def decode(block: Array, entries: list[Array]) -> list[Array]:
-        step, following = first_step + block - source.begin, look_up(block + 1)
-        rows = [_row_of(source, block * HOPPER_KEYS + offsets[i], entry) for i, entry in enumerate(entries)]
+        step, following, rows = first_step + block - source.begin, look_up(block + 1), rows_of(block, entries)
         fetched = [list(_fetch(p, problem, source, row, run)) for row in rows]
         ring.await_slot(step)
+        for row in rows_of(block + 1, following):
+            _prefetch(p, source, row, run)
         for offset, row, pieces in zip(offsets, rows, fetched, strict=True):
             addresses = [address_of(step, offset, 2 * run + half) for half in range(2)]
             for piece, (words, scale) in zip(problem.pieces, pieces, strict=True):
                 factor = _factor(problem, piece, scale, row.used)
                 instruction(p, _decoder(problem, piece), [*addresses, factor, *words], in_order=True)
         mosaic_rows.order_after_copies()
-        plgpu.barrier_arrive(ring.arrived.at[slot_of(step)])
+        ring.deliver(p, step, offsets, rows, run == 0)
         return following
 
     lax.fori_loop(source.begin, source.end, decode, look_up(source.begin))
@@ -126,10 +141,18 @@ def _addresses(ring: Ref) -> Callable[[Array, Array, Array], Array]:
     base, (_, keys, width) = mosaic_rows.address_of(ring), ring.shape
 
     def address_of(step: Array, row: Array, part: Array) -> Array:
-        within = (row >> 3) * (16 * width) + (row & 7) * 128 + (part ^ row & 7) * _MOVE_BYTES
+        within = (row >> 3) * (16 * width) + (row & 7) * _LINE_BYTES + (part ^ row & 7) * _MOVE_BYTES
         return base + slot_of(step) * (2 * keys * width) + within
 
     return address_of
+
+
+def _prefetch(p: MosaicProgram, source: Source, row: Row, run: Array) -> None:
+    """Call a row of the next block into L2, a line at a time. L1 has no room to wait for a whole block."""
+    size = source.strips[0].stride
+    for first in range(0, size, _RUNS * _LINE_BYTES):
+        byte = row.row * size + jnp.minimum(first + run * _LINE_BYTES, size - 1)
+        instruction(p, "prefetch.global.L2 [$0];", [Place(source.cache.ref, (row.page, byte))])
 
 
 def _fetch(

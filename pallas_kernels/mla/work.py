@@ -16,7 +16,7 @@ from ..attention import work as ragged
 from ..attention.softmax import NO_SCORE, Softmax
 from ..cache.codes import from_fp8
 from ..targets.base import Program, Scalar, divide, iota, spread
-from ..targets.sources import Keys, Source
+from ..targets.sources import Source
 from .problem import Problem, Refs
 
 # Of the tile that carries one number for each row to its store.
@@ -39,6 +39,11 @@ class Work(NamedTuple):
         """Find what program `p` has to do. It has nothing if `first_row >= end_row`."""
         return _of_token(p, problem, refs) if refs.query_starts is None else _of_sequence(p, problem, refs)
 
+    @property
+    def blocks(self) -> Scalar:
+        """How many blocks of keys it takes, of all sources."""
+        return sum(source.end - source.begin for source in self.sources)
+
     def queries(self, p: Program, first: int, width: int) -> Array:
         """Some columns of the queries, all on one side of the value's end."""
         problem, ref = self.problem, self.refs.q
@@ -60,14 +65,12 @@ class Work(NamedTuple):
         rows = self.problem.plan.rows
         return Softmax(jnp.full(rows, NO_SCORE, jnp.float32), jnp.zeros(rows, jnp.float32), cast(Array, None))
 
-    def seen(self, block: Keys) -> Array:
-        """Whether each row sees each key of a block."""
-        shape = (self.problem.plan.rows, self.problem.keys)
-        if self.sequence is None:
-            return block.used(shape)
-        last = self.sequence.length - 1 - block.first
+    def seen_in_sequence(self, first_key: Array) -> Array:
+        """Whether each row sees each key of a block, in dense attention."""
+        assert self.sequence is not None
+        shape, last = (self.problem.plan.rows, self.problem.keys), self.sequence.length - 1 - first_key
         if self.problem.options.causal:  # Rows from `end_row` on see too much, but are never stored.
-            last = self.sequence.position(self.first_row + iota(shape[:1], 0), self.problem.plan.group) - block.first
+            last = self.sequence.position(self.first_row + iota(shape[:1], 0), self.problem.plan.group) - first_key
             last = lax.broadcast_in_dim(last, shape, (0,))
         return iota(shape, 1) <= last
 

@@ -1,7 +1,5 @@
 """Joins the results of attention over disjoint parts of the keys."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,19 +14,14 @@ from .scores import HIDDEN, NO_SCORE
 def merge_parts(
     parts: Tensor,
     part_lse: Tensor,
-    query_starts: Tensor | None,
+    query_starts: Tensor,
     schedule: Tensor | None,
     out_scale: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
     zero_padding: bool,
-    sinks: Tensor | None = None,
-    empty_lse: float = -math.inf,
 ) -> None:
-    """Average `parts` `[tokens, heads, splits, head_size]` into `out`, each weighted by its share of the softmax.
-
-    `sinks` take their share too, but stay out of `lse`.
-    """
+    """Average `parts` `[tokens, heads, splits, head_size]` into `out`, each weighted by its share of the softmax."""
     tokens, heads, splits, head_size = parts.shape
     tile_splits = max(triton.next_power_of_2(splits), 8)
     launch(
@@ -40,12 +33,10 @@ def merge_parts(
         query_starts=strided(query_starts),
         schedule=schedule,
         out_scale=out_scale,
-        sinks=strided(sinks),
         out=strided(out),
         lse=strided(lse),
         splits=splits,
-        sequences=0 if query_starts is None else len(query_starts) - 1,
-        empty_lse=empty_lse,
+        sequences=len(query_starts) - 1,
         HEAD_SIZE=head_size,
         TILE_SPLITS=tile_splits,
         ZERO_PADDING=zero_padding,
@@ -57,15 +48,13 @@ def merge_parts(
 def _merge_kernel(
     parts: Strided,
     part_lse: Strided,
-    query_starts: Strided | None,
+    query_starts: Strided,
     schedule: tl.tensor | None,
     out_scale: tl.tensor | None,
-    sinks: Strided | None,
     out: Strided,
     lse: Strided | None,
     splits: int,
     sequences: int,
-    empty_lse: float,
     HEAD_SIZE: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
     ZERO_PADDING: tl.constexpr,
@@ -87,10 +76,9 @@ def _merge_kernel(
     peak = tl.maximum(tl.max(logs, 0), NO_SCORE)
     weights = tl.exp(logs - peak)
     total = tl.sum(weights, 0)
-    whole = total if sinks is None else total + tl.exp(tl.load(at(sinks, (head,))).to(tl.float32) - peak)
-    merged = tl.sum(values * weights[:, None], 0) * tl.where(total == 0, 0.0, 1 / whole)
+    merged = tl.sum(values * weights[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
     if out_scale is not None:
         merged = result_in_fp8(merged, tl.load(out_scale), HAS_FP8)
     tl.store(at(out, (token, head, column)), merged, written)
     if lse is not None:
-        tl.store(at(lse, (head, token)), tl.where(total == 0, empty_lse, peak + tl.log(total)))
+        tl.store(at(lse, (head, token)), peak + tl.log(total))

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from ...interop import latent_plan
-from ...interop.attention_plan import plan_attention
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.checks import dtype_name
 from ...interop.records import RECORDS, Record
 from ..attention.balance import balance
-from ..attention.merge import merge_parts
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
 from .kernel import latent_kernel, specialized_kernel
+from .merge import merge_parts
 from .problem import Problem
 
 _INT32_MAX = 2**31 - 1
@@ -146,20 +145,19 @@ def _latent_attention(
     pieces = latent_plan.hopper_pieces(layout, operands, stored, width, value_size) if on_hopper else None
     specialized = pieces is not None
     tiling = choose_tiling(specialized, operands)
-    resident, extra_capacity = device.processors * tiling.programs_per_processor, _entries(extra_table)
 
-    schedule, capacity = None, _entries(table) * (1 if sparse else page_size)
-    if query_starts is None or counts is None:
-        entries = capacity + extra_capacity if max_scores is None else 0
-        plan = latent_plan.plan_lists(
-            tokens=tokens, heads=heads, entries=entries, rows=tiling.rows, resident_programs=resident
-        )
-    else:
-        plan = plan_attention(
-            tokens=tokens, sequences=len(table), group=heads, kv_heads=1, max_keys=capacity, rows=tiling.rows,
-            resident_programs=resident,
-        )  # fmt: skip
-        schedule = balance(plan, tokens, query_starts, counts, capacity, paged=True) if plan.leading else None
+    capacity, extra_capacity = _entries(table) * (1 if sparse else page_size), _entries(extra_table)
+    plan = latent_plan.plan_tiles(
+        tokens=tokens,
+        sequences=None if sparse else len(table),
+        heads=heads,
+        max_keys=capacity + extra_capacity if max_scores is None else 0,
+        rows=tiling.rows,
+        resident_programs=device.processors * tiling.programs_per_processor,
+    )
+    schedule = None
+    if plan.leading and query_starts is not None and counts is not None:
+        schedule = balance(plan, tokens, query_starts, counts, capacity, paged=True)
 
     # Results get a split axis, [tokens, heads, splits, ...]. Unsplit, the only part is the result.
     parts, part_lse, split = out[:, :, None], None if lse is None else lse.T[:, :, None], plan.splits > 1
@@ -218,7 +216,8 @@ def _latent_attention(
     )
     if split:
         assert part_lse is not None
-        merge_parts(parts, part_lse, query_starts, schedule, None, out, lse, zero_padding, sinks, empty_lse)
+        used_tokens = None if zero_padding or query_starts is None else query_starts[-1:]
+        merge_parts(parts, part_lse, schedule, used_tokens, sinks, empty_lse, out, lse)
 
 
 def _entries(table: Tensor | None) -> int:

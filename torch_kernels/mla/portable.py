@@ -10,7 +10,7 @@ from ..tiles import at, padded_range
 from .operands import E2M1, RUN, decoded, fetch, load_queries, score_factors
 from .problem import Call, Source
 from .results import finish, store_columns
-from .work import is_used, last_seen, look_up, place_of
+from .work import last_seen, look_up, place_of
 
 
 @triton.jit
@@ -58,10 +58,7 @@ def _attend(
         for i in tl.static_range(len(queries)):
             tiles += (_load_piece(source, place, i, PROBLEM, OPERANDS),)
             products = tl.dot(queries[i], tl.trans(tiles[i]), products, input_precision="ieee")
-        if PROBLEM.sparse:
-            seen = is_used(source, entry)[None, :]
-        else:
-            seen = key[None, :] <= last_seen(share, row, PROBLEM)[:, None]
+        seen = place[2][None, :] if PROBLEM.sparse else key[None, :] <= last_seen(share, row, PROBLEM)[:, None]
         peak, total, weights, decay = weigh(peak, total, tl.where(seen, products, HIDDEN), factors)
         added: tl.tuple = ()
         for i in tl.static_range(len(sums)):

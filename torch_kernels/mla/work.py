@@ -65,14 +65,8 @@ def look_up(source: Source, share: Share, count: tl.tensor, key: tl.tensor, SPAR
 
 
 @triton.jit
-def is_used(source: Source, entry: tl.tensor) -> tl.tensor:
-    """Whether an entry names a part of the cache."""
-    return entry < tl.cast(source.limit, tl.uint32)
-
-
-@triton.jit
 def place_of(source: Source, entry: tl.tensor, key: tl.tensor, SPARSE: tl.constexpr) -> tl.tuple:
     """Each key's page and row, and whether it has any."""
     page = entry // source.page_size if SPARSE else entry
     row = (entry if SPARSE else key.to(tl.uint32)) % source.page_size
-    return page, row.to(tl.int32), is_used(source, entry)
+    return page, row.to(tl.int32), entry < tl.cast(source.limit, tl.uint32)
