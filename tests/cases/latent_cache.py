@@ -140,7 +140,7 @@ AS_V4 = {"packed": True, "rotary_size": 64, "interleaved": True}
 RECORD_SIZES = {"fp8_g128_no_rope": V4, "fp8_g64": V4, "fp8_g32": V4}
 
 CASES = [
-    thorough(write(7, (32, 16), BF16)),
+    write(7, (32, 16), BF16),
     write(6, (21, 3), F32, wider=5, page_size=3),
     write(5, (40, 0), F16, E5M2, page_size=1),
     thorough(write(6, (64, 16), BF16, FP8, layers=(3,))),
@@ -167,7 +167,7 @@ CASES = [
     fused(5, 1, V4, F16, "fp8_g32", packed=True, rotary_size=64),
     fused(5, 2, (96, 0), BF16, FP8, **AS_V4, q_eps=0.5, fp8=True, scaling="reciprocal", padded=(3, 96)),
     fused(0, 2, (32, 16), BF16),
-    thorough(joined(5, 3, (32, 16), BF16)),
+    joined(5, 3, (32, 16), BF16),
     thorough(joined(5, 3, (32, 16), BF16, shared=True, value_size=24, fp8=True)),
     with_out(joined(3, 5, (21, 3), F32, shared=True, wider=4, values=7)),
     joined(3, 1, (128, 64), F16, shared=True, values=128, fp8=True, coded_rope=True),

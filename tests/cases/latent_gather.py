@@ -69,7 +69,7 @@ RAGGED = (5, 0, 7, 1)
 MANY = tuple(int(length) for length in np.random.default_rng(0).integers(0, 30, 300))
 
 CASES = [
-    thorough(gather(RAGGED, BF16, offsets=True)),
+    gather(RAGGED, BF16, offsets=True),
     with_out(gather(RAGGED, F32, width=21, page_size=3)),
     gather((9,), F16, width=64, page_size=1, spare=None, dtype=F32),
     gather((1, 0) * 35, BF16, width=8),
