@@ -107,7 +107,7 @@ def _consume(
     if first_row < share.queries * PROBLEM.group:
         stored_row = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _COALESCED))
         column = gl.arange(0, _SIZE, gl.SliceLayout(0, _COALESCED))
-        query = (_shared_queries(call, share, stored_row, column, PROBLEM),)
+        query: gl.tuple = (_shared_queries(call, share, stored_row, column, PROBLEM),)
         if len(k.rings) > 1:
             query = (query[0], _shared_queries(call, share, stored_row, _tail_columns(), PROBLEM))
         fence_async_shared()
@@ -197,7 +197,7 @@ def _multiply(query: gl.tuple, k: Stream, step: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _new_stream(alone: gl.tensor, DTYPE: gl.constexpr, SIZE: gl.constexpr) -> Stream:
     """Each of the producer's threads arrives, and one thread of each consumer that has rows."""
-    rings = (gl.allocate_shared_memory(DTYPE, [_STAGES, _KEYS, _SIZE], _SWIZZLED),)
+    rings: gl.tuple = (gl.allocate_shared_memory(DTYPE, [_STAGES, _KEYS, _SIZE], _SWIZZLED),)
     if SIZE > _SIZE:
         rings = (rings[0], gl.allocate_shared_memory(DTYPE, [_STAGES, _KEYS, _TAIL], _SWIZZLED))
     arrived = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
