@@ -15,12 +15,13 @@ WIDTH, CODES = SIZE + 4, PAGE_SIZE * SIZE
 
 def plain_write(f: Framework, k: Array, cache: Array, slots: Array) -> Array:
     xp, values = f.xp, f.cast(k, f.xp.float32)
-    bits = (xp.amax(abs(values), 1).clip(1e-4) / 448).view(xp.int32)
-    scales = ((bits + 0x7FFFFF) & 0x7F800000).view(xp.float32)[:, None]
-    codes = f.cast(values / scales, xp.float8_e4m3fn).view(xp.uint8)
+    bits = ((xp.amax(abs(values), 1).clip(1e-4) / 448).view(xp.int32)[:, None] + 0x7FFFFF) & 0x7F800000
+    codes = f.cast(values / bits.view(xp.float32), xp.float8_e4m3fn).view(xp.uint8)
+    # Inductor cannot view a value that it has yet to store as a narrower type.
+    scales = f.cast((bits >> 8 * f.arange(4, k)) & 0xFF, xp.uint8)
     page, row = slots[:, None] // PAGE_SIZE, slots[:, None] % PAGE_SIZE
     pages = f.put(cache.reshape(len(cache), -1), (page, row * SIZE + f.arange(SIZE, k)), codes)
-    return f.put(pages, (page, CODES + 4 * row + f.arange(4, k)), scales.view(xp.uint8)).reshape(cache.shape)
+    return f.put(pages, (page, CODES + 4 * row + f.arange(4, k)), scales).reshape(cache.shape)
 
 
 def vllm_write(k: Tensor, cache: Tensor, slots: Tensor) -> Call:
