@@ -25,7 +25,8 @@ def plain_layer(f: Framework, x: Array, w1: Array, w2: Array, weights: Array, id
 
 def vllm_layer(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> peer.Call:
     """vLLM's Triton expert kernel with its settings for this card, between its CUDA alignment, activation and sum."""
-    (tokens, top_k), (experts, hidden, inner), vllm = ids.shape, w2.shape, peer.triton_experts
+    (tokens, top_k), (experts, hidden, inner) = ids.shape, w2.shape
+    vllm = peer.module("model_executor.layers.fused_moe.fused_moe")
     config = vllm.try_get_optimal_moe_config(w1.shape, w2.shape, top_k, None, tokens)
     gate_up, results = (x.new_empty(tokens, top_k, width) for width in (2 * inner, hidden))
     activated, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x)
