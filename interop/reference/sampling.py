@@ -43,20 +43,21 @@ def _kept(scores: Array, top_k: int, top_p: float) -> Array:
 
 def _noise(tokens: Array, seed: int, step: int) -> Array:
     """The contract's exponential noise for these tokens."""
-    inner = _mix(_words(seed) + GOLDEN)
-    outer = _mix(inner ^ _mix(_words(step) + GOLDEN))
-    bits = _mix(_mix(_words(tokens) ^ inner) + outer)
+    inner = mix(words(seed) + GOLDEN)
+    outer = mix(inner ^ mix(words(step) + GOLDEN))
+    bits = mix(mix(words(tokens) ^ inner) + outer)
     uniform = np.minimum(((bits >> 1) + 0.5) / 2**31, 1 - 2**-24)
     noise: Array = -np.log1p(-uniform)
     return noise
 
 
-def _words(values: Array | int) -> Array:
-    # Never a scalar: NumPy wraps arrays silently, but warns about scalars.
+def words(values: Array | int) -> Array:
+    """As uint32, and never a scalar: NumPy wraps arrays silently, but warns about scalars."""
     return np.atleast_1d(values).astype(np.uint32)
 
 
-def _mix(h: Array) -> Array:
+def mix(h: Array) -> Array:
+    """MurmurHash3's finalizer."""
     first, second = MIX_MULTIPLIERS
     h = (h ^ (h >> 16)) * first
     h = (h ^ (h >> 13)) * second
