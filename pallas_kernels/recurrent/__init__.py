@@ -1,0 +1,1 @@
+"""Layers that keep a state in place of a cache: Mamba, the gated delta rule and Kimi delta attention."""
