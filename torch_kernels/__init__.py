@@ -28,6 +28,7 @@ from .mla_prefill import latent_prefill
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
+from .recurrent import causal_conv, delta_gates, delta_step, gated_rms_norm
 from .repacking import gather_columns, repack, unswizzle_scales
 from .residency import fetch_rows, forget_rows, resolve_residency
 from .residuals import attend_residuals
@@ -47,10 +48,13 @@ __all__ = [
     "align_routes",
     "apply_rope",
     "attend_residuals",
+    "causal_conv",
     "combine_rows",
     "convert_cache",
     "copy_pages",
     "current_target",
+    "delta_gates",
+    "delta_step",
     "dequantize",
     "describe_groups",
     "dual_rms_norm",
@@ -58,6 +62,7 @@ __all__ = [
     "forget_rows",
     "fused_experts",
     "gated_activation",
+    "gated_rms_norm",
     "gather_columns",
     "gather_index_keys",
     "gather_latent_cache",

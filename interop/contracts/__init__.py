@@ -11,7 +11,10 @@ from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .checks import Results
+from .convolution import causal_conv
 from .copies import convert_cache, copy_pages
+from .delta_rule import delta_gates, delta_step
+from .gated_norm import gated_rms_norm
 from .hadamard import hadamard_transform
 from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
 from .indexed_rope import indexed_rope_and_cache
@@ -68,6 +71,10 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         index_logits,
         paged_index_logits,
         attend_residuals,
+        causal_conv,
+        delta_gates,
+        delta_step,
+        gated_rms_norm,
         resolve_residency,
         forget_rows,
         fetch_rows,

@@ -7,8 +7,11 @@ overwritten, the reference returns a new array with what the buffer would then h
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
+from .convolution import causal_conv
 from .copies import convert_cache, copy_pages
+from .delta_rule import delta_gates, delta_step
 from .dual_norm import dual_rms_norm
+from .gated_norm import gated_rms_norm
 from .hadamard import hadamard_transform
 from .index_keys import gather_index_keys, index_logits, paged_index_logits, write_index_keys
 from .indexed_rope import indexed_rope_and_cache
@@ -39,9 +42,12 @@ __all__ = [
     "align_routes",
     "apply_rope",
     "attend_residuals",
+    "causal_conv",
     "combine_rows",
     "convert_cache",
     "copy_pages",
+    "delta_gates",
+    "delta_step",
     "dequantize",
     "describe_groups",
     "dual_rms_norm",
@@ -49,6 +55,7 @@ __all__ = [
     "forget_rows",
     "fused_experts",
     "gated_activation",
+    "gated_rms_norm",
     "gather_columns",
     "gather_index_keys",
     "gather_latent_cache",

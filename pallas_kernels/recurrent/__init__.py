@@ -1,1 +1,13 @@
 """Layers that keep a state in place of a cache: Mamba, the gated delta rule and Kimi delta attention."""
+
+from .convolution import causal_conv
+from .delta_steps import delta_step
+from .gated_norm import gated_rms_norm
+from .gating import delta_gates
+
+__all__ = [
+    "causal_conv",
+    "delta_gates",
+    "delta_step",
+    "gated_rms_norm",
+]

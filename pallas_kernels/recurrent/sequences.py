@@ -3,12 +3,16 @@
 With `query_starts`, the padding rows count as one more sequence, which is the last and has no slot.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..targets.base import Ref, Scalar
+
+# Up to this many columns are all read, which spares one load from waiting for another.
+_LOOKED_UP = 8
 
 
 def as_scalars(
@@ -51,6 +55,14 @@ class Sequences(NamedTuple):
     def source_column(self, sequence: Scalar) -> Scalar:
         """The column that it starts from."""
         return 0 if self.accepted is None else self._entry(self.accepted, sequence) - 1
+
+    def source_of(self, sequence: Scalar) -> Array:
+        """The slot that it starts from, or -1."""
+        column = self.source_column(sequence)
+        if self.accepted is None or self.columns > _LOOKED_UP:
+            return self.slot_of(sequence, column)
+        slots = (jnp.where(column == i, self.slot_of(sequence, i), -1) for i in range(self.columns))
+        return functools.reduce(jnp.maximum, slots)
 
     def resumes(self, sequence: Scalar) -> Array:
         """Whether it starts from its slot, and not from zeros."""

@@ -13,7 +13,9 @@ from . import (
     test_activation,
     test_attention,
     test_cache,
+    test_convolution,
     test_core,
+    test_delta_steps,
     test_hadamard,
     test_index_keys,
     test_indexer,
@@ -42,6 +44,8 @@ FAMILIES = (
     test_indexer,
     test_residency,
     test_residuals,
+    test_convolution,
+    test_delta_steps,
     test_latent_cache,
     test_routing,
     test_sorting,
@@ -64,7 +68,7 @@ def test_a_recording_replays(ops, path):
 
 
 def test_every_recording_of_a_name_is_replayed():
-    for folder in ("core", "routing", "elementwise", "quantization", "attention", "mla"):
+    for folder in ("core", "routing", "elementwise", "quantization", "attention", "mla", "recurrent"):
         assert {path for path in recordings(folder) if hasattr(VllmOps, path.stem.partition(".")[0])} <= set(RECORDINGS)
 
 
