@@ -30,6 +30,8 @@ TARGETS = {
     "gather_index_keys": 1.1,
     "select_top_k": 1.0,
     "fetch_rows": 1.1,
+    "chunked GDN": 0.9,
+    "chunked KDA": 0.9,
     "route": 1.3,
     "route, in groups": 1.3,
     "align_routes": 1.3,

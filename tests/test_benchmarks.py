@@ -8,7 +8,7 @@ import torch
 from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
 from benchmarks import report, workers
-from benchmarks.families import ROWS, attention, latent_layer, mla_prefill
+from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
 from gemel import torch_kernels
@@ -16,12 +16,16 @@ from gemel.interop import reference
 
 SMALLEST = {row.group: row for row in sorted(ROWS, key=lambda row: -row.bytes) if row.flops < 10**8}
 TINY, Run = attention.Model("tiny", 4, 2, 32), attention.Run
+TINY_GDN = delta_chunks.Model("tiny", 1, 2, size=16)
 SMALLEST |= {
     "mixed batch": attention.paged("mixed batch", TINY, Run(2, 1, 48), Run(1, 8, 96), Run(2, 16, 16)),
     "fp8 paged decode": attention.paged("fp8 paged decode", TINY, Run(3, 1, 64), fp8=True),
     "windowed decode": attention.paged("windowed decode", TINY, Run(3, 1, 96), window=32),
     "ragged_attention": attention.ragged(TINY, 2, 16),
     "latent_prefill": mla_prefill.prefill("tiny", 2, 8, 64),
+    "chunked GDN": delta_chunks.rule("chunked GDN", TINY_GDN, 2, 5),
+    "chunked KDA": delta_chunks.rule("chunked KDA", TINY_GDN._replace(by_channel=True, lower_bound=-5.0), 1, 9),
+    **{row.group: row for row in delta_chunks.halves(TINY_GDN, 128)},
 }
 
 

@@ -28,7 +28,15 @@ from .mla_prefill import latent_prefill
 from .moe import fused_experts
 from .norm import add_rms_norm, rms_norm
 from .quantization import activate_and_quantize, norm_and_quantize, quantize
-from .recurrent import causal_conv, delta_gates, delta_step, gated_rms_norm
+from .recurrent import (
+    causal_conv,
+    chunked_delta_rule,
+    delta_gates,
+    delta_step,
+    gated_rms_norm,
+    prepare_delta_chunks,
+    walk_delta_chunks,
+)
 from .repacking import gather_columns, repack, unswizzle_scales
 from .residency import fetch_rows, forget_rows, resolve_residency
 from .residuals import attend_residuals
@@ -49,6 +57,7 @@ __all__ = [
     "apply_rope",
     "attend_residuals",
     "causal_conv",
+    "chunked_delta_rule",
     "combine_rows",
     "convert_cache",
     "copy_pages",
@@ -80,6 +89,7 @@ __all__ = [
     "paged_attention",
     "paged_index_logits",
     "positions_to_slots",
+    "prepare_delta_chunks",
     "qk_norm_rope",
     "quantize",
     "quantized_matmul",
@@ -96,6 +106,7 @@ __all__ = [
     "sort_routes",
     "sparse_latent_attention",
     "unswizzle_scales",
+    "walk_delta_chunks",
     "warm_up",
     "write_cache",
     "write_index_keys",

@@ -13,6 +13,7 @@ from .cache import write_cache, write_transposed_cache
 from .checks import Results
 from .convolution import causal_conv
 from .copies import convert_cache, copy_pages
+from .delta_chunks import chunked_delta_rule, prepare_delta_chunks, walk_delta_chunks
 from .delta_rule import delta_gates, delta_step
 from .gated_norm import gated_rms_norm
 from .hadamard import hadamard_transform
@@ -75,6 +76,9 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         delta_gates,
         delta_step,
         gated_rms_norm,
+        chunked_delta_rule,
+        prepare_delta_chunks,
+        walk_delta_chunks,
         resolve_residency,
         forget_rows,
         fetch_rows,

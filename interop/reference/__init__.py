@@ -9,6 +9,7 @@ from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .convolution import causal_conv
 from .copies import convert_cache, copy_pages
+from .delta_chunks import chunked_delta_rule, prepare_delta_chunks, walk_delta_chunks
 from .delta_rule import delta_gates, delta_step
 from .dual_norm import dual_rms_norm
 from .gated_norm import gated_rms_norm
@@ -43,6 +44,7 @@ __all__ = [
     "apply_rope",
     "attend_residuals",
     "causal_conv",
+    "chunked_delta_rule",
     "combine_rows",
     "convert_cache",
     "copy_pages",
@@ -73,6 +75,7 @@ __all__ = [
     "paged_attention",
     "paged_index_logits",
     "positions_to_slots",
+    "prepare_delta_chunks",
     "qk_norm_rope",
     "quantize",
     "quantized_matmul",
@@ -89,6 +92,7 @@ __all__ = [
     "sort_routes",
     "sparse_latent_attention",
     "unswizzle_scales",
+    "walk_delta_chunks",
     "write_cache",
     "write_index_keys",
     "write_latent_cache",

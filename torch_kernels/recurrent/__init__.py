@@ -1,13 +1,17 @@
 """Layers that keep a state in place of a cache: Mamba, the gated delta rule and Kimi delta attention."""
 
 from .convolution import causal_conv
+from .delta_chunks import chunked_delta_rule, prepare_delta_chunks, walk_delta_chunks
 from .delta_steps import delta_step
 from .gated_norm import gated_rms_norm
 from .gating import delta_gates
 
 __all__ = [
     "causal_conv",
+    "chunked_delta_rule",
     "delta_gates",
     "delta_step",
     "gated_rms_norm",
+    "prepare_delta_chunks",
+    "walk_delta_chunks",
 ]
