@@ -80,7 +80,9 @@ def _causal_conv(
                 def at(row: Array) -> Array:
                     new = as_stored(read_row(p, x, jnp.maximum(row, start)), held)
                     # A later piece must not read the slot, which the first is writing.
-                    old = Listed(None, column + history + row - start, 1, jnp.where(resumes, column + history, 0))
+                    old = Listed(
+                        None, column + history + row - start, 1, (column + history) * resumes.astype(jnp.int32)
+                    )
                     return either(row >= start, new, p.load_listed(held, old).astype(jnp.float32))
 
                 return [at(row - history + i) for i in range(history)]

@@ -49,7 +49,7 @@ class Sequences(NamedTuple):
     def slot_of(self, sequence: Scalar, column: Scalar = 0) -> Array:
         """The slot in one of its columns, or -1 if there is no such column or slot."""
         exists = (column >= 0) & (column < self.columns) & (jnp.int32(sequence) < self.sequences)
-        slot = self.slots[jnp.where(exists, sequence * self.columns + column, 0)]
+        slot = self.slots[jnp.where(exists, jnp.int32(sequence) * self.columns + column, 0)]
         return jnp.where(exists & (slot >= self.first_slot) & (slot < self.capacity), slot, -1)
 
     def source_column(self, sequence: Scalar) -> Scalar:
