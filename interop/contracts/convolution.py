@@ -36,7 +36,7 @@ def causal_conv(
         activation: "silu", or None.
         query_starts: int32 `[sequences + 1]`, each sequence's first row. Rows from the last entry on give 0. Without
             it, the rows are split evenly.
-        has_state: bool or int32 `[sequences]`. Where it is false, the history is zeros.
+        has_state: bool or int32 `[sequences]`. Where it is false or 0, the history is zeros.
         accepted: int32 `[sequences]`, for speculation: how many tokens of the previous step were kept, from 1. The
             history then starts at column `accepted - 1`, and a sequence whose history would not lie in its slot is
             like one without a slot. The slot is overwritten, as far as it has columns, with that history less its

@@ -148,7 +148,7 @@ def delta_step(
         scale: `key_size ** -0.5` by default.
         query_starts: int32 `[sequences + 1]`, each sequence's first row. Rows from the last entry on give 0. Without
             it, the rows are split evenly.
-        has_state: bool or int32 `[sequences]`. Where it is false, both states start from zeros.
+        has_state: bool or int32 `[sequences]`. Where it is false or 0, both states start from zeros.
         accepted: int32 `[sequences]`, for speculation: how many tokens of the previous step were kept, from 1. `slots`
             is then `[sequences, columns]`. The start is read from column `accepted - 1`, and the state after token `t`
             goes to column `t`, if that names a slot.

@@ -5,7 +5,8 @@
 - `slots`, int32 `[sequences]`, names each sequence's row of the state, which is read and then overwritten. A sequence
   whose slot is negative, or past the state's end, reads and writes no state, and its rows give 0. An empty sequence
   writes nothing. No two sequences may write the same slot.
-- `has_state`, bool or int32 `[sequences]`. Where it is false, the sequence starts from zeros, whatever its slot holds.
+- `has_state`, bool or int32 `[sequences]`. Where it is false or 0, the sequence starts from zeros, whatever its slot
+  holds. Any other number counts as true, so an engine can pass how many tokens each sequence has had.
 - `accepted`, int32 `[sequences]`, is for speculation: how many tokens of the previous step were kept, from 1. `slots`
   is then `[sequences, columns]`. The start is read from column `accepted - 1`, and the state after token `t` goes to
   column `t`, unless that entry is negative or there is no such column. A count that names no column is like a negative

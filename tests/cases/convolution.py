@@ -57,10 +57,19 @@ def with_slots(*slots):
     return edit
 
 
+def counted(case):
+    """With `has_state` as an engine has it, a count of earlier tokens. The low bytes of these are 0."""
+
+    def edit(arguments):
+        arguments["has_state"] = arguments["has_state"] * np.int32(2**16)
+
+    return edited("counts", case, edit)
+
+
 CASES = [
     thorough(with_out(edited("slots", conv([2, 0, 37, 1, 2], 24, BF16, padding=2), with_slots(3, 1, 0, 7, -1)))),
     # Pieces that start at a multiple of their length, and just before and after one.
-    edited("slots", conv([32, 65, 34, 33], 5, F32, 8, held=F16, padding=35), with_slots(4, 2, 7, 1)),
+    counted(edited("slots", conv([32, 65, 34, 33], 5, F32, 8, held=F16, padding=35), with_slots(4, 2, 7, 1))),
     conv([1] * 7, 600, F16, 2, activation=None, bias=False),
     conv([3, 1, 5, 0, 2, 3, 3, 4, 1, 2, 3, 6], 16, BF16, padding=0, columns=5),
     conv([40] * 2, 8, F32, 3),

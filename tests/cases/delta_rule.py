@@ -4,6 +4,7 @@ import numpy as np
 
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import rounded_once, same_bits, summed, within
+from .convolution import counted
 from .data import BF16, F16, F32, INT32_MAX, normal, poison
 
 
@@ -137,7 +138,8 @@ CASES = [
         lower_bound=-5.0,
         first_slot=1,
     ),
-    steps([5, 3, 0, 2], [3, 0, 1, -4], (1, 3, 5, 7), F32, by_key=True, taps=2, padding=2, beta_scale=2.0),
+    # Three value heads read the history of each key head, which is overwritten.
+    counted(steps([3, 2, 0, 2], [3, 0, 1, -4], (2, 6, 5, 7), F32, by_key=True, taps=2, padding=2, beta_scale=2.0)),
     steps(
         [2, 2, 1],
         [[1, 0], [2, 3], [4, 5]],
@@ -155,6 +157,7 @@ CASES = [
     on_gpu(
         steps(LENGTHS, SLOTS, (16, 32, 128, 128), BF16, held=BF16, padding=3, accepted=ACCEPTED, taps=4, norm="silu")
     ),
+    on_gpu(counted(steps([1] * 12, range(-1, 11), (16, 32, 128, 128), BF16, padding=2, taps=4, norm="silu"))),
     on_gpu(steps([1, 70], [1, 0], (16, 32, 128, 128), BF16, padding=1)),
 ]
 
