@@ -31,10 +31,13 @@ from .quantization import activate_and_quantize, norm_and_quantize, quantize
 from .recurrent import (
     causal_conv,
     chunked_delta_rule,
+    chunked_scan,
     delta_gates,
     delta_step,
     gated_rms_norm,
     prepare_delta_chunks,
+    selective_scan,
+    selective_step,
     walk_delta_chunks,
 )
 from .repacking import gather_columns, repack, unswizzle_scales
@@ -58,6 +61,7 @@ __all__ = [
     "attend_residuals",
     "causal_conv",
     "chunked_delta_rule",
+    "chunked_scan",
     "combine_rows",
     "convert_cache",
     "copy_pages",
@@ -102,6 +106,8 @@ __all__ = [
     "sample",
     "scatter_rows",
     "select_top_k",
+    "selective_scan",
+    "selective_step",
     "skinny_matmul",
     "sort_routes",
     "sparse_latent_attention",

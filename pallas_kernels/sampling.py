@@ -208,11 +208,11 @@ def _float_at(rank: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _gumbel(seed: Array, step: Array) -> Callable[[Array], Array]:
-    inner = _mix(seed + _wrapped(contracts.GOLDEN))
-    outer = _mix(inner ^ _mix(step + _wrapped(contracts.GOLDEN)))
+    inner = mix(seed + wrapped(contracts.GOLDEN))
+    outer = mix(inner ^ mix(step + wrapped(contracts.GOLDEN)))
 
     def noise(ids: Array) -> Array:
-        bits = _mix(_mix(ids ^ inner) + outer)
+        bits = mix(mix(ids ^ inner) + outer)
         uniform = jnp.minimum((lax.shift_right_logical(bits, 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         # The winners have the smallest draws, where 1 - uniform would round their digits away.
         series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
@@ -221,11 +221,13 @@ def _gumbel(seed: Array, step: Array) -> Callable[[Array], Array]:
     return noise
 
 
-def _mix(bits: Array) -> Array:
+def mix(bits: Array) -> Array:
+    """MurmurHash3's finalizer."""
     for shift, multiplier in zip((16, 13), contracts.MIX_MULTIPLIERS, strict=True):
-        bits = (bits ^ lax.shift_right_logical(bits, shift)) * _wrapped(multiplier)
+        bits = (bits ^ lax.shift_right_logical(bits, shift)) * wrapped(multiplier)
     return bits ^ lax.shift_right_logical(bits, 16)
 
 
-def _wrapped(word: int) -> int:
+def wrapped(word: int) -> int:
+    """The int32 that has these bits."""
     return (word + 2**31) % 2**32 - 2**31

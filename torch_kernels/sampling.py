@@ -93,8 +93,8 @@ def _sample_kernel(
         softmax = (peak, 1 / tl.minimum(heat, 1e30))
         k, p = tl.load(at(top_k, (row,))), tl.load(at(top_p, (row,)))
         k = tl.where((k > 0) & (k < VOCABULARY), k, VOCABULARY)
-        inner = _mix(tl.load(at(seeds, (row,))).to(tl.uint32) + _GOLDEN)
-        outer = _mix(inner ^ _mix(tl.load(at(steps, (row,))).to(tl.uint32) + _GOLDEN))
+        inner = mix(tl.load(at(seeds, (row,))).to(tl.uint32) + _GOLDEN)
+        outer = mix(inner ^ mix(tl.load(at(steps, (row,))).to(tl.uint32) + _GOLDEN))
 
         logit = tl.full((), -_INFINITY, tl.float32)
         token = tl.full((), VOCABULARY, tl.int32)
@@ -219,7 +219,7 @@ def _float_at(rank: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gumbel(ids: tl.tensor, keys: tl.tuple) -> tl.tensor:
     inner, outer = keys
-    bits = _mix(_mix(ids.to(tl.uint32) ^ inner) + outer)
+    bits = mix(mix(ids.to(tl.uint32) ^ inner) + outer)
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # The winners have the smallest draws, where 1 - uniform would round their digits away.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
@@ -227,7 +227,8 @@ def _gumbel(ids: tl.tensor, keys: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
+def mix(bits: tl.tensor) -> tl.tensor:
+    """MurmurHash3's finalizer."""
     bits = (bits ^ (bits >> 16)) * _MIX_FIRST
     bits = (bits ^ (bits >> 13)) * _MIX_SECOND
     return bits ^ (bits >> 16)

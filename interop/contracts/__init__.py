@@ -22,6 +22,7 @@ from .indexed_rope import indexed_rope_and_cache
 from .indexer import positions_to_slots, select_top_k
 from .latent_cache import join_heads, latent_rope_and_cache, write_latent_cache
 from .latent_gather import gather_latent_cache
+from .mamba import chunked_scan, selective_scan, selective_step
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
@@ -79,6 +80,9 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         chunked_delta_rule,
         prepare_delta_chunks,
         walk_delta_chunks,
+        selective_scan,
+        selective_step,
+        chunked_scan,
         resolve_residency,
         forget_rows,
         fetch_rows,

@@ -1,4 +1,6 @@
-"""The contracts of Mamba's recurrence. Each channel has a state `h` of `state_size` values, and for each token:
+"""The contracts of Mamba's recurrence.
+
+Each of Mamba's channels has a state `h` of `state_size` values, and for each token:
 
     step = dt + dt_bias, then its softplus if asked, then held within dt_min and dt_max
     h    = exp(step * a) * h + step * x * b

@@ -18,6 +18,7 @@ from .index_keys import gather_index_keys, index_logits, paged_index_logits, wri
 from .indexed_rope import indexed_rope_and_cache
 from .indexer import positions_to_slots, select_top_k
 from .latent_cache import gather_latent_cache, join_heads, latent_rope_and_cache, write_latent_cache
+from .mamba import chunked_scan, selective_scan, selective_step
 from .matmul import grouped_matmul, skinny_matmul
 from .merging import merge_attention
 from .mla import latent_attention, sparse_latent_attention
@@ -45,6 +46,7 @@ __all__ = [
     "attend_residuals",
     "causal_conv",
     "chunked_delta_rule",
+    "chunked_scan",
     "combine_rows",
     "convert_cache",
     "copy_pages",
@@ -88,6 +90,8 @@ __all__ = [
     "sample",
     "scatter_rows",
     "select_top_k",
+    "selective_scan",
+    "selective_step",
     "skinny_matmul",
     "sort_routes",
     "sparse_latent_attention",

@@ -61,6 +61,45 @@ def row_copier(source: View, rows: Listed, depth: int) -> Callable[[Array, Ref, 
     return copy
 
 
+def copy_or_clear(source: View, rows: Listed, ring: Ref, slot: Array) -> None:
+    """Start copying 8- or 16-bit rows into a slot of a `swizzled` ring. One that the list does not name becomes zeros.
+
+    No barrier is involved: see `close_copies`.
+    """
+    shape, itemsize = (rows.count, source.shape[1]), source.dtype.itemsize
+    copier = MosaicProgram((), (rows.count, _SWIZZLE_BYTES // itemsize), _RUN_BYTES // itemsize)
+    access, layout = copier.listed(source, rows, shape), copier.layout
+    where, where_types = mosaic_memory.operands_of(access, layout)
+    ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, ring_type, layout))
+    def start(_: Any, far: ir.Value, where: Any, near: ir.Value, nears: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        for place in np.ndindex(nears.registers.shape):
+            [(offset, valid, _)] = mosaic_memory.runs_of(access, nears.layout, far, where, place)
+            target = mosaic_memory.pointer_to(near, mosaic_memory.element_of(nears, place, 0))
+            read = arith.select(valid, mgpu.c(_RUN_BYTES, i32), mgpu.c(0, i32))
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"),
+                [target, _as_global(mosaic_memory.pointer_to(far, offset)), read],
+                "cp.async.cg.shared.global [$0], [$1], 16, $2;",
+                "r,l,r",
+                has_side_effects=True,
+            )
+
+    start(access.ref, where, ring, slot * (shape[0] * shape[1]) + _swizzled_offsets(shape, itemsize))
+
+
+def close_copies() -> None:
+    """Make a group of the copies that this thread has started since the last."""
+    _emit("cp.async.commit_group;")
+
+
+def await_copies(pending: int) -> None:
+    """Wait for all but this thread's `pending` latest groups of copies."""
+    _emit(f"cp.async.wait_group {pending};")
+
+
 def stage(p: MosaicProgram, ring: Ref, first_row: Array, tile: Array) -> None:
     """Write a tile in the layout of `p` into a `swizzled` ring, whose slots' rows count as one axis."""
     itemsize, depth = ring.dtype.itemsize, tile.shape[1]

@@ -21,6 +21,7 @@ from . import (
     test_index_keys,
     test_indexer,
     test_latent_cache,
+    test_mamba,
     test_matmul,
     test_merging,
     test_mla,
@@ -48,6 +49,7 @@ FAMILIES = (
     test_convolution,
     test_delta_steps,
     test_delta_chunks,
+    test_mamba,
     test_latent_cache,
     test_routing,
     test_sorting,
@@ -61,6 +63,8 @@ SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in fa
 RECORDINGS = [path for family in FAMILIES for path in family.RECORDINGS]
 # Arguments that 0.35 requires and earlier releases lack. Their defaults let calls of either form work.
 ADDED_LATE = {"topk_softmax": {"is_padding": None}, "topk_sigmoid": {"routed_scaling_factor": 1.0, "is_padding": None}}
+# Defaults that a schema cannot spell.
+PYTHON_DEFAULTS = {"mamba_chunk_scan_combined_varlen": {"dt_limit": (0.0, float("inf"))}}
 each_recording = pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 
 
@@ -78,7 +82,7 @@ def test_every_recording_of_a_name_is_replayed():
 def test_a_signature_is_vllms(schema):
     parameters = inspect.signature(getattr(VllmOps(None), schema.name)).parameters.values()
     defaults = {a.name: a.default_value if a.has_default_value() else inspect.Parameter.empty for a in schema.arguments}
-    defaults |= ADDED_LATE.get(schema.name, {})
+    defaults |= ADDED_LATE.get(schema.name, {}) | PYTHON_DEFAULTS.get(schema.name, {})
     assert [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == [*defaults.items()]
 
 
