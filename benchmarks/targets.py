@@ -34,6 +34,7 @@ TARGETS = {
     "chunked KDA": 0.9,
     "fused KDA decode": 1.0,
     "fused GDN decode": 1.0,
+    "chunked_scan": 0.9,
     "route": 1.3,
     "route, in groups": 1.3,
     "align_routes": 1.3,
@@ -54,7 +55,7 @@ TARGETS = {
 # The least share of the card's measured bandwidth (decode) or of cuBLAS's dense rate (prefill). The experts' targets
 # above also hold against the best of vLLM and the frameworks' grouped products, row by row.
 SHARES_OF_LIMIT = {"experts, decode": 0.75, "experts, prefill": 0.65, "fp4 product": 0.5}
-SHARES_OF_LIMIT |= {"delta state update": 0.8}
+SHARES_OF_LIMIT |= {"delta state update": 0.8, "Mamba state update": 0.8}
 # These have no peer and no target, so only their shares are reported.
 SHARES_OF_LIMIT |= {"index_logits": 0, "paged_index_logits": 0}
 # The least speed of a quantized model's decode step over the same in bfloat16.

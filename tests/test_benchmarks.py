@@ -8,7 +8,7 @@ import torch
 from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
 from benchmarks import report, workers
-from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mla_prefill
+from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mamba, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
 from gemel import torch_kernels
@@ -23,6 +23,8 @@ SMALLEST |= {
     "windowed decode": attention.paged("windowed decode", TINY, Run(3, 1, 96), window=32),
     "ragged_attention": attention.ragged(TINY, 2, 16),
     "latent_prefill": mla_prefill.prefill("tiny", 2, 8, 64),
+    "selective_scan": mamba.mamba("selective_scan", "selective_scan", mamba.Model("tiny", (8,), 4, 1), 2, 5),
+    "chunked_scan": mamba.mamba("chunked_scan", "chunked_scan", mamba.Model("tiny", (4, 8), 4, 2), 2, 5),
     "chunked GDN": delta_chunks.rule("chunked GDN", TINY_GDN, 2, 5),
     "chunked KDA": delta_chunks.rule("chunked KDA", TINY_GDN._replace(by_channel=True, lower_bound=-5.0), 1, 9),
     **{row.group: row for row in delta_chunks.halves(TINY_GDN, 128)},

@@ -12,7 +12,9 @@ from ....interop.contracts.mamba import Sizes
 from ....interop.polynomials import LOG2_E
 from ...targets.base import Listed, Program, Ref, Target, divide, iota
 from ...targets.mosaic import MosaicGpu
+from ...targets.products import for_products
 from ...targets.transposed import load_columns
+from ...targets.triton import TritonProgram
 from . import hopper
 from .decays import Decays, across, down
 from .pieces import Pieces, Plan
@@ -33,6 +35,7 @@ def scan(target: Target, sizes: Sizes, dtype: jnp.dtype) -> Plan:
 
 
 def _by_chunks(chunk: int, p: Program, terms: Terms, pieces: Pieces) -> None:
+    p = for_products(p) if isinstance(p, TritonProgram) else p
     (_, rows), dtype, square = terms.x.shape, terms.x.dtype, (chunk, chunk)
 
     def parameter(ref: Ref | None, shape: tuple[int, int]) -> Array | None:

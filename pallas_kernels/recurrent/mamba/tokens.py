@@ -16,8 +16,8 @@ from ...targets.transposed import load_column, store_column
 from .pieces import Pieces, Plan
 from .terms import Terms
 
-# A step is bound by moving the state: a program's elements of it.
-_STEP_ELEMENTS = 4096
+# A step is bound by moving the state: a program's elements of it, and its most rows, whose terms take registers too.
+_STEP_ELEMENTS, _STEP_ROWS = 4096, 128
 # A scan is bound by instructions, and has few states to share out. `_SCAN_TOKENS` are loaded at once.
 _SCAN_ELEMENTS, _SCAN_TOKENS = 512, 8
 # A multiple of a TPU's lanes.
@@ -26,7 +26,7 @@ _BLOCKED_ROWS = 512
 
 def step(target: Target, sizes: Sizes, dtype: jnp.dtype) -> Plan:
     """For a few tokens a sequence."""
-    return _plan(target, sizes, _STEP_ELEMENTS, tokens_at_once=1)
+    return _plan(target, sizes, min(_STEP_ELEMENTS, _STEP_ROWS * sizes.state_size), tokens_at_once=1)
 
 
 def scan(target: Target, sizes: Sizes, dtype: jnp.dtype) -> Plan:
@@ -36,7 +36,7 @@ def scan(target: Target, sizes: Sizes, dtype: jnp.dtype) -> Plan:
 
 def _plan(target: Target, sizes: Sizes, elements: int, tokens_at_once: int) -> Plan:
     if target.is_gpu:
-        rows = min(max(elements // next_power_of_2(sizes.state_size), 1), next_power_of_2(sizes.head_size))
+        rows = next_power_of_2(min(max(elements // next_power_of_2(sizes.state_size), 1), sizes.head_size))
     else:
         rows = sizes.head_size if sizes.head_size % 128 else math.gcd(sizes.head_size, _BLOCKED_ROWS)
     return Plan(functools.partial(_by_tokens, tokens_at_once), rows, (rows, sizes.state_size))

@@ -89,7 +89,9 @@ def _mamba_chunks_kernel(
             gate = load_gate(terms, index, is_real)
             b = tl.load(at(terms.b, (token[:, None], group, column)), (token < end)[:, None] & has_column, 0.0)
             c = tl.load(at(terms.c, (token[:, None], group, column)), (token < end)[:, None] & has_column, 0.0)
-            y, state = _advance(state, x, b, c, step_of(terms, dt, bias, token < end), rate, offsets)
+            # A step of 0 leaves the state as it is.
+            step = tl.where(token < end, step_of(terms, dt, bias), 0.0)
+            y, state = _advance(state, x, b, c, step, rate, offsets)
             if terms.skip is not None:
                 y += skip * x.to(tl.float32)
             store_result(terms, index, is_real, y, gate)

@@ -78,8 +78,8 @@ def load_parameter(array: Strided | None, index: tl.tuple, inside: tl.tensor) ->
 
 
 @triton.jit
-def step_of(terms: Terms, dt: tl.tensor, bias: tl.tensor, is_real: tl.tensor) -> tl.tensor:
-    """A token that is not real has a step of 0, which leaves the state as it is."""
+def step_of(terms: Terms, dt: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """In float32."""
     step = dt.to(tl.float32) + bias
     if terms.has_softplus:
         step = softplus(step)
@@ -87,7 +87,7 @@ def step_of(terms: Terms, dt: tl.tensor, bias: tl.tensor, is_real: tl.tensor) ->
         step = tl.where(step < terms.dt_min, terms.dt_min, step)
     if terms.dt_max is not None:
         step = tl.where(step > terms.dt_max, terms.dt_max, step)
-    return tl.where(is_real, step, 0.0)
+    return step
 
 
 @triton.jit

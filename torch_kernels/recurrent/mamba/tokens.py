@@ -10,15 +10,15 @@ from ...tiles import at, await_inputs, padded_range
 from .pieces import COUNTS, Counts, Places, find_piece, find_sequence, pieces_of, store_state
 from .terms import Terms, clear_results, load_gate, load_parameter, step_of, store_result
 
-# A step is bound by moving the state: a program's elements of it.
-_STEP_ELEMENTS = 1024
+# A step is bound by moving the state: a program's elements of it, and its most rows, whose terms take registers too.
+_STEP_ELEMENTS, _STEP_ROWS = 1024, 32
 # A scan is bound by instructions, and has few states to share out. `_SCAN_TOKENS` are loaded at once.
 _SCAN_ELEMENTS, _SCAN_TOKENS = 128, 8
 
 
 def step(sizes: Sizes, terms: Terms, places: Places) -> None:
     """For a few tokens a sequence."""
-    _launch(sizes, terms, places, _STEP_ELEMENTS, tokens_at_once=1)
+    _launch(sizes, terms, places, min(_STEP_ELEMENTS, _STEP_ROWS * sizes.state_size), tokens_at_once=1)
 
 
 def scan(sizes: Sizes, terms: Terms, places: Places) -> None:
@@ -29,7 +29,7 @@ def scan(sizes: Sizes, terms: Terms, places: Places) -> None:
 def _launch(sizes: Sizes, terms: Terms, places: Places, elements: int, tokens_at_once: int) -> None:
     if not device_of(places.state.base).capability:  # The interpreter's time is by the operation, whatever its size.
         elements, tokens_at_once = 4096, min(tokens_at_once, 2)
-    rows = min(max(elements // triton.next_power_of_2(sizes.state_size), 1), triton.next_power_of_2(sizes.head_size))
+    rows = triton.next_power_of_2(min(max(elements // triton.next_power_of_2(sizes.state_size), 1), sizes.head_size))
     launch(
         _mamba_tokens_kernel,
         (places.runs * sizes.heads * triton.cdiv(sizes.head_size, rows),),
@@ -75,48 +75,43 @@ def _mamba_tokens_kernel(
         clear_results(terms, sequence.first, sequence.end, head, rows[None, :], has_rows[None, :])
         return
 
-    inside = has_row & has_column
-    state = tl.load(at(places.state, (sequence.slot, head, row, column)), inside & sequence.resumes, 0.0)
-    rate = load_parameter(terms.a, (head, row, column), inside) * LOG2_E
+    inside, share = has_row & has_column, (head, group, row, column, has_row, has_column)
+    # Loaded first, these are in flight together with the state.
+    loaded = _load_tokens(terms, share, sequence.first, sequence.end, TOKENS)
     bias, skip = load_parameter(terms.dt_bias, (head, row), has_row), load_parameter(terms.skip, (head, row), has_row)
+    state = tl.load(at(places.state, (sequence.slot, head, row, column)), inside & sequence.resumes, 0.0)
+    rate = load_parameter(terms.a, (head, row, column), inside)
     state, first = state.to(tl.float32), sequence.first
     first_piece, last_piece = pieces_of(places, counts, sequence)
     for piece in range(first_piece, last_piece + 1):
         end, slot = find_piece(places, counts, sequence, piece, last_piece)
         for start in range(first, end, TOKENS):
-            loaded: tl.tuple = ()
-            for i in tl.static_range(TOKENS):
-                token, is_real = tl.cast(start, tl.int64) + i, (start + i < end) | (i == 0)
-                loaded += (_load_token(terms, token, is_real, head, group, row, column, has_row, has_column),)
             for i in tl.static_range(TOKENS):
                 x, dt, b, c, gate = loaded[i]
                 token, is_real = tl.cast(start, tl.int64) + i, (start + i < end) | (i == 0)
-                x, step = x.to(tl.float32), step_of(terms, dt, bias, is_real)
-                state = tl.exp2(step * rate) * state + (step * x) * b.to(tl.float32)
+                x, step = x.to(tl.float32), step_of(terms, dt, bias)
+                advanced = tl.exp2(step * LOG2_E * rate) * state + (step * x) * b.to(tl.float32)
+                state = tl.where(is_real, advanced, state)
                 y = tl.sum(state * c.to(tl.float32), 1, keep_dims=True) + skip * x
                 store_result(terms, (token, head, row), has_row & is_real, y, gate)
+            loaded = _load_tokens(terms, share, tl.minimum(start + TOKENS, end), sequence.end, TOKENS)
         store_state(places, (slot, head, row, column), inside, state, (head * HEAD_SIZE + row) * STATE_SIZE + column)
         first = end
 
 
 @triton.jit
-def _load_token(
-    terms: Terms,
-    token: tl.tensor,
-    is_real: tl.tensor,
-    head: tl.tensor,
-    group: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    has_row: tl.tensor,
-    has_column: tl.tensor,
-) -> tl.tuple:
-    has_row, has_column = has_row & is_real, has_column & is_real
-    if len(terms.dt.strides) == 2:
-        dt = tl.load(at(terms.dt, (token, head)), is_real, 0.0)
-    else:
-        dt = tl.load(at(terms.dt, (token, head, row)), has_row, 0.0)
-    x = tl.load(at(terms.x, (token, head, row)), has_row, 0.0)
-    b = tl.load(at(terms.b, (token, group, column)), has_column, 0.0)
-    c = tl.load(at(terms.c, (token, group, column)), has_column, 0.0)
-    return x, dt, b, c, load_gate(terms, (token, head, row), has_row)
+def _load_tokens(terms: Terms, share: tl.tuple, first: tl.tensor, end: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
+    """Each one's `x`, `dt`, `b`, `c` and gate, with zeros from `end` on."""
+    head, group, row, column, has_row, has_column = share
+    loaded: tl.tuple = ()
+    for i in tl.static_range(TOKENS):
+        token, is_real = tl.cast(first, tl.int64) + i, first + i < end
+        if len(terms.dt.strides) == 2:
+            dt = tl.load(at(terms.dt, (token, head)), is_real, 0.0)
+        else:
+            dt = tl.load(at(terms.dt, (token, head, row)), has_row & is_real, 0.0)
+        x = tl.load(at(terms.x, (token, head, row)), has_row & is_real, 0.0)
+        b = tl.load(at(terms.b, (token, group, column)), has_column & is_real, 0.0)
+        c = tl.load(at(terms.c, (token, group, column)), has_column & is_real, 0.0)
+        loaded += ((x, dt, b, c, load_gate(terms, (token, head, row), has_row & is_real)),)
+    return loaded
