@@ -21,7 +21,7 @@ FLOAT_FIELDS = ("temperature", "top_p")
 class Batch(NamedTuple):
     """A ragged batch of prompt chunks and decode tokens, padded to a bucket.
 
-    Padding tokens have slot -1. Padding sequences have no queries and no keys.
+    Padding tokens have slot -1. Padding sequences have no queries, no keys and state slot -1.
     """
 
     # [tokens]
@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     query_starts: Array
     kv_lengths: Array
     context_lengths: Array  # The tokens that earlier steps cached.
+    state_slots: Array  # Each sequence's place in the recurrent layers' states.
     # [sequences]: the row to draw from, then the arguments of `sample`.
     last_rows: Array
     temperature: Array
@@ -43,6 +44,11 @@ class Batch(NamedTuple):
     top_p: Array
     seeds: Array
     steps: Array
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether its bucket is one for prompt tokens. The others mostly decode, but may hold a short prompt too."""
+        return len(self.positions) > len(self.kv_lengths)
 
 
 def packed_size(bucket: Bucket) -> int:
@@ -60,7 +66,7 @@ def padding(bucket: Bucket) -> Packed:
     """A buffer that is all padding. A step on it leaves the cache as it was."""
     packed = np.zeros(packed_size(bucket), np.int32)
     batch = unpack(bucket, packed, packed.view(np.float32))
-    batch.previous_rows[:] = batch.slots[:] = -1
+    batch.previous_rows[:] = batch.slots[:] = batch.state_slots[:] = -1
     batch.top_p[:] = 1
     return packed
 
@@ -76,6 +82,7 @@ def pack(bucket: Bucket, chunks: Sequence[Chunk], block_size: int) -> Packed:
     batch.query_starts[1 : rows + 1] = query_ends
     batch.query_starts[rows + 1 :] = tokens
     batch.last_rows[:rows] = query_ends - 1
+    batch.state_slots[:rows] = [chunk.request.state_slot for chunk in chunks]
 
     for row, (request, start, end, previous_row) in enumerate(chunks):
         first = batch.query_starts[row]

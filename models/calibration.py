@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .decoder import Params
 from .engine import Engine
 from .files import beside
-from .kv_cache import E4M3_MAX, PerHead
+from .kv_cache import E4M3_MAX, PerHead, expect_pages
+from .layer_cache import AnyCache, States
 from .limits import Limits
 from .request import Request
 from .runner import Device
@@ -18,7 +20,7 @@ from .tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-# A head that stays at zero still needs a scale.
+# A head that stays at zero still needs a scale, and a file has a line for a recurrent layer too.
 MIN_PEAK = 1e-6
 WARM_UP_TOKENS = 256
 # The codes at which the peaks of random tokens are put, for keys and for values, as in vLLM. Real text goes higher.
@@ -29,12 +31,19 @@ _CHARACTERS_PER_TOKEN = 32
 
 def measure_peaks(engine: Engine, device: Device, prompts: Sequence[list[int]], *, per_head: bool) -> PerHead:
     """The largest magnitudes that `prompts` put in an engine's cache, which holds floats and has not been used."""
-    seen = []
+    config, seen = engine.runner.params.config, []
+    expect_pages(config, "calibration")
+
+    def peaks_of(cache: AnyCache) -> Sequence[NDArray[np.float32]]:
+        if isinstance(cache, States):
+            return [np.zeros(config.kv_heads, np.float32)] * 2
+        return list(map(device.peaks, cache.sides()))
+
     for number, prompt in enumerate(prompts, 1):
         logger.info("Measuring keys and values, %d of %d", number, len(prompts))
         request = Request(prompt, SamplingParams(max_tokens=1), max_model_len=engine.limits.max_model_len)
         engine.run([request], lambda request, text: None)
-        seen.append([list(map(device.peaks, cache.sides())) for cache in engine.runner.caches])
+        seen.append(list(map(peaks_of, engine.runner.caches)))
         if len(faults := np.argwhere(~np.isfinite(seen[-1]))):
             layer, side, _ = faults[0]
             raise ValueError(

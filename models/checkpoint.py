@@ -1,11 +1,12 @@
 """Reading weights from safetensors files, one tensor at a time."""
 
+import functools
 import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -59,6 +60,9 @@ class Weight:
         dtype: that on the device, if not the model's.
         offset: added to what is stored.
         is_transposed: its floats are stored with their last two axes swapped, unlike the shapes of `spellings`.
+        row_order: for each of its first rows, the row of its first tensor that goes there.
+        convert: makes of it the array that the model holds, or a named tuple of them. Those are floats, however it
+            was stored.
     """
 
     shape: tuple[int, ...]
@@ -67,6 +71,8 @@ class Weight:
     dtype: str | None = None
     offset: float = 0.0
     is_transposed: bool = False
+    row_order: NDArray[np.intp] | None = None
+    convert: Callable[[NDArray[Any]], Any] | None = None
 
     @classmethod
     def joined(cls, parts: Parts) -> "Weight":
@@ -96,12 +102,10 @@ class Matrix(Weight):
     Attributes:
         is_sensitive: it is quantized only if it was published so, as one that decides between tokens or experts is.
         experts: names the layer, in both of its stacks of experts.
-        regroup: cuts it into the named tuple of arrays that the model holds. Those are floats, however it was stored.
     """
 
     is_sensitive: bool = False
     experts: str | None = None
-    regroup: Callable[[NDArray[Any]], Any] | None = None
 
 
 def map_weights(function: Callable[[Weight], Any], tree: Any) -> Any:
@@ -113,6 +117,19 @@ def map_weights(function: Callable[[Weight], Any], tree: Any) -> Any:
     if isinstance(tree, tuple):
         return type(tree)(*(map_weights(function, branch) for branch in tree))
     return tree
+
+
+def also_spelled[T](tree: T, names: Mapping[str, str]) -> T:
+    """Copy a tree, giving each weight more spellings: those in which each key of `names` is replaced by its value."""
+
+    def renamed(name: str) -> str:
+        return functools.reduce(lambda name, pair: name.replace(*pair), names.items(), name)
+
+    def widened(weight: Weight) -> Weight:
+        others = [{renamed(name): shape for name, shape in parts.items()} for parts in weight.spellings]
+        return replace(weight, spellings=[*weight.spellings, *others])
+
+    return map_weights(widened, tree)
 
 
 def list_weights(tree: Any) -> list[Weight]:
@@ -194,7 +211,9 @@ class Checkpoint:
                 part = self._tensor(name).reshape(weight.stored(shape).shape)
                 joined[start : start + part.size].reshape(shape)[...] = part.mT if weight.is_transposed else part
                 start += part.size
-        return (joined + rounded(weight.offset) if weight.offset else joined).reshape(weight.shape)
+        joined = (joined + rounded(weight.offset) if weight.offset else joined).reshape(weight.shape)
+        order = weight.row_order
+        return joined if order is None else np.concatenate([joined[order], joined[len(order) :]])
 
     def mapped(self, name: str) -> NDArray[Any]:
         """A read-only view of a tensor in its file. safetensors itself cannot hand out fp8 without a framework."""

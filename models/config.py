@@ -1,6 +1,7 @@
 """What `config.json` and `generation_config.json` say about a model, in every spelling that publishers use."""
 
-from collections.abc import Container, Iterable
+import math
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..interop.contracts.activation import Formula
 from ..interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
+from ..interop.contracts.convolution import MAX_TAPS
 from ..interop.contracts.routing import MAX_TOP_K, Scoring
 from ..interop.contracts.sorting import MAX_EXPERTS
 from ..interop.rope_table import rope_context, rope_kind, rope_table
@@ -20,14 +22,14 @@ from .sampling import SamplingParams
 # Far past any real model. A damaged config is refused before its tensors are listed.
 MAX_LAYERS = 1024
 ALL_LAYERS, EVEN_LAYERS = range(MAX_LAYERS), range(0, MAX_LAYERS, 2)
-LAYER_TYPES = ("full_attention", "sliding_attention")
+MAX_STATE_SIZE = 256
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 SWIGLU = Formula("silu", "first", limit=None, alpha=1.0, beta=0.0)
 
 
 @dataclass(frozen=True)
 class Rope:
-    """A model's rotary embedding, in the terms of `rope_table`."""
+    """A model's context and its rotary embedding, in the terms of `rope_table`. With a `size` of 0, nothing rotates."""
 
     size: int
     max_positions: int
@@ -49,6 +51,9 @@ class Rope:
     def table(self, rows: int) -> NDArray[np.float32]:
         """The cosines and sines of the first `rows` positions."""
         return rope_table(self.size, self.max_positions, base=self.base, scaling=self.scaling, rows=rows)
+
+
+NO_ROPE = Rope(size=0, max_positions=2**31 - 1, base=1.0, scaling={})
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,43 @@ class Index:
     top_k: int
 
 
+@dataclass(frozen=True)
+class Recurrence:
+    """The layers that keep a state in place of keys and values.
+
+    Attributes:
+        state: the shape of a sequence's state: `(heads, head_size, state_size)`, or Mamba-1's `(channels, state_size)`.
+        taps: of the convolution before the recurrence.
+        groups: how many sets of heads share their keys and queries, which Mamba calls b and c.
+        dt_rank: of Mamba-1's projection to its steps. It makes b and c after the convolution.
+    """
+
+    layers: frozenset[int]
+    state: tuple[int, ...]
+    taps: int
+    groups: int = 1
+    conv_bias: bool = False
+    dt_rank: int | None = None
+    dt_min: float | None = None
+    dt_max: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.taps <= MAX_TAPS:
+            raise ValueError(f"the convolution's kernel must have a size from 2 to {MAX_TAPS}, got {self.taps}")
+        if max(self.state[1:]) > MAX_STATE_SIZE:
+            raise ValueError(f"a recurrent head's sizes must be at most {MAX_STATE_SIZE}, got {list(self.state[1:])}")
+
+    @property
+    def width(self) -> int:
+        """Of a token's result."""
+        return math.prod(self.state[:-1])
+
+    @property
+    def conv_channels(self) -> int:
+        """The width of what is convolved."""
+        return self.width if self.dt_rank else self.width + 2 * self.groups * self.state[-1]
+
+
 @dataclass(frozen=True, eq=False)
 class ModelConfig:
     """The sizes and options of a decoder. With `latents`, the cache has one head: a latent and a rotated key."""
@@ -114,10 +156,12 @@ class ModelConfig:
     o_bias: bool = False
     mlp_bias: bool = False  # In experts and their router too
     has_sinks: bool = False
+    gates_attention: bool = False  # By the sigmoid of a projection that lies beside each head's query
     norm_offset: float = 0.0  # Added to the weights of every norm
     mixture: Mixture | None = None
     latents: Latents | None = None
     index: Index | None = None
+    recurrence: Recurrence | None = None
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # To the model's dtype, before it multiplies
     attention_scale: float | None = None  # In place of head_size ** -0.5
@@ -125,6 +169,17 @@ class ModelConfig:
     branch_scale: float = 1.0  # On all that is added to the residual stream
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    embedding_module: str = "model.embed_tokens"
+    final_norm_module: str = "model.norm"
+
+    def is_recurrent(self, layer: int) -> bool:
+        """Whether a layer keeps a state, and no pages."""
+        return self.recurrence is not None and layer in self.recurrence.layers
+
+    @property
+    def paged_layers(self) -> int:
+        """How many layers keep pages."""
+        return sum(not self.is_recurrent(layer) for layer in range(self.layers))
 
 
 @dataclass(frozen=True)
@@ -146,12 +201,10 @@ def decoder_config(
         raise ValueError(f"hidden_act {entries['hidden_act']!r} is not supported; it must be silu")
     for option in ("rope_interleaved", "dual_chunk_attention_config"):
         entries.refuse(option)
-    layers, hidden_size = entries.size("num_hidden_layers"), entries.size("hidden_size")
+    layers, hidden_size = count_layers(entries), entries.size("hidden_size")
     q_heads = entries.size("num_attention_heads")
     kv_heads = entries.size("num_key_value_heads", default=q_heads)
     head_size = entries.size("head_dim", default=hidden_size // q_heads)
-    if layers > MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers must be at most {MAX_LAYERS}, got {layers}")
     if q_heads % kv_heads:
         raise ValueError(f"num_attention_heads ({q_heads}) must be a multiple of num_key_value_heads ({kv_heads})")
     if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
@@ -159,7 +212,7 @@ def decoder_config(
     has_window = entries.get("sliding_window") is not None
     return ModelConfig(
         model_type=entries["model_type"],
-        dtype=str(entries.get("dtype") or entries.get("torch_dtype") or "float32"),
+        dtype=read_dtype(entries),
         vocabulary=entries.size("vocab_size"),
         layers=layers,
         hidden_size=hidden_size,
@@ -176,16 +229,28 @@ def decoder_config(
     )
 
 
-def sliding_layers(entries: Entries, usual: Container[int]) -> Container[int]:
-    """The layers that `layer_types` marks as sliding, or without that key the `usual` ones."""
+def count_layers(entries: Entries) -> int:
+    """Read `num_hidden_layers`."""
+    if (layers := entries.size("num_hidden_layers")) > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers must be at most {MAX_LAYERS}, got {layers}")
+    return layers
+
+
+def read_dtype(entries: Entries) -> str:
+    """The checkpoint's own dtype."""
+    return str(entries.get("dtype") or entries.get("torch_dtype") or "float32")
+
+
+def layers_of_type(entries: Entries, wanted: str, usual: Collection[int]) -> Collection[int]:
+    """The layers that `layer_types` marks as `wanted`, or without that key the `usual` ones. The rest are full."""
     if entries.get("layer_types") is None:
         return usual
     kinds, layers = entries.names("layer_types"), entries.size("num_hidden_layers")
-    if unknown := [kind for kind in kinds if kind not in LAYER_TYPES]:
-        raise ValueError(f"{unknown[0]!r} in layer_types is not supported; each must be {' or '.join(LAYER_TYPES)}")
+    if unknown := [kind for kind in kinds if kind not in ("full_attention", wanted)]:
+        raise ValueError(f"{unknown[0]!r} in layer_types is not supported; each must be full_attention or {wanted}")
     if len(kinds) != layers:
         raise ValueError(f"layer_types must list all {layers} layers of num_hidden_layers, got {len(kinds)}")
-    return {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
+    return {index for index, kind in enumerate(kinds) if kind == wanted}
 
 
 def read_mixture(

@@ -9,19 +9,22 @@ from .config import ModelConfig
 from .latent_layers import LatentAttention
 from .layer_cache import AnyCache
 from .layers import Attention, Context, Experts, Mlp, describe_norm
+from .recurrent_layers import Recurrent
 from .runner import ModelOps
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
 class Layer(NamedTuple):
-    """Attention, then an MLP or experts. Each reads the normed residual stream and adds its result, normed or not."""
+    """Attention or a recurrence, then any MLP or experts.
+
+    Each reads the normed residual stream and adds its result, normed or not.
+    """
 
     input_norm: Array
-    attention: Attention | LatentAttention
-    mlp_norm: Array
-    mlp: Mlp | Experts
+    attention: Attention | LatentAttention | Recurrent
+    mlp_norm: Array | None
+    mlp: Mlp | Experts | None
     attention_output_norm: Array | None = None
     mlp_output_norm: Array | None = None
 
@@ -45,8 +48,11 @@ class Layer(NamedTuple):
             return x if weight is None else ops.rms_norm(x, weight, eps=eps)
 
         x, cache = self.attention(context, x, cache)
-        x, residual = ops.add_rms_norm(normed(x, self.attention_output_norm), residual, self.mlp_norm, eps=eps)
-        x, residual = ops.add_rms_norm(normed(self.mlp(context, x), self.mlp_output_norm), residual, next_norm, eps=eps)
+        x = normed(x, self.attention_output_norm)
+        if self.mlp:
+            x, residual = ops.add_rms_norm(x, residual, self.mlp_norm, eps=eps)
+            x = normed(self.mlp(context, x), self.mlp_output_norm)
+        x, residual = ops.add_rms_norm(x, residual, next_norm, eps=eps)
         return x, residual, cache
 
 
@@ -54,7 +60,7 @@ class Params(NamedTuple):
     """A whole model."""
 
     config: ModelConfig
-    rope_table: Array
+    rope_table: Array | None
     embedding: Array
     head: Array | None  # None where the embedding serves as the head
     layers: list[Layer]
@@ -62,15 +68,15 @@ class Params(NamedTuple):
 
     @staticmethod
     def describe(config: ModelConfig, layers: list[Layer], *, tied: bool) -> "Params":
-        shape = (config.vocabulary, config.hidden_size)
+        shape, embedding = (config.vocabulary, config.hidden_size), f"{config.embedding_module}.weight"
         return Params(
             config=config,
             rope_table=None,
             # safetensors keeps either name of a shared tensor.
-            embedding=Weight(shape, [{name: shape} for name in ((EMBEDDING, HEAD) if tied else (EMBEDDING,))]),
+            embedding=Weight(shape, [{name: shape} for name in ((embedding, HEAD) if tied else (embedding,))]),
             head=None if tied else Matrix(shape, [{HEAD: shape}], is_sensitive=True),
             layers=layers,
-            final_norm=describe_norm(config, "model.norm"),
+            final_norm=describe_norm(config, config.final_norm_module),
         )
 
 

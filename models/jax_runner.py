@@ -17,7 +17,7 @@ from .batch import Packed, packed_size, padding, unpack
 from .config import ModelConfig
 from .decoder import Params
 from .kv_cache import CacheType, Coding
-from .layer_cache import AnyCache, allocate_caches
+from .layer_cache import AnyCache, States, allocate_caches
 from .layers import Window
 from .limits import Bucket, Limits
 from .quantized import Formats
@@ -60,6 +60,10 @@ def _soft_cap(x: jax.Array, cap: float) -> jax.Array:
     return (cap * jnp.tanh(x.astype(jnp.float32) / cap)).astype(x.dtype)
 
 
+def _sigmoid_gate(x: jax.Array, gate: jax.Array) -> jax.Array:
+    return (x * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+
+
 def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take_along_axis(x, indices, axis=1)
 
@@ -80,6 +84,7 @@ def model_ops(*, on_gpu: bool) -> ModelOps:
         take_along_rows=_take_along_rows,
         trace_once=_trace_once,
         soft_cap=_soft_cap,
+        sigmoid_gate=_sigmoid_gate,
     )
 
 
@@ -220,7 +225,8 @@ class JaxRunner:
             # On a CPU `put` may borrow the host's memory, which cannot be donated.
             return jnp.copy(self._device.put(scales))
 
-        self._held = allocate_caches(self.params.config, self._limits, self._coding, pages, copy)
+        dtype = self.params.embedding.dtype.name
+        self._held = allocate_caches(self.params.config, dtype, self._limits, self._coding, pages, copy)
         self._drawn = Drawn(zeros(self._most_sequences, jnp.int32), zeros(self._most_sequences, jnp.float32))
 
     def _recover(self) -> None:
@@ -231,12 +237,15 @@ class JaxRunner:
 
 
 def _viewed(caches: list[AnyCache], dtypes: Sequence[str]) -> list[AnyCache]:
-    """With the bits of their leading arrays read as `dtypes`."""
+    """With the bits of their arrays of pages read as `dtypes`."""
 
     def view(array: Any, dtype: str) -> jax.Array:
         return array if array.dtype == dtype else array.view(dtype)
 
-    return [type(cache)(*map(view, cache, dtypes), *cache[len(dtypes) :]) for cache in caches]
+    return [
+        cache if isinstance(cache, States) else type(cache)(*map(view, cache, dtypes), *cache[len(dtypes) :])
+        for cache in caches
+    ]
 
 
 @partial(
@@ -253,7 +262,7 @@ def _packed_step(
 ) -> tuple[list[AnyCache], jax.Array, Drawn]:
     batch = unpack(bucket, packed, packed.view(jnp.float32))
     tokens, logprobs, caches = step(ops, params, _viewed(held, dtypes), batch, drawn.tokens)
-    held = _viewed(caches, [array.dtype.name for array in jax.tree.leaves(held[0])[: len(dtypes)]])
+    held = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), caches, held)
     unused = (0, len(drawn.tokens) - len(tokens))
     return held, packed, Drawn(jnp.pad(tokens, unused), jnp.pad(logprobs, unused))
 

@@ -52,7 +52,7 @@ class CacheType(NamedTuple):
     def token_bytes(self, config: ModelConfig) -> int:
         """What a token takes in all layers."""
         arrays = self.token_arrays(config)
-        return config.layers * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
+        return config.paged_layers * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
 
     def _latent_arrays(self, config: ModelConfig) -> Sequence[tuple[tuple[int, ...], str]]:
         """An indexer's keys are quantized if the rows are."""
@@ -121,3 +121,11 @@ def choose_cache_type(name: str, *, has_file: bool, calculates: bool) -> CacheTy
         source = "kv_scales" if has_file else "calculate_kv_scales"
         raise ValueError(f"{source} needs a kv_cache_dtype with static scales ({', '.join(scaled)}), got {name!r}")
     return (CACHE_TYPES | RECORD_TYPES).get(name)
+
+
+def expect_pages(config: ModelConfig, what: str) -> None:
+    """Refuse something that is about keys and values, for a model that keeps none."""
+    if not config.paged_layers:
+        raise ValueError(
+            f"{what} is for a cache of keys and values, and this {config.model_type} model has only states"
+        )

@@ -96,7 +96,7 @@ class LatentAttention(NamedTuple):
             q_norm=describe_norm(config, f"{module}.q_a_layernorm", sizes.q_size) if sizes.q_size else None,
             kv_norm=describe_norm(config, f"{module}.kv_a_layernorm", sizes.kv_size),
             q=Linear.describe(module, sizes.q_size, False, q_b_proj=q_size) if sizes.q_size else None,
-            expansion=Matrix(expanded, [{f"{module}.kv_b_proj.weight": expanded}], is_sensitive=True, regroup=by_heads),  # type: ignore[arg-type]
+            expansion=Matrix(expanded, [{f"{module}.kv_b_proj.weight": expanded}], is_sensitive=True, convert=by_heads),  # type: ignore[arg-type]
             o=Linear.describe(module, heads * sizes.value_size, config.o_bias, o_proj=hidden),
             indexer=Indexer.describe(config, f"{module}.indexer") if config.index else None,
         )
@@ -116,7 +116,7 @@ class LatentAttention(NamedTuple):
                 cache = cache._replace(index_keys=index_keys)
         q = q.reshape(len(x), config.q_heads, -1)
 
-        if slots is None and len(x) > len(batch.kv_lengths):
+        if slots is None and batch.has_prompts:
             attended, rows = self._with_prompts(context, q, latent, down, cache)
         else:
             q, rows = _store(context, self._absorbed(context, q), q, latent, down, cache)
@@ -135,7 +135,11 @@ class LatentAttention(NamedTuple):
         """Among themselves, the new tokens attend with expanded keys, which takes under a third of the arithmetic."""
         ops, config, batch, sizes = context.ops, context.config, context.batch, context.config.latents
         assert sizes
-        q, rows, k_rope = _store(context, q, None, latent, down[:, -sizes.rope_size :], cache, update_k_rope=True)
+        k_rope = down[:, -sizes.rope_size :]
+        if context.rope_table is None:
+            rows = ops.write_latent_cache(latent, k_rope, cache.rows, batch.slots, **_writing(cache))
+        else:
+            q, rows, k_rope = _store(context, q, None, latent, k_rope, cache, update_k_rope=True)
         new = ops.latent_prefill(
             q, latent, k_rope, *self.expansion, batch.query_starts, scale=config.attention_scale, return_lse=True
         )
@@ -165,9 +169,14 @@ def _store(
 ) -> tuple[Array, ...]:
     batch, sizes = context.batch, context.config.latents
     assert sizes
-    rotation = batch.positions, context.rope_table
-    options |= {"interleaved": sizes.interleaved, "scale": cache.scale, "record": record_of(cache.rows)}
-    return context.ops.latent_rope_and_cache(q, q_rope, latent, k_rope, cache.rows, batch.slots, *rotation, **options)
+    if context.rope_table is not None:
+        options |= {"positions": batch.positions, "table": context.rope_table, "interleaved": sizes.interleaved}
+    options |= _writing(cache)
+    return context.ops.latent_rope_and_cache(q, q_rope, latent, k_rope, cache.rows, batch.slots, **options)
+
+
+def _writing(cache: LatentCache) -> dict[str, Any]:
+    return {"scale": cache.scale, "record": record_of(cache.rows)}
 
 
 def _reading(config: ModelConfig, cache: LatentCache) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What one layer keeps of the tokens that it has seen."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -57,21 +58,44 @@ class LatentCache(NamedTuple):
         return self.rows[:, :, None], self.rows[:, :, None]
 
 
-type AnyCache = Cache | LatentCache
+class States(NamedTuple):
+    """What a recurrent layer keeps in each running sequence's slot: its state, and the convolution's last inputs."""
+
+    state: Array
+    history: Array
+
+    @staticmethod
+    def slot_arrays(config: ModelConfig, dtype: str) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and dtype of a slot in each array. Rounding the state at every step would lose small updates."""
+        sizes = config.recurrence
+        return [(sizes.state, "float32"), ((sizes.taps - 1, sizes.conv_channels), dtype)] if sizes else []
+
+    @staticmethod
+    def slot_bytes(config: ModelConfig, dtype: str) -> int:
+        """What a sequence takes in all layers."""
+        each = sum(math.prod(shape) * np.dtype(held).itemsize for shape, held in States.slot_arrays(config, dtype))
+        return each * (config.layers - config.paged_layers)
+
+
+type AnyCache = Cache | LatentCache | States
 
 
 def allocate_caches(
     config: ModelConfig,
+    dtype: str,
     limits: Limits,
     coding: Coding,
     zeros: Callable[[tuple[int, ...], str], Array],
     copy: Callable[[NDArray[Any]], Array],
 ) -> list[AnyCache]:
-    """Each layer's empty cache. `zeros` and `copy` each make a new array on the device."""
+    """Each layer's empty cache, for a model in `dtype`. `zeros` and `copy` each make a new array on the device."""
 
     def allocate(layer: int) -> AnyCache:
+        if config.is_recurrent(layer):
+            arrays = States.slot_arrays(config, dtype)
+            return States(*(zeros((limits.max_num_seqs, *shape), held) for shape, held in arrays))
         pages = (
-            zeros((limits.pages, limits.block_size, *shape), dtype) for shape, dtype in coding.type.token_arrays(config)
+            zeros((limits.pages, limits.block_size, *shape), held) for shape, held in coding.type.token_arrays(config)
         )
         sides = () if coding.scales is None else coding.scales[layer]
         scales = [copy(np.full(config.kv_heads, side)) for side in sides[: 1 if config.latents else 2]]

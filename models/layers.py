@@ -5,9 +5,11 @@ calling a loaded one runs it. A `Matrix` may load as a `Quantized` one.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from ..interop.contracts.checks import Array
 from .batch import Batch
@@ -24,7 +26,7 @@ class Context(NamedTuple):
     ops: ModelOps
     config: ModelConfig
     batch: Batch
-    rope_table: Array
+    rope_table: Array  # None if nothing rotates
     is_padding: Array | None  # bool [tokens], in a model with experts
 
 
@@ -53,11 +55,24 @@ class Linear(NamedTuple):
         bias = Weight.joined({f"{module}.{name}.bias": (size,) for name, size in outputs.items()})
         return Linear(weight, bias if has_bias else None)
 
+    def as_sensitive(self) -> "Linear":
+        """Of a described one: it stays in floats, unless it was published otherwise."""
+        return self._replace(weight=replace(self.weight, is_sensitive=True))
+
+    def ungrouped(self, groups: int, sizes: Sequence[int], order: Sequence[int] | None = None) -> "Linear":
+        """Of a described one, whose first tensor has `groups` runs of parts of these `sizes`: each part is gathered.
+
+        The gathered parts follow one another in `order`, or else as they did in a run.
+        """
+        parts = np.split(np.arange(groups * sum(sizes)).reshape(groups, -1), np.cumsum(sizes)[:-1], axis=1)
+        rows = np.concatenate([parts[i].ravel() for i in order or range(len(parts))])
+        return Linear(*(array and replace(array, row_order=rows) for array in self))
+
 
 class Attention(NamedTuple):
-    """Grouped-query attention with RoPE. It may norm each head of the queries and keys, have sinks, and slide."""
+    """Grouped-query attention with RoPE. It may norm its queries and keys, gate its result, have sinks, and slide."""
 
-    qkv: Linear
+    qkv: Linear  # After any gates
     q_norm: Array | None
     k_norm: Array | None
     o: Linear
@@ -68,8 +83,10 @@ class Attention(NamedTuple):
     def describe(config: ModelConfig, module: str, window: int | None) -> "Attention":
         q_size, kv_size = config.q_heads * config.head_size, config.kv_heads * config.head_size
         hidden, heads = config.hidden_size, (config.q_heads,)
+        sizes = {"q_proj": 2 * q_size if config.gates_attention else q_size, "k_proj": kv_size, "v_proj": kv_size}
+        qkv = Linear.describe(module, hidden, config.qkv_bias, **sizes)
         return Attention(
-            qkv=Linear.describe(module, hidden, config.qkv_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size),
+            qkv=qkv.ungrouped(config.q_heads, [config.head_size] * 2, order=(1, 0)) if config.gates_attention else qkv,
             q_norm=describe_norm(config, f"{module}.q_norm", config.head_size) if config.qk_norm else None,
             k_norm=describe_norm(config, f"{module}.k_norm", config.head_size) if config.qk_norm else None,
             o=Linear.describe(module, q_size, config.o_bias, o_proj=hidden),
@@ -80,6 +97,7 @@ class Attention(NamedTuple):
     def __call__(self, context: Context, x: Array, cache: Cache) -> tuple[Array, Cache]:
         ops, config, batch = context.ops, context.config, context.batch
         qkv = ops.linear(x, *self.qkv).reshape(len(x), -1, config.head_size)
+        gates, qkv = (qkv[:, : config.q_heads], qkv[:, config.q_heads :]) if config.gates_attention else (None, qkv)
         q, cache = cache.write(
             ops, qkv, batch, context.rope_table, q_weight=self.q_norm, k_weight=self.k_norm, eps=config.eps
         )
@@ -88,6 +106,7 @@ class Attention(NamedTuple):
         attended = cache.attend(
             ops, q, batch, scale=config.attention_scale, window=window, soft_cap=config.attention_cap, sinks=self.sinks
         )
+        attended = attended if gates is None else ops.sigmoid_gate(attended, gates)
         projected = ops.linear(attended.reshape(len(x), -1), *self.o)
         return ops.scaled(projected, config.branch_scale), cache
 
@@ -143,6 +162,7 @@ class Experts(NamedTuple):
     down_bias: Array | None
     choice_bias: Array | None = None  # float32 [experts], the `bias` of `route`
     shared: Mlp | None = None
+    shared_gate: Array | None = None  # [1, hidden_size]. The sigmoid of its product weighs the shared expert.
 
     @staticmethod
     def describe(
@@ -197,6 +217,8 @@ class Experts(NamedTuple):
         routed = partial(layer, x, self.gate_up, self.down, weights, ids, scale=config.branch_scale, **options)
         if self.shared is None:
             return routed()
+        if self.shared_gate is not None:
+            return routed() + ops.sigmoid_gate(self.shared(context, x), ops.linear(x, self.shared_gate))
         shared_w1, shared_w2 = (linear.weight for linear in self.shared)
         if isinstance(shared_w1, Quantized | SideBySide) or isinstance(shared_w2, Quantized):
             return routed() + self.shared(context, x)

@@ -78,7 +78,7 @@ def choose_limits(
         raise ValueError(f"block_size must be a multiple of {PAGE_MULTIPLE}, got {block_size}")
 
     ceilings = {config.rope.context: "the model's context"}
-    if pages is not None:
+    if pages is not None and config.paged_layers:
         pages = expect_int("num_gpu_blocks_override", pages, 1)
         ceilings[pages * block_size] = "what the pages of num_gpu_blocks_override hold"
     ceiling = min(ceilings)
@@ -88,6 +88,8 @@ def choose_limits(
     if max_model_len > ceiling:
         raise ValueError(f"max_model_len must be at most {ceiling} ({ceilings[ceiling]}), got {max_model_len}")
 
+    if not config.paged_layers:  # Its pages hold nothing, so one for each sequence keeps the block table small.
+        block_size, pages = max_model_len, max_num_seqs
     if pages is None:
         per_sequence = math.ceil(max_model_len / block_size)
         pages = max(per_sequence, min(per_sequence * max_num_seqs, affordable_tokens // block_size))

@@ -16,8 +16,9 @@ from .checkpoint import NUMPY_DTYPES
 from .config import read_generation_config
 from .engine import Engine
 from .folder import Folder
-from .kv_cache import CacheType, choose_cache_type
+from .kv_cache import CacheType, choose_cache_type, expect_pages
 from .kv_scales import ScalesFile, stored_ranges
+from .layer_cache import States
 from .limits import choose_limits
 from .loading import dummy_params, load_params, weight_bytes
 from .quantization import read_quantization
@@ -52,7 +53,7 @@ class LLM:
         revision: a branch, tag or commit on the Hub.
         load_format: "dummy" makes random weights in place of reading any, for timing.
         max_model_len: the most tokens in a prompt and its completion. None is the model's context, up to 8192.
-        max_num_seqs: the most prompts that run at once. The others wait.
+        max_num_seqs: the most prompts that run at once. The others wait. A recurrent layer holds a state for each.
         max_num_batched_tokens: the most tokens in a step. Longer prompts are read in chunks.
         block_size: the tokens in a page of the cache, a multiple of 16.
         num_gpu_blocks_override: the pages in the cache, on any device. None takes up to a quarter of the free
@@ -90,6 +91,8 @@ class LLM:
         scales_file = None if kv_scales is None else ScalesFile.read(kv_scales)
         self.folder = folder = Folder.locate(model, revision)
         self.config = config = read_model_config(folder)
+        if cache_type:
+            expect_pages(config, "kv_cache_dtype")
         scheme = read_quantization(folder, quantization)
         generation = read_generation_config(folder)
         self.default_sampling_params = generation.sampling
@@ -106,7 +109,8 @@ class LLM:
         itemsize = np.dtype(NUMPY_DTYPES[dtype]).itemsize
         params_bytes = weight_bytes(config, scheme, itemsize)
         token_bytes = (cache_type or CacheType(dtype)).token_bytes(config)
-        free = device.free_bytes()
+        slot_bytes, free = States.slot_bytes(config, dtype), device.free_bytes()
+        room = CACHE_BYTES if free is None else CACHE_SHARE * (free - params_bytes)
         limits = choose_limits(
             config,
             max_model_len=max_model_len,
@@ -114,9 +118,9 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             block_size=block_size,
             pages=num_gpu_blocks_override,
-            affordable_tokens=int(CACHE_BYTES if free is None else CACHE_SHARE * (free - params_bytes)) // token_bytes,
+            affordable_tokens=int(room) // max(token_bytes, 1),
         )
-        cache_bytes = limits.pages * limits.block_size * token_bytes
+        cache_bytes = limits.pages * limits.block_size * token_bytes + limits.max_num_seqs * slot_bytes
         if free is not None and params_bytes + cache_bytes > free:
             kind = dtype if scheme is None else "quantized"
             needed = f"{params_bytes / 2**30:.1f} GiB of {kind} weights and {cache_bytes / 2**30:.1f} GiB of cache"
@@ -132,7 +136,8 @@ class LLM:
             params = dummy_params(config, scheme, device, dtype)
         else:
             params = load_params(folder, config, scheme, device, dtype)
-        params = params._replace(rope_table=device.put(config.rope.table(limits.max_model_len)))
+        if config.rope.size:
+            params = params._replace(rope_table=device.put(config.rope.table(limits.max_model_len)))
         if calculate_kv_scales:
             ranges = warm_up_ranges(params, device, limits)
         coding = cache_type.coding(ranges) if cache_type else None

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..interop.contracts.checks import Array
 from .architectures import describe_params
-from .checkpoint import NUMPY_DTYPES, Checkpoint, Matrix, Weight, list_weights, map_weights
+from .checkpoint import NUMPY_DTYPES, Checkpoint, Weight, list_weights, map_weights
 from .config import ModelConfig
-from .decoder import EMBEDDING, HEAD, Params
+from .decoder import HEAD, Params
 from .folder import Folder
 from .quantization.plan import Piece, Unit, plan
 from .quantization.scheme import Quantization
@@ -36,7 +36,7 @@ def load_params(
 ) -> Params:
     """Check a checkpoint's every header against the config, then read it."""
     checkpoint = Checkpoint(folder)
-    has_head = checkpoint.holds_codes(HEAD) or checkpoint.differs(HEAD, EMBEDDING)
+    has_head = checkpoint.holds_codes(HEAD) or checkpoint.differs(HEAD, f"{config.embedding_module}.weight")
     described = describe_params(config, tied=config.tied_embeddings and not has_head)
     weights = list_weights(described)
     units = plan(weights, quantization, checkpoint)
@@ -86,7 +86,7 @@ def dummy_params(config: ModelConfig, quantization: Quantization | str | None, d
         if len(weight.shape) == 1 and weight not in deviations:
             return device.put(np.ones(weight.shape, NUMPY_DTYPES[weight.dtype or dtype]))
         deviation = deviations.get(weight, weight.shape[-1] ** -0.5)
-        return device.uniform(weight.shape, dtype, math.sqrt(3) * deviation, next(seeds))
+        return device.uniform(weight.shape, weight.dtype or dtype, math.sqrt(3) * deviation, next(seeds))
 
     units = plan(list_weights(described), quantization, None)
     return _fill(
@@ -116,16 +116,19 @@ def _fill(
     def put(matrix: Any) -> Any:
         if isinstance(matrix, SideBySide):
             return SideBySide(list(map(put, matrix.parts)))
-        return matrix.map(device.put) if isinstance(matrix, Quantized) else device.put(matrix)
+        if isinstance(matrix, Quantized):
+            return matrix.map(device.put)
+        return (
+            type(matrix)(*map(put, matrix)) if isinstance(matrix, tuple) else device.put(np.ascontiguousarray(matrix))
+        )
 
     def load(weight: Weight) -> Any:
         logger.info("Loading weights, %d of %d", next(numbers), count)
         if weight in unit_of and weight not in built:
             built.update(unit_of[weight].build(pieces))
-        if isinstance(weight, Matrix) and weight.regroup:
+        if weight.convert:
             whole = decoded(built.pop(weight), dtype) if weight in built else device.get(floats(weight))
-            parts = weight.regroup(whole)
-            return type(parts)(*(device.put(np.ascontiguousarray(part)) for part in parts))
+            return put(weight.convert(whole))
         return put(built.pop(weight)) if weight in built else floats(weight)
 
     return map_weights(load, described)

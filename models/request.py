@@ -34,6 +34,7 @@ class Request:
 
         # The scheduler's.
         self.pages: NDArray[np.int32] = np.empty(0, np.int32)
+        self.state_slot = -1
         self.scheduled = 0
 
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}

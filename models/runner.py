@@ -37,6 +37,7 @@ class ModelOps:
         take_along_rows: `(x, indices)` gives NumPy's `take_along_axis` on axis 1.
         trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
         soft_cap: `(x, cap)` gives `cap * tanh(x / cap)`, rounded as by `multiply`.
+        sigmoid_gate: `(x, gate)` gives `x * sigmoid(gate)`.
     """
 
     kernels: Ops
@@ -49,6 +50,7 @@ class ModelOps:
     take_along_rows: Callable[[Array, Array], Array]
     trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
     soft_cap: Callable[[Array, float], Array]
+    sigmoid_gate: Callable[[Array, Array], Array]
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""

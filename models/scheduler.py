@@ -1,4 +1,4 @@
-"""Which tokens go into each step, and which pages of the cache they use."""
+"""Which tokens go into each step, and which pages and state slots they use."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -25,8 +25,8 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. A request starts once there are pages for its longest outcome, so none is evicted.
 
-    It may plan one step ahead of the tokens that have been read back. A page can be handed on while a step that uses
-    it is still running, because the device runs steps in order.
+    It may plan one step ahead of the tokens that have been read back. A page or a slot can be handed on while a step
+    that uses it is still running, because the device runs steps in order.
     """
 
     def __init__(self, limits: Limits, requests: Iterable[Request]) -> None:
@@ -35,6 +35,7 @@ class Scheduler:
         self._running: list[Request] = []
         self._previous_rows: dict[Request, int] = {}
         self.free_pages = list(range(limits.pages))
+        self.free_slots = list(range(limits.max_num_seqs))
 
     def next_step(self) -> list[Chunk]:
         """Plan a step within the token budget. It is empty when no request needs another."""
@@ -52,13 +53,14 @@ class Scheduler:
         return chunks
 
     def _admit(self) -> bool:
-        if not self._waiting or len(self._running) == self._limits.max_num_seqs:
+        if not self._waiting or not self.free_slots:
             return False
         needed = self._limits.pages_for(_positions_to_run(self._waiting[0]))
         if needed > len(self.free_pages):
             return False
         request = self._waiting.popleft()
         request.pages = np.array([self.free_pages.pop() for _ in range(needed)], np.int32)
+        request.state_slot = self.free_slots.pop()
         self._running.append(request)
         return True
 
@@ -67,6 +69,7 @@ class Scheduler:
         for request in self._running:
             if request.finish_reason or request.scheduled == _positions_to_run(request):
                 self.free_pages += request.pages.tolist()
+                self.free_slots.append(request.state_slot)
             else:
                 running.append(request)
         self._running = running

@@ -35,6 +35,7 @@ def model_ops(*, on_gpu: bool) -> ModelOps:
         take_along_rows=lambda x, indices: x.gather(1, indices.long()),
         trace_once=lambda layer: layer,
         soft_cap=lambda x, cap: (x.float() / cap).tanh_().mul_(cap).to(x.dtype),
+        sigmoid_gate=lambda x, gate: x * gate.sigmoid(),
     )
 
 
@@ -89,7 +90,7 @@ class EagerRunner:
         def pages(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
             return zeros(shape, dtype=getattr(torch, dtype))
 
-        self.caches = allocate_caches(params.config, limits, coding, pages, copy)
+        self.caches = allocate_caches(params.config, dtype_name(params.embedding), limits, coding, pages, copy)
         self._packed = zeros(max(map(packed_size, limits.buckets)), dtype=torch.int32)
         # The tokens, then the bits of their logprobs.
         self._sampled = zeros((2, max(bucket.sequences for bucket in limits.buckets)), dtype=torch.int32)

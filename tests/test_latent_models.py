@@ -14,6 +14,7 @@ from tiny_models import (
     edit_json,
     edit_tensors,
     greedy,
+    in_block_fp8,
     logits_of_every_token,
     random_prompts,
     reference_llm,
@@ -143,24 +144,6 @@ def test_the_bias_of_the_choice_stays_in_float32(v3):
     [_, layer] = reference_llm(v3, dtype="bfloat16").engine.runner.params.layers
     stored = load_file(v3 / "model.safetensors")["model.layers.1.mlp.gate.e_score_correction_bias"]
     np.testing.assert_array_equal(layer.mlp.choice_bias, stored.numpy(), strict=True)
-
-
-def in_block_fp8(source, folder, block=16):
-    """A checkpoint as DeepSeek publishes one, and beside it the floats that it stands for."""
-    codes, values = {}, {}
-    for name, weight in load_file(source / "model.safetensors").items():
-        if weight.ndim == 2 and ".layers." in name and not name.endswith(("gate.weight", "weights_proj.weight")):
-            blocks = weight.unflatten(0, (-1, block)).unflatten(2, (-1, block))
-            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-            rounded = (blocks / scales).to(torch.float8_e4m3fn)
-            codes |= {name: rounded.view_as(weight), f"{name}_scale_inv": scales[:, 0, :, 0]}
-            values[name] = (rounded.float() * scales).view_as(weight)
-    quantized, decoded = (shutil.copytree(source, folder / name) for name in ("fp8", "decoded"))
-    edit_tensors(quantized, codes)
-    edit_tensors(decoded, values)
-    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [block] * 2}
-    edit_json(quantized / "config.json", quantization_config=settings)
-    return quantized, decoded
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from unittest import mock
 
 import jax
@@ -30,6 +31,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+UNQUANTIZED = ("gate.weight", "weights_proj.weight", "in_proj_ba.weight")
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 256,
@@ -95,6 +97,24 @@ def edit_tensors(folder, changes):
     (folder / "edited").replace(folder / "model.safetensors")
 
 
+def in_block_fp8(source, folder, block=16):
+    """A checkpoint as DeepSeek and Qwen publish one, and beside it the floats that it stands for."""
+    codes, values = {}, {}
+    for name, weight in load_file(source / "model.safetensors").items():
+        if weight.ndim == 2 and ".layers." in name and not name.endswith(UNQUANTIZED):
+            blocks = weight.unflatten(0, (-1, block)).unflatten(2, (-1, block))
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            rounded = (blocks / scales).to(torch.float8_e4m3fn)
+            codes |= {name: rounded.view_as(weight), f"{name}_scale_inv": scales[:, 0, :, 0]}
+            values[name] = (rounded.float() * scales).view_as(weight)
+    quantized, decoded = (shutil.copytree(source, folder / name) for name in ("fp8", "decoded"))
+    edit_tensors(quantized, codes)
+    edit_tensors(decoded, values)
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [block] * 2}
+    edit_json(quantized / "config.json", quantization_config=settings)
+    return quantized, decoded
+
+
 class Oracle:
     """transformers, in float32 on the CPU. It takes a checkpoint, or a model that is loaded."""
 
@@ -156,11 +176,12 @@ class ReferenceRunner:
         take_along_rows=lambda x, indices: np.take_along_axis(x, indices, 1),
         trace_once=lambda layer: layer,
         soft_cap=lambda x, cap: (cap * np.tanh(x.astype(np.float32) / cap)).astype(x.dtype),
+        sigmoid_gate=lambda x, gate: (x / (1 + np.exp(-gate.astype(np.float32)))).astype(x.dtype),
     )
 
     def __init__(self, params, limits, coding):
         self.params = params
-        self.caches = allocate_caches(params.config, limits, coding, poison, np.array)
+        self.caches = allocate_caches(params.config, params.embedding.dtype.name, limits, coding, poison, np.array)
         self.tokens = np.zeros(max(bucket.sequences for bucket in limits.buckets), np.int32)
         self.programs, self.batches, self.events = {}, [], []
 

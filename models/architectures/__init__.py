@@ -7,7 +7,23 @@ from ..config import ModelConfig
 from ..decoder import Layer, Params
 from ..entries import Entries
 from ..folder import Folder
-from . import deepseek_v3, deepseek_v32, gemma2, gpt_oss, granitemoe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from . import (
+    deepseek_v3,
+    deepseek_v32,
+    gemma2,
+    gpt_oss,
+    granitemoe,
+    kimi_linear,
+    llama,
+    mamba,
+    mamba2,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    qwen3_next,
+)
 
 
 class Architecture(Protocol):
@@ -37,6 +53,10 @@ MODEL_TYPES: dict[str, Architecture] = {
     "deepseek_v3": deepseek_v3,
     "kimi_k2": deepseek_v3,
     "deepseek_v32": deepseek_v32,
+    "mamba": mamba,
+    "mamba2": mamba2,
+    "qwen3_next": qwen3_next,
+    "kimi_linear": kimi_linear,
 }
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 
 from ...interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
 from ...interop.rope_table import rope_kind
@@ -10,8 +11,7 @@ from ..checks import expect_float, expect_int
 from ..config import Latents, Mixture, ModelConfig, Rope, decoder_config, read_mixture
 from ..decoder import Layer
 from ..entries import Entries
-from ..layers import Experts, Mlp
-from . import llama
+from ..layers import ExpertNames, Experts, Mlp
 from .qwen3_moe import SPELLINGS
 
 DEFAULTS = {
@@ -44,18 +44,21 @@ def configure(entries: Entries) -> ModelConfig:
 
 
 def describe_layer(config: ModelConfig, index: int) -> Layer:
+    return Layer.describe(config, index, describe_mlp(config, index, SPELLINGS))
+
+
+def describe_mlp(config: ModelConfig, index: int, spellings: Sequence[ExpertNames]) -> Mlp | Experts:
+    """Whichever of the two a layer has. It lies in the module of the first of `spellings`."""
     mixture, prefix = config.mixture, f"model.layers.{index}"
+    module = f"{prefix}.{spellings[0].module}"
     if mixture is None or index in mixture.dense_layers:
-        return llama.describe_layer(config, index)
-    experts, count = Experts.describe(config, prefix, SPELLINGS), (mixture.experts,)
-    experts = experts._replace(
+        return Mlp.describe(config, module)
+    experts, count = Experts.describe(config, prefix, spellings), (mixture.experts,)
+    return experts._replace(
         router=Weight(experts.router.shape, experts.router.spellings),
-        choice_bias=Weight(count, [{f"{prefix}.mlp.gate.e_score_correction_bias": count}], dtype="float32"),
-        shared=Mlp.describe(config, f"{prefix}.mlp.shared_experts", mixture.shared_size)
-        if mixture.shared_size
-        else None,
+        choice_bias=Weight(count, [{f"{module}.gate.e_score_correction_bias": count}], dtype="float32"),
+        shared=Mlp.describe(config, f"{module}.shared_experts", mixture.shared_size) if mixture.shared_size else None,
     )
-    return Layer.describe(config, index, experts)
 
 
 def _read_latents(entries: Entries) -> Latents:
@@ -78,13 +81,12 @@ def _read_mixture(entries: Entries) -> Mixture:
     for key, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         entries.choice(key, supported)
     entries.refuse("mlp_bias")
-    dense = range(expect_int("first_k_dense_replace", entries["first_k_dense_replace"] or 0, 0))
     mixture = read_mixture(
         entries,
         default_experts=256,
         size_key="moe_intermediate_size",
         renormalize=entries.flag("norm_topk_prob"),
-        dense_layers=dense[: entries.size("num_hidden_layers")],
+        dense_layers=_dense_layers(entries),
     )
     groups, kept = entries.size("n_group", default=1), entries.size("topk_group", default=1)
     if mixture.experts % groups or (groups > 1 and mixture.experts < 2 * groups):
@@ -99,6 +101,16 @@ def _read_mixture(entries: Entries) -> Mixture:
         scale=entries.factor("routed_scaling_factor"),
         shared_size=mixture.size * expect_int("n_shared_experts", entries["n_shared_experts"] or 0, 0),
     )
+
+
+def _dense_layers(entries: Entries) -> Iterable[int]:
+    layers = entries.size("num_hidden_layers")
+    if entries.get("mlp_layer_types") is None:
+        return range(min(expect_int("first_k_dense_replace", entries["first_k_dense_replace"] or 0, 0), layers))
+    kinds = entries.names("mlp_layer_types")
+    if len(kinds) != layers or not {*kinds} <= {"dense", "sparse"}:
+        raise ValueError(f"mlp_layer_types must be dense or sparse for each of {layers} layers, got {kinds}")
+    return [layer for layer, kind in enumerate(kinds) if kind == "dense"]
 
 
 def _yarn_gain(rope: Rope) -> float:

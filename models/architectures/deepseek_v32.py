@@ -26,13 +26,6 @@ def configure(entries: Entries) -> ModelConfig:
     for key, value, most in (("index_n_heads", index.heads, MAX_HEADS), ("index_topk", index.top_k, MAX_K)):
         if value > most:
             raise ValueError(f"{key} must be at most {most}, got {value}")
-    if entries.get("mlp_layer_types") is not None:
-        assert config.mixture
-        kinds = entries.names("mlp_layer_types")
-        if len(kinds) != config.layers or not {*kinds} <= {"dense", "sparse"}:
-            raise ValueError(f"mlp_layer_types must be dense or sparse for each of {config.layers} layers, got {kinds}")
-        dense = frozenset(layer for layer, kind in enumerate(kinds) if kind == "dense")
-        config = dataclasses.replace(config, mixture=dataclasses.replace(config.mixture, dense_layers=dense))
     return dataclasses.replace(config, index=index)
 
 

@@ -1,7 +1,7 @@
 """Gemma 2: norms by `1 + weight` on both sides of each branch, capped scores and logits, and alternating windows."""
 
 from ...interop.contracts.activation import Formula
-from ..config import EVEN_LAYERS, ModelConfig, decoder_config, sliding_layers
+from ..config import EVEN_LAYERS, ModelConfig, decoder_config, layers_of_type
 from ..decoder import Layer
 from ..entries import Entries
 from ..layers import describe_norm
@@ -25,7 +25,7 @@ def configure(entries: Entries) -> ModelConfig:
     bias = entries.flag("attention_bias")
     return decoder_config(
         entries,
-        sliding=sliding_layers(entries, EVEN_LAYERS),
+        sliding=layers_of_type(entries, "sliding_attention", EVEN_LAYERS),
         activation=Formula("gelu_tanh", "first", limit=None, alpha=1.0, beta=0.0),
         qkv_bias=bias,
         o_bias=bias,

@@ -1,7 +1,7 @@
 """gpt-oss: attention with sinks and alternating windows, and experts with biases and a clamped activation."""
 
 from ...interop.contracts.activation import Formula
-from ..config import EVEN_LAYERS, ModelConfig, decoder_config, read_mixture, sliding_layers
+from ..config import EVEN_LAYERS, ModelConfig, decoder_config, layers_of_type, read_mixture
 from ..decoder import Layer
 from ..entries import Entries
 from ..layers import ExpertNames, Experts
@@ -31,7 +31,7 @@ def configure(entries: Entries) -> ModelConfig:
     bias = entries.flag("attention_bias")
     return decoder_config(
         entries,
-        sliding=sliding_layers(entries, EVEN_LAYERS),
+        sliding=layers_of_type(entries, "sliding_attention", EVEN_LAYERS),
         activation=ACTIVATION,
         qkv_bias=bias,
         o_bias=bias,

@@ -1,6 +1,6 @@
 """Mistral: Llama without biases, and with a sliding window unless that is null."""
 
-from ..config import ALL_LAYERS, ModelConfig, decoder_config, sliding_layers
+from ..config import ALL_LAYERS, ModelConfig, decoder_config, layers_of_type
 from ..entries import Entries
 from . import llama
 
@@ -8,7 +8,7 @@ DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "slidin
 
 
 def configure(entries: Entries) -> ModelConfig:
-    return decoder_config(entries, sliding=sliding_layers(entries, ALL_LAYERS))
+    return decoder_config(entries, sliding=layers_of_type(entries, "sliding_attention", ALL_LAYERS))
 
 
 describe_layer = llama.describe_layer

@@ -1,9 +1,9 @@
 """Qwen2: Llama with biases on the queries, keys and values, for which the config has no key."""
 
-from collections.abc import Container
+from collections.abc import Collection
 
 from ..checks import expect_int
-from ..config import MAX_LAYERS, ModelConfig, decoder_config, sliding_layers
+from ..config import MAX_LAYERS, ModelConfig, decoder_config, layers_of_type
 from ..entries import Entries
 from . import llama
 
@@ -19,11 +19,13 @@ def configure(entries: Entries) -> ModelConfig:
     return decoder_config(entries, sliding=windowed_layers(entries), qkv_bias=True)
 
 
-def windowed_layers(entries: Entries) -> Container[int]:
+def windowed_layers(entries: Entries) -> Collection[int]:
     """The window must be switched on, and then spares the first layers."""
     if not entries.flag("use_sliding_window"):
         return ()
-    return sliding_layers(entries, range(expect_int("max_window_layers", entries["max_window_layers"]), MAX_LAYERS))
+    return layers_of_type(
+        entries, "sliding_attention", range(expect_int("max_window_layers", entries["max_window_layers"]), MAX_LAYERS)
+    )
 
 
 describe_layer = llama.describe_layer

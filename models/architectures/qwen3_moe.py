@@ -1,8 +1,6 @@
 """Qwen3-MoE: Qwen3 with experts in some or all layers. Its window, if switched on, spares no layer."""
 
-import dataclasses
-
-from ..config import ALL_LAYERS, ModelConfig, decoder_config, read_mixture
+from ..config import ALL_LAYERS, Mixture, ModelConfig, count_layers, decoder_config, read_mixture
 from ..decoder import Layer
 from ..entries import Entries
 from ..layers import ExpertNames, Experts
@@ -24,18 +22,22 @@ SPELLINGS = [
 
 def configure(entries: Entries) -> ModelConfig:
     bias, sliding = entries.flag("attention_bias"), ALL_LAYERS if entries.flag("use_sliding_window") else ()
-    config = decoder_config(entries, sliding=sliding, qk_norm=True, qkv_bias=bias, o_bias=bias)
+    mixture = read_experts(entries, default_experts=128)
+    return decoder_config(entries, sliding=sliding, qk_norm=True, qkv_bias=bias, o_bias=bias, mixture=mixture)
+
+
+def read_experts(entries: Entries, *, default_experts: int) -> Mixture | None:
+    """None if the config says that there are none."""
     if entries.get("num_local_experts", entries.get("num_experts")) == 0:
-        return config
+        return None
     step, listed = entries.size("decoder_sparse_step", default=1), entries.indices("mlp_only_layers")
-    mixture = read_mixture(
+    return read_mixture(
         entries,
-        default_experts=128,
+        default_experts=default_experts,
         size_key="moe_intermediate_size",
         renormalize=entries.flag("norm_topk_prob"),
-        dense_layers=[*listed, *(index for index in range(config.layers) if (index + 1) % step)],
+        dense_layers=[*listed, *(index for index in range(count_layers(entries)) if (index + 1) % step)],
     )
-    return dataclasses.replace(config, mixture=mixture)
 
 
 def describe_layer(config: ModelConfig, index: int) -> Layer:

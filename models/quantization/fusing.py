@@ -58,6 +58,19 @@ def concatenate(parts: Sequence[Quantized]) -> Quantized:
     return first._replace(codes=codes, scales=scales, zeros=zeros, output_scales=output_scales, x_scale=x_scale)
 
 
+def reordered(matrix: Quantized | NDArray[Any], rows: NDArray[Any]) -> Quantized | NDArray[Any]:
+    """The matrix with its rows in another order. Blocks keep their scales if they move whole."""
+    if not isinstance(matrix, Quantized):
+        return matrix[rows]
+    size = parse(matrix.formats.weight).rows or len(rows)
+    blocks = rows[::size] // size
+    if not np.array_equal(rows // size, blocks.repeat(size)):
+        matrix, blocks = _with_row_scales(matrix), rows
+    picks = {"codes": rows, "output_scales": rows, "scales": blocks, "zeros": blocks}
+    moved = {field: array[picks[field]] for field in picks if (array := getattr(matrix, field)) is not None}
+    return matrix._replace(**moved)
+
+
 def _wants_float32(matrix: Quantized) -> bool:
     """Scales that are few are widened once here, and those of groups are kept as small as they came."""
     form = parse(matrix.formats.weight)

@@ -13,7 +13,7 @@ from ...interop.formats import parse
 from ..checkpoint import Checkpoint, Matrix, Stored, Weight
 from ..quantized import Formats, Quantized, SideBySide
 from . import mxfp4
-from .fusing import by_rows, fuse, stack_experts
+from .fusing import by_rows, fuse, reordered, stack_experts
 from .on_load import OnLoad
 from .scheme import Quantization, Scheme
 
@@ -86,7 +86,8 @@ class Unit:
         """Join the pieces, each of which `read` gives as a `Quantized` or a float array in host memory."""
         read_pieces = [list(map(read, pieces)) for pieces in self.pieces.values()]
         if len(read_pieces) == 1:
-            return dict.fromkeys(self.pieces, fuse(read_pieces[0]))
+            [matrix], [[first, *rest]] = self.pieces, read_pieces
+            return {matrix: fuse([first if matrix.row_order is None else reordered(first, matrix.row_order), *rest])}
         ups, downs = read_pieces
         each = len(ups) // len(downs)
         try:
