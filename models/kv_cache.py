@@ -126,6 +126,4 @@ def choose_cache_type(name: str, *, has_file: bool, calculates: bool) -> CacheTy
 def expect_pages(config: ModelConfig, what: str) -> None:
     """Refuse something that is about keys and values, for a model that keeps none."""
     if not config.paged_layers:
-        raise ValueError(
-            f"{what} is for a cache of keys and values, and this {config.model_type} model has only states"
-        )
+        raise ValueError(f"{what} is for a cache of keys and values, but this {config.model_type} has only states")

@@ -118,9 +118,9 @@ def _fill(
             return SideBySide(list(map(put, matrix.parts)))
         if isinstance(matrix, Quantized):
             return matrix.map(device.put)
-        return (
-            type(matrix)(*map(put, matrix)) if isinstance(matrix, tuple) else device.put(np.ascontiguousarray(matrix))
-        )
+        if isinstance(matrix, tuple):
+            return type(matrix)(*map(put, matrix))
+        return device.put(np.ascontiguousarray(matrix))
 
     def load(weight: Weight) -> Any:
         logger.info("Loading weights, %d of %d", next(numbers), count)

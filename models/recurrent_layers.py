@@ -92,10 +92,9 @@ class Mamba2(NamedTuple):
         sizes = config.recurrence
         assert sizes
         hidden, heads, width = config.hidden_size, sizes.state[0], sizes.width
+        projected = width + sizes.conv_channels + heads
         return Mamba2(
-            gate_inputs_dt=Linear.describe(
-                module, hidden, config.qkv_bias, in_proj=width + sizes.conv_channels + heads
-            ),
+            gate_inputs_dt=Linear.describe(module, hidden, config.qkv_bias, in_proj=projected),
             conv=Convolution.describe(sizes, [f"{module}.conv1d"]),
             dt_bias=_float32(f"{module}.dt_bias", heads),
             a=_decay_rates(module, heads),

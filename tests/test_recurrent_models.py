@@ -57,9 +57,8 @@ each_type = pytest.mark.parametrize("name", TYPES)
 def with_long_memory(folder):
     """Random gates forget within a few tokens, which would hide a state that is lost between steps."""
     tensors = load_file(folder / "model.safetensors")
-    edit_tensors(
-        folder, {name: tensor - 3 for name, tensor in tensors.items() if name.endswith(("dt_bias", "dt_proj.bias"))}
-    )
+    biases = [name for name in tensors if name.endswith(("dt_bias", "dt_proj.bias"))]
+    edit_tensors(folder, {name: tensors[name] - 3 for name in biases})
     return folder
 
 
@@ -124,9 +123,7 @@ def test_a_lost_state_would_show(checkpoint, name):
     kept, runner = logprobs_of(llm.generate(PROMPTS, greedy(4))), llm.engine.runner
 
     def launch(bucket, packed, launch=runner.launch):
-        runner.caches = [
-            c._replace(state=np.zeros_like(c.state)) if isinstance(c, States) else c for c in runner.caches
-        ]
+        runner.caches[0] = runner.caches[0]._replace(state=np.zeros_like(runner.caches[0].state))
         return launch(bucket, packed)
 
     runner.launch = launch
@@ -223,7 +220,7 @@ def test_a_hybrid_quantizes_only_its_pages(checkpoint, name):
 def test_a_model_without_attention_has_no_cache_to_quantize(checkpoint):
     assert_refused(checkpoint("mamba"), "kv_cache_dtype is for a cache of keys and values", kv_cache_dtype="fp8")
     llm = reference_llm(checkpoint("mamba"))
-    with pytest.raises(ValueError, match="this mamba model has only states"):
+    with pytest.raises(ValueError, match="this mamba has only states"):
         measure_peaks(llm.engine, llm.device, PROMPTS, per_head=False)
 
 

@@ -168,8 +168,8 @@ class ReferenceRunner:
     ops = ModelOps(
         reference,
         on_gpu=False,
-        matmul=lambda x, weight, bias: x @ weight.T if bias is None else x @ weight.T + bias,
-        einsum=np.einsum,
+        matmul=lambda x, weight, bias: (x @ weight.T + (0 if bias is None else bias)).astype(x.dtype),
+        einsum=lambda axes, x, y: np.einsum(axes, x.astype(np.float32), y.astype(np.float32)).astype(x.dtype),
         multiply=np.multiply,
         where=np.where,
         hstack=np.hstack,

@@ -23,9 +23,8 @@ def windowed_layers(entries: Entries) -> Collection[int]:
     """The window must be switched on, and then spares the first layers."""
     if not entries.flag("use_sliding_window"):
         return ()
-    return layers_of_type(
-        entries, "sliding_attention", range(expect_int("max_window_layers", entries["max_window_layers"]), MAX_LAYERS)
-    )
+    first = expect_int("max_window_layers", entries["max_window_layers"])
+    return layers_of_type(entries, "sliding_attention", range(first, MAX_LAYERS))
 
 
 describe_layer = llama.describe_layer

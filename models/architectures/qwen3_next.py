@@ -41,11 +41,9 @@ def configure(entries: Entries) -> ModelConfig:
 def describe_layer(config: ModelConfig, index: int) -> Layer:
     layer, prefix = qwen3_moe.describe_layer(config, index), f"model.layers.{index}"
     if config.mixture and isinstance(layer.mlp, Experts):
-        shared, row = (
-            Mlp.describe(config, f"{prefix}.mlp.shared_expert", config.mixture.shared_size),
-            config.hidden_size,
-        )
-        gate = Matrix((1, row), [{f"{prefix}.mlp.shared_expert_gate.weight": (1, row)}], is_sensitive=True)
+        module, row = f"{prefix}.mlp.shared_expert", (1, config.hidden_size)
+        shared = Mlp.describe(config, module, config.mixture.shared_size)
+        gate = Matrix(row, [{f"{module}_gate.weight": row}], is_sensitive=True)
         layer = layer._replace(mlp=layer.mlp._replace(shared=shared, shared_gate=gate))
     if config.is_recurrent(index):
         layer = layer._replace(attention=DeltaRule.describe_by_heads(config, f"{prefix}.linear_attn"))
