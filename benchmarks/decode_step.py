@@ -21,7 +21,7 @@ import triton
 from gemel.models import LLM, SamplingParams
 from gemel.models.config import Mixture
 from gemel.models.decoder import Params
-from gemel.models.layer_cache import Cache
+from gemel.models.layer_cache import AnyCache, States
 from gemel.models.layers import Experts
 
 from . import peer
@@ -99,6 +99,14 @@ _QWEN3_30B_A3B = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_QWEN3_NEXT = {
+    "model_type": "qwen3_next",
+    "vocab_size": 151936,
+    "num_hidden_layers": 8,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "rope_theta": 10000000,
+}
 MODELS = [
     Model("Qwen3-8B", "decode step", _QWEN3 | _QWEN3_8B, tolerance=0.05),
     # Gemel rounds the prompt's activations to fp8, and the peer does not.
@@ -106,6 +114,7 @@ MODELS = [
     Model("Qwen3-8B", "int4 decode step", _QWEN3 | _QWEN3_8B, tolerance=0.05, quantization="int4"),
     # In bfloat16, near-ties send a token to different experts in two correct runs.
     Model("Qwen3-30B-A3B", "MoE decode step", _QWEN3 | _QWEN3_30B_A3B, tolerance=0.12),
+    Model("8 layers of Qwen3-Next", "hybrid decode step", _QWEN3_NEXT, tolerance=0.12),
 ]
 GROUPS = {model.row_name(batch): model.group for model in MODELS for batch in model.batches}
 
@@ -202,7 +211,7 @@ def in_torch(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: torch.from_dlpack(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
-def check_against_peer(params: Params, caches: list[Cache], run: Run, tolerance: float) -> None:
+def check_against_peer(params: Params, caches: list[AnyCache], run: Run, tolerance: float) -> None:
     """The peer, reading a whole text, must give its reply the same logprobs. With mismatched MLPs, it must not."""
     text = torch.tensor(run.texts[-1], device=params.embedding.device)
 
@@ -223,7 +232,7 @@ def check_against_peer(params: Params, caches: list[Cache], run: Run, tolerance:
         raise AssertionError("the check of logprobs would pass a model with mismatched MLPs")
 
 
-def comparable_step(params: Params, caches: list[Cache], run: Run) -> PeerStep:
+def comparable_step(params: Params, caches: list[AnyCache], run: Run) -> PeerStep:
     """The peer's step on the tokens that Gemel decoded mid-run. They must hit the experts that `step_bytes` counts."""
     token_ids = torch.tensor([[text[CONTEXT - 1]] for text in run.texts], device=params.embedding.device)
     step = PeerStep(params, caches, token_ids, CONTEXT)
@@ -241,13 +250,18 @@ def even_hits(mixture: Mixture, tokens: int) -> float:
     return mixture.experts * (1 - (1 - mixture.top_k / mixture.experts) ** tokens)
 
 
-def step_bytes(params: Params, caches: list[Cache], batch: int) -> int:
-    """What a step must read: its sequences' pages, and all weights but the embedding and the idle experts."""
+def step_bytes(params: Params, caches: list[AnyCache], batch: int) -> int:
+    """What a step must read: its sequences' pages, and all weights but the embedding and the idle experts.
+
+    States count twice, since they are written too.
+    """
     idle = 0.0
     if mixture := params.config.mixture:
         experts = [(layer.mlp.gate_up, layer.mlp.down) for layer in params.layers if isinstance(layer.mlp, Experts)]
         idle = _bytes(experts) * (1 - even_hits(mixture, batch) / mixture.experts)
-    pages = _bytes(caches) * batch * CONTEXT / (len(caches[0].keys) * PAGE_SIZE)
+    pages = batch * sum(
+        _bytes(cache) / len(cache[0]) * (2 if isinstance(cache, States) else CONTEXT / PAGE_SIZE) for cache in caches
+    )
     return round(_bytes(params) - _bytes((params.embedding, params.rope_table)) - idle + pages)
 
 

@@ -1,6 +1,7 @@
 """The decode-step benchmark at a tiny shape, with the reference in place of vLLM's kernels. No time is judged."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -26,14 +27,16 @@ TINY = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
 }
-DENSE, FP8, INT4, MOE = (model._replace(config=model.config | TINY) for model in decode_step.MODELS)
+TINY |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+TINY |= {"full_attention_interval": 2, "shared_expert_intermediate_size": 32}
+DENSE, FP8, INT4, MOE, HYBRID = (model._replace(config=model.config | TINY) for model in decode_step.MODELS)
 
 
 def run(op, *tensors, into=(), **options):
     """A reference op on tensors. Its results overwrite `into`, as they do in vLLM."""
     options = {name: numpy_array(value) if torch.is_tensor(value) else value for name, value in options.items()}
     results = jax.tree.map(torch_tensor, getattr(reference, op)(*map(numpy_array, tensors), **options))
-    return [tensor.copy_(result) for tensor, result in zip(into, results, strict=True)] if into else results
+    return [tensor.copy_(result) for tensor, result in zip(into, results, strict=False)] if into else results
 
 
 def rope_and_cache(qkv, keys, values, positions, slots, table, q_weight, k_weight):
@@ -50,6 +53,16 @@ def topk_softmax(weights, ids, sources, logits, renormalize, bias, is_padding):
     run("route", logits, into=(weights, ids), top_k=ids.shape[1], renormalize=renormalize)
 
 
+def causal_conv1d_update(x, history, taps, bias, activation, conv_state_indices):
+    return run("causal_conv", x, taps.T, history.mT, conv_state_indices, into=(x, history.mT))[0]
+
+
+def gdn_decode(qkv, gate, beta, a_log, gate_bias, slots, starts, accepted, state, norm_gate, weight, out, scale, eps):
+    gates = {"a_log": a_log, "gate_bias": gate_bias, "norm_gate": norm_gate, "norm_weight": weight, "norm_eps": eps}
+    options = {"query_starts": starts, "accepted": accepted, "scale": scale, "normalize": True, **gates}
+    run("delta_step", qkv, into=(out, state), k=None, v=None, gate=gate, beta=beta, state=state, slots=slots, **options)
+
+
 @pytest.fixture(autouse=True)
 def rehearsal(monkeypatch):
     calls = {
@@ -63,13 +76,15 @@ def rehearsal(monkeypatch):
         monkeypatch.setattr(family, name, functools.partial(functools.partial, call))
     monkeypatch.setattr(torch.ops._moe_C, "topk_softmax", topk_softmax, raising=False)
     monkeypatch.setattr(torch.ops._C, "silu_and_mul", silu_and_mul, raising=False)
+    monkeypatch.setattr(torch.ops._C, "fused_gdn_decode_post_conv_mtp", gdn_decode, raising=False)
+    monkeypatch.setattr(peer, "module", lambda name: SimpleNamespace(causal_conv1d_update=causal_conv1d_update))
     monkeypatch.setattr(peer, "load", lambda folder: None)
     stand_ins = {
         "BATCHES": (1, 16),
         "CONTEXT": 24,
         "PROMPT": 16,
         "REPLY": 16,
-        "MODELS": [DENSE, FP8, INT4, MOE],
+        "MODELS": [DENSE, FP8, INT4, MOE, HYBRID],
         "BACKENDS": {"pallas": "jax"},
         "_peak_bytes": lambda backend: 1,
         "_time_replays": lambda step: 1.0,
@@ -79,7 +94,7 @@ def rehearsal(monkeypatch):
         monkeypatch.setattr(decode_step, name, value)
 
 
-@pytest.mark.parametrize("model", [DENSE, MOE], ids=lambda model: model.name)
+@pytest.mark.parametrize("model", [DENSE, MOE, HYBRID], ids=lambda model: model.name)
 def test_a_chosen_row_is_raced_alone(model):
     name = model.row_name(16)
     [row] = decode_step.race_steps(lambda text: text == f"model: {name}", peer_folder="peer")

@@ -159,7 +159,7 @@ class ReferenceDevice:
         return np.fmax.reduce(np.abs(pages), axis=(0, 1, 3))
 
     def runner(self, params, limits, coding=None):
-        return ReferenceRunner(params, limits, coding or Coding(CacheType("float32")))
+        return ReferenceRunner(params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
 
 
 class ReferenceRunner:
