@@ -42,7 +42,7 @@ def recurrent_config(entries: Entries, state: tuple[int, ...], **options: Any) -
     """Read the keys that both versions share. `options` are the other fields of `Recurrence`."""
     entries.choice("hidden_act", "silu", "swish")
     layers, bias = count_layers(entries), entries.flag("use_bias")
-    convolution = {"taps": entries.size("conv_kernel"), "conv_bias": entries.flag("use_conv_bias")}
+    taps, conv_bias = entries.size("conv_kernel"), entries.flag("use_conv_bias")
     return ModelConfig(
         model_type=entries["model_type"],
         dtype=read_dtype(entries),
@@ -60,7 +60,7 @@ def recurrent_config(entries: Entries, state: tuple[int, ...], **options: Any) -
         activation=SWIGLU,
         qkv_bias=bias,
         o_bias=bias,
-        recurrence=Recurrence(frozenset(range(layers)), state, **convolution, **options),
+        recurrence=Recurrence(frozenset(range(layers)), state, taps, conv_bias=conv_bias, **options),
         embedding_module="backbone.embeddings",
         final_norm_module="backbone.norm_f",
     )

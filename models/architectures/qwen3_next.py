@@ -1,6 +1,7 @@
 """Qwen3-Next: gated delta nets, with gated attention in every few layers, and experts beside a gated shared one."""
 
 import dataclasses
+from typing import Any
 
 from ..checkpoint import Matrix
 from ..config import ModelConfig, Recurrence, count_layers, decoder_config, layers_of_type
@@ -34,7 +35,7 @@ def configure(entries: Entries) -> ModelConfig:
     if mixture:
         shared_size = entries.size("shared_expert_intermediate_size")
         mixture = dataclasses.replace(mixture, shared_size=shared_size)
-    attention = {"qk_norm": True, "qkv_bias": bias, "o_bias": bias, "gates_attention": True}
+    attention: dict[str, Any] = {"qk_norm": True, "qkv_bias": bias, "o_bias": bias, "gates_attention": True}
     return decoder_config(entries, norm_offset=1.0, mixture=mixture, recurrence=_read_recurrence(entries), **attention)
 
 

@@ -1,6 +1,7 @@
 """The gated RMS norm. Bound by memory: each group of a row is read once and stays in registers."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -51,10 +52,11 @@ def _gated_rms_norm(
 
     def gated_rms_norm_kernel(p: Program, *refs: Ref) -> None:
         def norm(group: Scalar) -> None:
+            def load(ref: Ref) -> Any:
+                return None if ref is None else p.load(ref, tile).astype(jnp.float32)
+
             *sources, out = (None if ref is None else ref.at[:, pl.ds(group * size, size)] for ref in refs)
-            values, gate, weight, bias = (
-                None if ref is None else p.load(ref, tile).astype(jnp.float32) for ref in sources
-            )
+            values, gate, weight, bias = map(load, sources)
             factor = 1.0 if gate is None else (silu if activation == "silu" else sigmoid)(gate)
             values = values * factor if gate_first else values
             values *= spread(lax.rsqrt(jnp.sum(values * values, 1) * (1 / size) + eps), values) * weight

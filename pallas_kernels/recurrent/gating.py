@@ -52,8 +52,8 @@ def _delta_gates(
     down = max(pl.cdiv(rows, tile[0]), 1)
 
     def delta_gates_kernel(p: Program, *refs: Ref) -> None:
-        x, beta, a_log, bias = (None if ref is None else p.load(ref, tile).astype(jnp.float32) for ref in refs[:4])
-        x = x if bias is None else x + bias
+        x, beta, a_log = (p.load(ref, tile).astype(jnp.float32) for ref in refs[:3])
+        x = x if refs[3] is None else x + p.load(refs[3], tile).astype(jnp.float32)
         if lower_bound is None:
             decay = log_decay(x * sharpness, a_log, None) * (1 / sharpness)
             decay = jnp.where(x * sharpness > threshold, -exp(a_log) * x, decay)

@@ -128,7 +128,7 @@ def _exchange(
     source: MosaicProgram, given: Sequence[_Laid], destination: MosaicProgram, wanted: Sequence[tuple[Array, int]]
 ) -> list[Array]:
     """Lay each vector out anew, through shared memory. `wanted` has its new places and axis."""
-    pitch = max(max(tile.shape) for tile, *_ in (*given, *wanted))
+    pitch = max(max(tile.shape) for tile in (*(laid.tile for laid in given), *(places for places, _ in wanted)))
     results = [plgpu.ShapeDtypeStruct(places.shape, jnp.float32, layout=destination.layout) for places, _ in wanted]
     layouts = ([source.layout] * len(given), [source.layout] * len(given), [destination.layout] * len(given))
 

@@ -120,6 +120,6 @@ def _transposed(p: GpuProgram, view: View) -> Access:
     offsets = iota(shape, 1), iota(shape, 0)
     remaining = iter(offsets)
     index = tuple(axis.start if axis.size is None else axis.start + next(remaining) for axis in view.axes)
-    inside = [i < size for i, size, room in zip(offsets, view.shape, shape[::-1], strict=True) if size < room]
+    inside: list[Any] = [i < n for i, n, room in zip(offsets, view.shape, shape[::-1], strict=True) if n < room]
     inside += [i < axis.stop for i, axis in zip(index, view.axes, strict=True) if axis.stop is not None]
     return Access(view.ref, shape, index, functools.reduce(operator.and_, inside) if inside else None, run=1, ways=1)

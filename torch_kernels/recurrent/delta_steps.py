@@ -111,7 +111,7 @@ def _delta_step(
             strided(part.unflatten(-1, (part.shape[-1] // size, size))) for part, size in zip(parts, sizes, strict=True)
         ]
 
-    inputs = unpacked(q) if k is None else [strided(q), strided(k), strided(v)]
+    inputs: list[Any] = unpacked(q) if k is None else [strided(q), strided(k), strided(v)]
     weights = unpacked(conv_weight, conv_weight is not None and conv_weight.ndim == 3)
     rows = triton.next_power_of_2(plan.rows)
     launch(

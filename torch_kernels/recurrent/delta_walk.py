@@ -77,7 +77,7 @@ def delta_step_kernel(
         by_key, by_value = ((head // GROUP, key), is_key), ((head, value), is_value)
         if (source >= 0) & (first < end) & ((home >= 0) | (HISTORY == 0)):
             # The small loads go first, so that the first token is made ready while the state arrives.
-            sources = (streams[0].x, streams[1].x, streams[2].x, gate, beta)
+            sources: tl.tuple = (streams[0].x, streams[1].x, streams[2].x, gate, beta)
             if norm_gate is not None:
                 sources += (norm_gate,)
             places = (by_key, by_key, by_value, ((head, key), is_key), by_value, by_value)
@@ -87,7 +87,8 @@ def delta_step_kernel(
                 _read(gate_bias, (head, key), is_key),
                 _read(norm_weight, (value,), is_value),
             )
-            filters, windows = (), ()
+            filters: tl.tuple = ()
+            windows: tl.tuple = ()
             for i in tl.static_range(3 * (HISTORY > 0)):
                 filters += (read_filter(streams[i].weight, streams[i].bias, places[i][0], places[i][1], HISTORY + 1),)
                 windows += (_recall(streams[i].history, home, column, places[i], has_start, HISTORY),)

@@ -65,7 +65,7 @@ def prepare(
     def prepare_delta_chunks_kernel(p: Program, firsts: Ref, a_log: Ref, head_bias: Ref, *refs: Ref) -> None:
         gate, beta, channel_bias, weight, *sources = refs[4:-7]
         *results, history = refs[-7:]
-        starts, slots, has_state, _ = refs[:4]
+        starts, slots, has_state = refs[:3]
         batch = Sequences(starts, slots, has_state, None, sequences, tokens, capacity)
         chunk, head = divide(p.ids[0], heads.value_heads), lax.rem(jnp.int32(p.ids[0]), heads.value_heads)
         sequence = batch._replace(query_starts=firsts).sequence_at(chunk)

@@ -44,7 +44,7 @@ def walk(
     fits_hopper = isinstance(target, MosaicGpu) and hopper.supports(out.dtype, key_size, value_size)
 
     def walk_delta_chunks_kernel(p: Program, firsts: Ref, offsets: Ref, kept_slots: Ref, *refs: Ref) -> None:
-        starts, slots, has_state, _, *operands, out, state, kept = refs
+        starts, slots, has_state, _accepted, *operands, out, state, kept = refs
         p, flat = for_products(p), jnp.int32(p.ids[0])
         batch = Sequences(starts, slots, has_state, None, sequences, tokens, capacity)
         sequence, head, piece = (
@@ -66,7 +66,7 @@ def walk(
                 pl.when(is_due)(lambda: fill_transposed(p, own_part(states, row), held))
 
         @pl.when((slot >= 0) & (path.start < path.end))
-        def _() -> None:
+        def walk_sequence() -> None:
             # The state is held transposed, so that what streams by is always a product's left operand.
             held = fetch_transposed(p, own_part(state, slot))
             held = jnp.where(iota(held.shape, 0) < jnp.int32(batch.resumes(sequence)) * key_size, held, 0.0)
@@ -74,7 +74,7 @@ def walk(
             fill_transposed(p, own_part(state, slot), held)
 
         @pl.loop(0, jnp.where(slot < 0, path.steps, 0))
-        def _(place: Array) -> None:
+        def clear_results(place: Array) -> None:
             # Mosaic GPU fails on a tile that it knows to be constant.
             zeros = jnp.minimum(iota((CHUNK, block), 1), 0).astype(jnp.float32)
             p.store_listed(path.values(out), path.rows(place), zeros)

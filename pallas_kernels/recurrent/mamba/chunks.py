@@ -4,6 +4,7 @@ This body runs on every target.
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -38,7 +39,7 @@ def _by_chunks(chunk: int, p: Program, terms: Terms, pieces: Pieces) -> None:
     p = for_products(p) if isinstance(p, TritonProgram) else p
     (_, rows), dtype, square = terms.x.shape, terms.x.dtype, (chunk, chunk)
 
-    def parameter(ref: Ref | None, shape: tuple[int, int]) -> Array | None:
+    def parameter(ref: Ref | None, shape: tuple[int, int]) -> Any:
         return None if ref is None else p.fetch(ref, shape).astype(jnp.float32)
 
     def turned(vector: Array) -> Array:

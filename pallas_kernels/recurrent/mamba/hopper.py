@@ -4,6 +4,7 @@ A chunk has two phases, each opened by a barrier. What one phase writes to share
 waits for its own products. So no buffer is overwritten while a slower warp still needs it.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -85,7 +86,7 @@ def _walk(p: MosaicProgram, terms: Terms, pieces: Pieces, shared: Shared) -> Non
             fetch(turn + _STAGES - 1)
             dt, gate = load_dt(turn + 1), None if terms.gate is None else p.load_listed(terms.gate, tokens)
             y, state = _chunk(shared, lax.rem(turn, _STAGES), state, steps, rate, skip)
-            terms.store_results(lambda ref, tile: mosaic_rows.row_storer(ref, tokens, CHUNK)(0, tile), y, gate)
+            terms.store_results(functools.partial(_store_rows, tokens), y, gate)
             return state, dt
 
         for turn in range(_STAGES - 1):
@@ -97,6 +98,10 @@ def _walk(p: MosaicProgram, terms: Terms, pieces: Pieces, shared: Shared) -> Non
         return state
 
     pieces.walk(p, advance, pieces.start(p))
+
+
+def _store_rows(tokens: Listed, ref: Ref, tile: Array) -> None:
+    mosaic_rows.row_storer(ref, tokens, CHUNK)(jnp.int32(0), tile)
 
 
 def _chunk(

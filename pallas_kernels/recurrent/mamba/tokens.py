@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -50,7 +51,7 @@ def _by_tokens(at_once: int, p: Program, terms: Terms, pieces: Pieces) -> None:
     state = pieces.start(p)
     shape = (state.shape[0], state.shape[1])
 
-    def column(ref: Ref | None, row: Array | int) -> Array | None:
+    def column(ref: Ref | None, row: Array | int) -> Any:
         return None if ref is None else load_column(p, ref, row, shape)
 
     rate = p.fetch(terms.a, sizes).astype(jnp.float32) * LOG2_E

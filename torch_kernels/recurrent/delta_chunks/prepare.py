@@ -66,8 +66,8 @@ def prepare(
     if convolution is not None:
         weights, states, slots, has_state = convolution
         taps, conv_slots = len(weights[0]), len(states[0])
-        views = (tuple(map(strided, parts)) for parts in (weights, states))
-        convolution = Convolution(*views, strided(slots), strided(has_state))
+        weights, states = (tuple(map(strided, parts)) for parts in (weights, states))
+        convolution = Convolution(weights, states, strided(slots), strided(has_state))
     launch(
         _prepare_delta_chunks_kernel,
         (min(len(chunks.decay), contracts.most_chunks(tokens, sequences)) * value_heads,),
@@ -137,7 +137,7 @@ def _prepare_delta_chunks_kernel(
     key, value = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
     in_keys, in_values = used & (key < KEY_SIZE), used & (value < VALUE_SIZE)
 
-    if TAPS:
+    if convolution is not None:
         slot = slot_of(convolution.slots, sequence, sequences, conv_slots)
         span = (start, end, place * CHUNK, slot, resumes(convolution.has_state, sequence, sequences))
         queries = _convolved(q, convolution.weight[0], convolution.state[0], span, head, key, KEY_SIZE, TAPS)

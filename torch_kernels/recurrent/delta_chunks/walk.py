@@ -13,7 +13,7 @@ from ..sequences import resumes, rows_of, slot_of
 from .chunks import CHUNK, Chunks, first_chunk_of, tile_width
 from .triangles import product, token_pairs
 
-_WARPS, _STAGES, _BY_COPY_ENGINE = 4, 3, True
+_WARPS, _STAGES = 4, 3
 # A program's values. The narrow block makes a step shorter, and serves while all its programs can run at once.
 _NARROW, _WIDE = 32, 64
 
@@ -51,7 +51,7 @@ def walk(
         # A stage takes up to 64 KiB, of which only Hopper has room for several.
         stages=_STAGES if is_light and device.capability == 90 else 1,
         chunks=Chunks(*map(fixed_strides, chunks)),
-        **_descriptors(chunks, block, _BY_COPY_ENGINE and is_light and device.capability == 90),
+        **_descriptors(chunks, block, is_light and device.capability == 90),
         state=fixed_strides(state),
         slots=strided(slots),
         query_starts=strided(query_starts),
@@ -88,11 +88,11 @@ def _descriptors(chunks: Chunks, block: int, wanted: bool) -> dict[str, TensorDe
 @triton.jit(do_not_specialize=["sequences", "tokens", "capacity", "last_chunk", "checkpoint_rows"])
 def _walk_delta_chunks_kernel(
     chunks: Chunks,
-    q_tiles: tl.tensor_descriptor | None,
+    q_tiles: tl.tensor_descriptor,
     w_tiles: tl.tensor_descriptor | None,
-    u_tiles: tl.tensor_descriptor | None,
-    k_tiles: tl.tensor_descriptor | None,
-    score_tiles: tl.tensor_descriptor | None,
+    u_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    score_tiles: tl.tensor_descriptor,
     state: Strided,
     slots: Strided,
     query_starts: Strided | None,
