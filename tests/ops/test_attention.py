@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -27,6 +26,7 @@ from .harness import (
     poisoned_allocations,
     torch_tensor,
 )
+from .scratch import allocated_by_pallas, allocated_by_triton
 
 # Lengths near the edges of pages and blocks come up more often than they would by chance.
 LENGTHS = st.sampled_from([0, 1, 15, 16, 17, 63, 64, 65, 128, 129]) | st.integers(0, 400)
@@ -92,29 +92,15 @@ def test_one_long_sequence_gets_most_of_the_programs():
 
 
 def launches(backend, tokens, sequences, context, **options):
-    """The grid of each kernel of a call on Hopper at Llama-3-8B's shape, and all the bytes that it allocates."""
+    """All the bytes that a call on Hopper at Llama-3-8B's shape allocates, and the grid of each of its kernels."""
     shapes = [(tokens, 32, 128), *[(8, 16, 8, 128)] * 2, (sequences, context // 16), (sequences + 1,), (sequences,)]
     arrays = [np.zeros(shape, BF16 if len(shape) > 2 else np.int32) for shape in shapes]
-    grids, allocated = [], []
-
-    def record(_, launch):
-        grids.append(launch.grid)
-        allocated.extend(result.size * np.dtype(result.dtype).itemsize for result in launch.results)
-        return launch.buffers(fresh=jnp.zeros)
-
+    attend = functools.partial(BACKENDS[backend][0].paged_attention, **options)
     if backend == "jax":
-        with mock.patch.object(MosaicGpu, "_run", record), pallas_kernels.targets.use("mosaic_gpu"):
-            jax.jit(functools.partial(pallas_kernels.paged_attention, **options)).lower(*arrays)
-        return grids, sum(allocated)
-    tensors = [torch_tensor(array).cpu() for array in arrays]
-    with (
-        runtime.compile_only(90),
-        mock.patch("triton.compile"),
-        mock.patch.object(torch_kernels.attention, "launch", lambda _, grid, **__: grids.append(grid)),
-        torch.profiler.profile(profile_memory=True) as profile,
-    ):
-        torch_kernels.paged_attention(*tensors, **options)
-    return grids, sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+        return allocated_by_pallas(attend, *arrays)
+    grids, tensors = [], [torch_tensor(array).cpu() for array in arrays]
+    with mock.patch.object(torch_kernels.attention, "launch", lambda _, grid, **__: grids.append(grid)):
+        return allocated_by_triton(attend, *tensors), grids
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -127,7 +113,7 @@ def test_a_window_is_launched_alike_in_any_context(backend):
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (256, 256), (512, 9), (8192, 4)])
 def test_scratch_is_bounded_whatever_the_context(backend, tokens, sequences):
     result, most_parts = tokens * 32 * 128 * 2, 4096 * 32 * (128 + 1) * 4
-    long, longer = (launches(backend, tokens, sequences, context)[1] for context in (2**18, 2**20))
+    long, longer = (launches(backend, tokens, sequences, context)[0] for context in (2**18, 2**20))
     assert result <= long == longer <= result + (1.01 * most_parts if tokens <= 512 else 0)
 
 

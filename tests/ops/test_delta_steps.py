@@ -1,9 +1,12 @@
 """The stepwise delta rule, its convolution and its norm: against transformers, split up, and over long sequences."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextForgetGate
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
@@ -91,6 +94,30 @@ def test_the_separate_ops_agree_with_transformers_in_any_split(backend, lengths)
     assert_allclose(*run(backend, "gated_rms_norm", norm), want, atol=2e-5)
     assert_allclose(state[0], want_state, atol=1e-5)
     same_bits(history[0, :3], rows["q"][-3:])
+
+
+@each_backend
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_both_gates_by_key_are_glm_5s(backend, lower_bound):
+    rows, fixed = layer(by_key=True)
+    sizes = {"linear_head_dim": KEY_SIZE, "linear_num_heads": HEADS, "hidden_size": 1}
+    module = Glm5NextTextForgetGate(SimpleNamespace(**sizes, linear_lower_bound=lower_bound))
+    module.f_a_proj = module.f_b_proj = torch.nn.Identity()
+    module.A_log.data, module.dt_bias.data = torch.tensor(fixed["a_log"]), torch.tensor(fixed["gate_bias"])
+    gates = {name: fixed[name] for name in ("a_log", "gate_bias")} | {"gate": 20 * rows["gate"], "beta": rows["beta"]}
+    want = module(torch.tensor(gates["gate"]).flatten(1)[None])[0].detach()
+    assert_allclose(run(backend, "delta_gates", gates | {"lower_bound": lower_bound})[0], want, rtol=1e-5, atol=1e-6)
+
+
+@each_backend
+def test_a_convolutions_update_is_transformers(backend):
+    rng = np.random.default_rng(0)
+    x, history, weight = (normal(rng, shape, F32) for shape in ((2, 1, 8), (2, 3, 8), (4, 8)))
+    want_history = torch.tensor(history).mT
+    want = mamba.causal_conv1d_update(torch.tensor(x).mT, want_history, torch.tensor(weight).T, activation="silu")
+    out, history = run(backend, "causal_conv", {"x": x[:, 0], "weight": weight, "state": history, "slots": ints(0, 1)})
+    assert_allclose(out, want[..., 0], atol=1e-6)
+    same_bits(history, want_history.mT.numpy())
 
 
 def test_the_norm_with_its_gate_first_is_mamba_2s():

@@ -10,6 +10,7 @@ from cases.mamba import chunks, in_chunks, scan
 from gemel.interop import reference
 
 from .harness import BACKENDS, call, run
+from .scratch import allocated
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 BY_TOKEN = ("x", "dt", "b", "c")
@@ -44,6 +45,14 @@ def test_a_long_sequence_stays_finite_and_accurate(backend, tokens, rate):
     for op in ("chunked_scan", "selective_scan") if tokens > 200 else ("chunked_scan",):
         for got, want in zip(run(backend, op, arguments), wanted, strict=False):
             in_chunks(BF16)(got, want)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("op", ["chunked_scan", "selective_scan"])
+def test_a_scan_allocates_only_its_result(backend, op):
+    x, b = ((2**15, 128, 64), "bfloat16"), ((2**15, 8, 128), "bfloat16")
+    shapes = [x, ((2**15, 128), "float32"), ((128,), "float32"), b, b, ((2, 128, 64, 128), "float32"), ((1,), "int32")]
+    assert allocated(backend, op, shapes) == 2**15 * 128 * 64 * 2
 
 
 def test_rounding_at_random_gives_neighbours_and_is_unbiased(backend):

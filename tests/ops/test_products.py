@@ -1,16 +1,14 @@
 """What the products need of the hardware at sizes too large to interpret: shared memory, and scratch."""
 
-import contextlib
-from unittest import mock
-
 import jax
-import jax.numpy as jnp
 import pytest
 import torch
 
 from gemel import pallas_kernels, torch_kernels
-from gemel.pallas_kernels.targets.mosaic import MosaicGpu
 from gemel.torch_kernels import runtime
+
+from .harness import BACKENDS
+from .scratch import allocated
 
 pytestmark = pytest.mark.no_gpu
 
@@ -61,31 +59,9 @@ def test_older_gpus_refuse_codes_whose_offsets_would_wrap():
         jax.jit(product).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes))
 
 
-def expect_scratch_by_routes(allocated):
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("experts", [8, 1024])
+def test_scratch_does_not_grow_with_the_experts(backend, experts):
     """Two rows for each route, and a little for the result and the sort."""
     rows = 2 * TOKENS * TOP_K * (INNER + HIDDEN)
-    assert rows <= allocated <= 1.15 * rows
-
-
-@pytest.mark.parametrize("experts", [8, 1024])
-def test_tritons_scratch_does_not_grow_with_the_experts(experts):
-    tensors = layer_tensors(experts)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(runtime.compile_only(90))
-        stack.enter_context(mock.patch("triton.compile"))
-        profile = stack.enter_context(torch.profiler.profile(profile_memory=True))
-        torch_kernels.fused_experts(*tensors)
-    expect_scratch_by_routes(sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()))
-
-
-@pytest.mark.parametrize("experts", [8, 1024])
-def test_pallas_scratch_does_not_grow_with_the_experts(experts):
-    allocated = []
-
-    def record(_, launch):
-        allocated.extend(result.size * jnp.dtype(result.dtype).itemsize for result in launch.results)
-        return launch.buffers(fresh=jnp.zeros)
-
-    with mock.patch.object(MosaicGpu, "_run", record), pallas_kernels.targets.use("mosaic_gpu"):
-        jax.jit(pallas_kernels.fused_experts).lower(*(jax.ShapeDtypeStruct(*each) for each in layer_shapes(experts)))
-    expect_scratch_by_routes(sum(allocated))
+    assert rows <= allocated(backend, "fused_experts", layer_shapes(experts)) <= 1.15 * rows
