@@ -15,6 +15,7 @@ from gemel.pallas_kernels import targets
 from gemel.torch_kernels import runtime
 
 from .harness import THOROUGH, arrays_in, as_function, call, check, converted, jax_array, over, torch_tensor
+from .machine_code import instructions, is_suspect, left_operand_sources
 
 pytestmark = pytest.mark.no_gpu
 
@@ -25,6 +26,8 @@ LOWERINGS = {
     "tpu": ("TPU v6e", "tpu", "@tpu_custom_call"),
 }
 SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024}
+# These ops make a product's left operand from masks, where a compiler can fold some of it.
+WITH_BUILT_OPERANDS = ("chunked_delta_rule", "prepare_delta_chunks")
 
 
 def has_tokens(case):
@@ -74,6 +77,14 @@ def test_triton_compiles_and_fits(case, capability):
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability]
+
+
+@over(case for case in THOROUGH if case.op in WITH_BUILT_OPERANDS)
+def test_no_wgmma_takes_a_literal_in_its_left_operand(case):
+    code = [line for kernel in compiled_kernels(case, 90) for line in instructions(kernel.asm["cubin"])]
+    sources = list(left_operand_sources(code))
+    assert sources
+    assert not list(filter(is_suspect, sources))
 
 
 @pytest.mark.parametrize("queries", [1, 200])

@@ -190,7 +190,7 @@ class _Work:
             if by_channel:
                 scores, overlaps = decayed_by_channel(p, q, k, summed, scale, self.length)
             else:
-                scores, overlaps = decayed_by_head(p, q, k, gate, scale)
+                scores, overlaps = decayed_by_head(p, q, k, gate, scale, self.length)
             store(chunks.scores, scores)
             row, column = token_pairs()
             until_end = decay_over(column > row)
@@ -200,7 +200,7 @@ class _Work:
             store(chunks.decayed_q, q * since_start)
             return overlaps, narrowed(p, k * since_start, dtype)
 
-        overlaps, erasers = summing(p, gate, dtype, decay_all)
+        overlaps, erasers = summing(p, gate, dtype, self.length, decay_all)
         inverse = invert(p, overlaps, beta, self.length)
         store(chunks.w, p.dot(inverse, erasers))
         store(chunks.u, p.dot(inverse, v))

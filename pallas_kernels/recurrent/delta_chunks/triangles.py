@@ -22,7 +22,7 @@ def without_later(scores: Array) -> Array:
     return jnp.where(column <= row, scores, 0)
 
 
-def summing[T](p: Program, gates: Array, dtype: Any, use: Callable[[Times], T]) -> T:
+def summing[T](p: Program, gates: Array, dtype: Any, length: Array, use: Callable[[Times], T]) -> T:
     """Call `use(summed)`. For each row, `summed(tokens)` adds the `gates` of the tokens that it marks.
 
     Gates have one sign, so nothing cancels. They travel as bfloat16 terms, well within the precision of `dtype`.
@@ -32,17 +32,19 @@ def summing[T](p: Program, gates: Array, dtype: Any, use: Callable[[Times], T]) 
         # A mask is cheaper than a conversion there and back.
         term = (gates.view(jnp.int32) & -65536).view(jnp.float32)
         terms, gates = [term.astype(jnp.bfloat16), *terms], gates - term
+    # Not a literal: ptxas can leave a constant register unset in an operand that two wgmmas share.
+    one = jnp.minimum(length, 1).astype(jnp.float32)
 
     def held(times: Times) -> T:
-        return use(lambda tokens: times(jnp.where(tokens, jnp.float32(1), 0).astype(jnp.bfloat16)))
+        return use(lambda tokens: times(jnp.where(tokens, one, 0).astype(jnp.bfloat16)))
 
     return holding(p, [gates.astype(jnp.bfloat16), *terms], held)
 
 
-def decayed_by_head(p: Program, q: Array, k: Array, gates: Array, scale: float) -> tuple[Array, Array]:
+def decayed_by_head(p: Program, q: Array, k: Array, gates: Array, scale: float, length: Array) -> tuple[Array, Array]:
     """The scores of queries, and the overlaps of keys with earlier ones. Each row of `gates` holds its token's."""
     row, column = token_pairs()
-    between = summing(p, jnp.where(row > column, gates, 0.0), q.dtype, lambda summed: summed(column <= row))
+    between = summing(p, jnp.where(row > column, gates, 0.0), q.dtype, length, lambda summed: summed(column <= row))
     decay = without_later(jnp.exp2(between))
 
     def multiply(times: Times) -> tuple[Array, Array]:

@@ -167,8 +167,8 @@ def _prepare_delta_chunks_kernel(
         terms, blank = split_gates(gate, dtype), blank_tile().to(tl.bfloat16)
         scores, overlaps = decayed_by_channel(queries, keys, terms, blank, scale, length)
         tl.store(at(chunks.scores, (token, head, column)), scores, used)
-        tl.store(decayed_k, keys * decay_over(column > row, terms, blank), key < KEY_SIZE)
-        since_start = decay_over(column <= row, terms, blank)
+        tl.store(decayed_k, keys * decay_over(column > row, terms, blank, length), key < KEY_SIZE)
+        since_start = decay_over(column <= row, terms, blank, length)
         tl.store(decayed_q, queries * since_start, in_keys)
         erasers = (keys * since_start).to(dtype)
     else:

@@ -41,9 +41,11 @@ def split_gates(gates: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def decay_over(tokens: tl.tensor, terms: tl.tuple, blank: tl.tensor) -> tl.tensor:
+def decay_over(tokens: tl.tensor, terms: tl.tuple, blank: tl.tensor, length: tl.tensor) -> tl.tensor:
     """For each row, the decay over the `tokens` that it marks. Gates have one sign, so nothing cancels in their sum."""
-    marks = tl.where(tokens, 1.0, blank).to(tl.bfloat16)
+    # Not a literal: ptxas can leave a constant register unset in an operand that two wgmmas share.
+    one = tl.minimum(length, 1).to(tl.float32).to(tl.bfloat16)
+    marks = tl.where(tokens, one, blank)
     total = tl.dot(marks, terms[0])
     for i in tl.static_range(1, len(terms)):
         total = tl.dot(marks, terms[i], total)
@@ -67,7 +69,8 @@ def decayed_by_channel(
     half = 1
     while half < length:
         middle = (row & -2 * half) + half - 1
-        decay = decay_over((column > tl.minimum(row, middle)) & (column <= tl.maximum(row, middle)), terms, blank)
+        between = (column > tl.minimum(row, middle)) & (column <= tl.maximum(row, middle))
+        decay = decay_over(between, terms, blank, length)
         queries, keys = q * decay.to(q.dtype), k * decay.to(q.dtype)
         joined = _across_halves(half)
         scores = tl.where(joined, (product(queries, keys.T) * scale).to(q.dtype), scores)
