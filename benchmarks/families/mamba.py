@@ -109,6 +109,8 @@ def vllm_chunks(
     starts, chunk_starts = count(0, len(x) + 1, length), count(0, len(x) + 1, min(length, PEER_CHUNK))
     lists = starts, chunk_starts, starts[1:] // min(length, PEER_CHUNK) - 1, chunk_starts[:-1] // length
     options: dict[str, Any] = {"initial_states": state[slots], "final_states_out": state, "final_state_indices": slots}
+    # Its kernel does not compile unless the chunks' states have the dtype of the first ones.
+    options["state_dtype"] = state.dtype
 
     def call() -> tuple[Tensor, Tensor]:
         scan(x, dt, a, b, c, PEER_CHUNK, *lists, out, skip, dt_bias=dt_bias, dt_softplus=softplus, **options)

@@ -162,7 +162,7 @@ CASES = [
     thorough(with_out(second_half(SMALL))),
     on_gpu(with_out(packed(QWEN))),
     on_gpu(KIMI),
-    on_gpu(rule([300, 70], (2, 2), (64, 128), F16, "resets", by_channel=True, state=BF16)),
+    on_gpu(rule([300, 70], (2, 2), (64, 128), F16, "resets", by_channel=True, state=F16)),
     on_gpu(first_half(KIMI, taps=4, in_parts=True)),
     on_gpu(second_half(KIMI)),
 ]

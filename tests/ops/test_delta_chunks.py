@@ -8,7 +8,8 @@ import torch
 from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-from cases.data import BF16, F32, normal
+from cases.compare import same_bits
+from cases.data import BF16, F16, F32, normal
 from cases.delta_chunks import ERRORS, close_in_norm, inputs
 from gemel.interop import reference
 
@@ -70,6 +71,16 @@ def test_strong_decay_no_decay_and_near_equal_keys_stay_accurate(backend, by_cha
     for got, want in zip(results[:2], wanted, strict=False):
         for head, allowance in enumerate((1, 1, 5)):
             close_in_norm(allowance * ERRORS[dtype])(got[:, head], want[:, head])
+
+
+def test_a_bfloat16_state_is_the_float32_one_rounded_once(backend):
+    """It is coarser than float16 operands, so their tolerance could not judge it."""
+    rng = np.random.default_rng(0)
+    arguments = inputs(rng, TOKENS, (1, 1), (16, 16), F16, "resets", by_channel=True) | {"slots": np.int32([0])}
+    state = normal(rng, (1, 1, 16, 16), BF16)
+    narrow, wide = (run(backend, "chunked_delta_rule", arguments | {"state": state.astype(to)}) for to in (BF16, F32))
+    same_bits(narrow[0], wide[0])
+    same_bits(narrow[1], wide[1].astype(BF16))
 
 
 @pytest.mark.no_gpu
