@@ -34,13 +34,13 @@ TARGETS = {
     "Pallas, TPU": "simulated",
     "Both, CPU": "interpreted",
 }
-_CHUNKED_DELTA = ("chunked_delta_rule", "prepare_delta_chunks")
-_RECURRENT = (
+_NOT_RUN = ("chunked_delta_rule", "prepare_delta_chunks", "embed", "hash_ngrams", "penalize_repeats")
+_NOT_FORCED = (
     *("causal_conv", "gated_rms_norm", "selective_step", "selective_scan", "chunked_scan"),
-    *("delta_gates", "delta_step", "walk_delta_chunks", *_CHUNKED_DELTA),
+    *("delta_gates", "delta_step", "walk_delta_chunks", *_NOT_RUN),
 )
 # The weaker word that some ops have in place of another.
-SHORT_OF = {"run": dict.fromkeys(_CHUNKED_DELTA, "compiled"), "forced": dict.fromkeys(_RECURRENT, "lowered")}
+SHORT_OF = {"run": dict.fromkeys(_NOT_RUN, "compiled"), "forced": dict.fromkeys(_NOT_FORCED, "lowered")}
 EVIDENCE = {
     "run": "The tests pass on this hardware.",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
+from ..interop.contracts.tokens import Span
 from .targets import dispatch
 from .targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide, output_buffer
 
@@ -27,7 +28,7 @@ def scatter_rows(x: Array, positions: Array, out: Array, *, offsets: Array | Non
 
 def gather_rows(x: Array, indices: Array, *, out: Array | None = None) -> Array:
     """Copy the rows of `x` `[rows, width]` at int `indices`, or zeros where there are none. Overwrites only `out`."""
-    return dispatch(_gather_rows, contracts.gather_rows(x, indices, out=out), x, indices, out)
+    return dispatch(gather_spans, contracts.gather_rows(x, indices, out=out), x, indices, out)
 
 
 def combine_rows(
@@ -108,7 +109,8 @@ def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offset
     return scattered.view(x.dtype)
 
 
-def _gather_rows(target: Target, x: Array, indices: Array, out: Array | None) -> Array:
+def gather_spans(target: Target, x: Array, indices: Array, out: Array | None, *, spans: tuple[Span, ...] = ()) -> Array:
+    """`gather_rows`, or with `spans`, of the rows that they give the `indices`. For use inside an op."""
     (count,), (rows, width), stretches = indices.shape, x.shape, Stretches.of(target, x)
     if not rows:
         return jnp.zeros((count, width), x.dtype)
@@ -116,7 +118,7 @@ def _gather_rows(target: Target, x: Array, indices: Array, out: Array | None) ->
 
     def gather_rows_kernel(p: Program, indices: Ref, x: Ref, out: Ref) -> None:
         first = stretches.place(p.ids[0])[0] * together
-        sources = Listed(indices, first, together, rows, overhangs=count % together > 0)
+        sources = Listed(indices, first, together, rows, overhangs=count % together > 0, spans=spans)
         p.store(out, p.load_listed(stretches.narrow(p, x), sources))
 
     source = _as_integers(x)

@@ -118,6 +118,7 @@ def test_a_failed_row_does_not_share_its_process_with_the_next(monkeypatch):
 UNTIMED = {
     *("chunked GDN", "chunked KDA", "chunked GDN, other lengths"),
     *("chunked_scan", "chunked_scan, other lengths", "selective_scan", "hybrid decode step"),
+    *("embed", "hash_ngrams", "penalize_repeats"),
 }
 
 

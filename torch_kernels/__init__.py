@@ -49,6 +49,7 @@ from .rows import combine_rows, gather_rows, scatter_rows
 from .runtime import current_target
 from .sampling import sample
 from .sorting import align_batches, align_routes, describe_groups, sort_routes
+from .tokens import embed, hash_ngrams, penalize_repeats
 from .warming import warm_up
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "dequantize",
     "describe_groups",
     "dual_rms_norm",
+    "embed",
     "fetch_rows",
     "forget_rows",
     "fused_experts",
@@ -82,6 +84,7 @@ __all__ = [
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
+    "hash_ngrams",
     "index_logits",
     "indexed_rope_and_cache",
     "join_heads",
@@ -92,6 +95,7 @@ __all__ = [
     "norm_and_quantize",
     "paged_attention",
     "paged_index_logits",
+    "penalize_repeats",
     "positions_to_slots",
     "prepare_delta_chunks",
     "qk_norm_rope",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
+from ..interop.contracts.tokens import Span
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts
 from .tiles import at, await_inputs
@@ -73,7 +74,7 @@ def _as_integers(rows: Tensor) -> Tensor:
 
 
 @triton.jit
-def _stretch(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def stretch(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's row and columns. Neighbouring programs take neighbouring memory."""
     stretches: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     return tl.program_id(0) // stretches, tl.program_id(0) % stretches * COLUMNS + tl.arange(0, COLUMNS)
@@ -117,7 +118,7 @@ def _scatter_rows_kernel(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    token, column = _stretch(WIDTH, COLUMNS)
+    token, column = stretch(WIDTH, COLUMNS)
     await_inputs(PDL)
 
     row = tl.load(at(x, (token, column)), column < WIDTH)
@@ -133,6 +134,11 @@ def _scatter_rows_kernel(
 
 @torch_op("out")
 def _gather_rows(x: Tensor, indices: Tensor, out: Tensor) -> None:
+    gather_spans(x, indices, out)
+
+
+def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...] = ()) -> None:
+    """`gather_rows`, or with `spans`, of the rows that they give the `indices`. For use inside an op."""
     stretches, sizes = _stretches(x)
     launch(
         _gather_rows_kernel,
@@ -143,6 +149,7 @@ def _gather_rows(x: Tensor, indices: Tensor, out: Tensor) -> None:
         out=strided(_as_integers(out)),
         rows=len(x),
         count=len(out),
+        SPANS=tuple(map(tuple, spans)),
         GATHERED=GATHERED_ROWS,
         **sizes,
     )
@@ -155,16 +162,22 @@ def _gather_rows_kernel(
     out: Strided,
     rows: int,
     count: int,
+    SPANS: tl.constexpr,
     GATHERED: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    group, columns = _stretch(WIDTH, COLUMNS)
+    group, columns = stretch(WIDTH, COLUMNS)
     row, column = group * GATHERED + tl.arange(0, GATHERED)[:, None], columns[None, :]
     await_inputs(PDL)
 
     source = tl.load(at(indices, (row,)), row < count, -1)
+    if len(SPANS) > 0:
+        given, source = source, tl.full(source.shape, -1, source.dtype)
+        for i in tl.static_range(len(SPANS)):
+            start, end, first_row = SPANS[i]
+            source = tl.where((given >= start) & (given < end), given + (first_row - start), source)
     values = tl.load(at(x, (source, column)), (column < WIDTH) & (source >= 0) & (source < rows), 0)
     tl.store(at(out, (row, column)), values, (column < WIDTH) & (row < count))
 
@@ -231,7 +244,7 @@ def _combine_rows_kernel(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    token, column = _stretch(WIDTH, COLUMNS)
+    token, column = stretch(WIDTH, COLUMNS)
     await_inputs(PDL)
 
     end = _rows_in_use(rows, offsets, OFFSETS)

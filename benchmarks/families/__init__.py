@@ -32,6 +32,7 @@ from . import (
     routing,
     sampling,
     sorting,
+    tokens,
 )
 
 FAMILIES = (
@@ -53,6 +54,7 @@ FAMILIES = (
     delta_chunks,
     mamba,
     sampling,
+    tokens,
     routing,
     sorting,
     matmul,

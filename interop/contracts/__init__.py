@@ -39,6 +39,7 @@ from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
 from .sampling import sample
 from .sorting import align_batches, align_routes, describe_groups, sort_routes
+from .tokens import embed, hash_ngrams, penalize_repeats
 
 CONTRACTS: dict[str, Callable[..., Results]] = {
     contract.__name__: contract
@@ -87,6 +88,9 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         forget_rows,
         fetch_rows,
         sample,
+        embed,
+        hash_ngrams,
+        penalize_repeats,
         route,
         sort_routes,
         align_routes,

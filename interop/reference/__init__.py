@@ -35,6 +35,7 @@ from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
 from .sampling import sample
 from .sorting import align_batches, align_routes, describe_groups, sort_routes
+from .tokens import embed, hash_ngrams, penalize_repeats
 
 __all__ = [
     "activate",
@@ -55,6 +56,7 @@ __all__ = [
     "dequantize",
     "describe_groups",
     "dual_rms_norm",
+    "embed",
     "fetch_rows",
     "forget_rows",
     "fused_experts",
@@ -66,6 +68,7 @@ __all__ = [
     "gather_rows",
     "grouped_matmul",
     "hadamard_transform",
+    "hash_ngrams",
     "index_logits",
     "indexed_rope_and_cache",
     "join_heads",
@@ -76,6 +79,7 @@ __all__ = [
     "norm_and_quantize",
     "paged_attention",
     "paged_index_logits",
+    "penalize_repeats",
     "positions_to_slots",
     "prepare_delta_chunks",
     "qk_norm_rope",

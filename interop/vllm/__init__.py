@@ -30,6 +30,7 @@ from . import (
     rope,
     routing,
     sorting,
+    tokens,
 )
 
 _FAMILIES = (
@@ -62,6 +63,7 @@ _FAMILIES = (
     hadamard,
     repacking,
     quantized_products,
+    tokens,
 )
 # Each Gemel op, with the vLLM names that run on it.
 REPLACES: dict[str, tuple[str, ...]] = {
@@ -101,6 +103,7 @@ class VllmOps(
     hadamard.HadamardOps,
     repacking.RepackingOps,
     quantized_products.QuantizedProductsOps,
+    tokens.TokenOps,
 ):
     """vLLM 0.35's ops, with its names, argument order, defaults and in-place writes.
 

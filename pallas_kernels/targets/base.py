@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from ...interop.contracts.tokens import Span
+
 # A Pallas ref, or a GPU target's stand-in for one. Bodies use only `.at[...]`, `.shape` and `.dtype`.
 type Ref = Any
 type Scalar = Array | int
@@ -36,7 +38,7 @@ class Listed(NamedTuple):
     """`count` rows, named by a scalar ref's entries from `first` on. Entry `e` names row `e // divisor`.
 
     An entry outside `[0, limit)` names nothing. Nor does one past the ref's end, which needs `overhangs`.
-    Without a ref, each entry is its own place.
+    Without a ref, each entry is its own place. With `spans`, only the entries that one of them holds name a row.
     """
 
     table: Ref
@@ -45,6 +47,7 @@ class Listed(NamedTuple):
     limit: Scalar
     divisor: int = 1
     overhangs: bool = False
+    spans: tuple[Span, ...] = ()
 
     @property
     def length(self) -> Scalar:
@@ -57,6 +60,10 @@ class Listed(NamedTuple):
 
     def row(self, entry: Array) -> tuple[Array, Array]:
         """The row that an entry names, and whether it names one."""
+        if self.spans:
+            given, entry = entry, jnp.full_like(entry, -1)
+            for start, end, first_row in self.spans:
+                entry = jnp.where((given >= start) & (given < end), given + (first_row - start), entry)
         row = entry if self.divisor == 1 else lax.div(entry, jnp.full_like(entry, self.divisor))
         return row, (entry >= 0) & (entry < self.limit)
 
@@ -116,6 +123,14 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
         """Write the elements that `load_at` would read. Those that are `valid` must differ. Pass a constant bare."""
+
+    def update_where(self, ref: Ref, chosen: Array, change: Callable[[Array], Array]) -> None:
+        """Replace the `chosen` elements of a float ref by `change` of them in float32. The others keep their bits."""
+        tile = self.load(ref)
+        # Blended as integers, since a select of 16-bit floats may change a NaN's bits.
+        tiles = change(tile.astype(jnp.float32)).astype(ref.dtype), tile
+        new, old = (lax.bitcast_convert_type(each, f"uint{8 * ref.dtype.itemsize}") for each in tiles)
+        self.store(ref, lax.bitcast_convert_type(jnp.where(chosen, new, old), ref.dtype))
 
     def fetch(self, ref: Ref, shape: tuple[int, int]) -> Array:
         """`load` a ref that is in main memory."""

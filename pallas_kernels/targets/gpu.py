@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -152,6 +152,11 @@ class GpuProgram(Program):
 
     def store_at(self, vector: Ref, index: Array, values: Scalar, valid: Array) -> None:
         self.scatter(Access(vector, (1, index.shape[1]), (index,), valid, run=1, ways=1), [jnp.int32(values)])
+
+    def update_where(self, ref: View, chosen: Array, change: Callable[[Array], Array]) -> None:
+        whole = self._rectangle(ref, ref.shape)
+        access = whole._replace(mask=chosen if whole.mask is None else chosen & whole.mask, run=1)
+        self.scatter(access, [change(self.gather(access)[0].astype(jnp.float32)).astype(ref.dtype)])
 
     def listed(self, view: View, rows: Listed, tile: Sequence[int], width: int = 0) -> Access:
         """Where the listed rows of a view lie."""

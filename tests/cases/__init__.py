@@ -33,6 +33,7 @@ from . import (
     rows,
     sampling,
     sorting,
+    tokens,
 )
 
 FAMILIES = (
@@ -59,6 +60,7 @@ FAMILIES = (
     delta_chunks,
     mamba,
     sampling,
+    tokens,
     routing,
     sorting,
     rows,

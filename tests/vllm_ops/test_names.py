@@ -32,8 +32,9 @@ from . import (
     test_residuals,
     test_routing,
     test_sorting,
+    test_tokens,
 )
-from .harness import backend_calls, recorded_call, recordings
+from .harness import VECTORS, backend_calls, recorded_call
 
 FAMILIES = (
     test_core,
@@ -58,6 +59,7 @@ FAMILIES = (
     test_hadamard,
     test_repacking,
     test_quantized_products,
+    test_tokens,
 )
 SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in family.SCHEMAS]
 RECORDINGS = [path for family in FAMILIES for path in family.RECORDINGS]
@@ -73,9 +75,8 @@ def test_a_recording_replays(ops, path):
     replay.check(ops, path, TORCH_DEVICE)
 
 
-def test_every_recording_of_a_name_is_replayed():
-    for folder in ("core", "routing", "elementwise", "quantization", "attention", "mla", "recurrent"):
-        assert {path for path in recordings(folder) if hasattr(VllmOps, path.stem.partition(".")[0])} <= set(RECORDINGS)
+def test_every_recording_is_replayed():
+    assert set(VECTORS.glob("*/*.safetensors")) == set(RECORDINGS)
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.name)
