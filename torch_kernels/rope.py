@@ -121,6 +121,24 @@ def _qk_norm_rope(
     _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps)
 
 
+@torch_op("q_out", "k_out")
+def _norm_and_rotate(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    q_out: Tensor,
+    k_out: Tensor,
+    eps: float,
+    interleaved: bool,
+) -> None:
+    """`qk_norm_rope` of heads that lie anywhere, into new arrays. The compiler's pass calls it."""
+    elsewhere = {"q_out": strided(q_out), "k_cache": strided(k_out), **_NO_CACHE}
+    _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps, cached=elsewhere)
+
+
 @torch_op("out", "k_cache", "v_cache", "k_scale_cache", "v_scale_cache")
 def _rope_and_cache(
     qkv: Tensor,
@@ -227,7 +245,7 @@ def _rope_kernel(
     SWIZZLED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Without `slots`, `k_cache` is `k` itself."""
+    """Without `slots`, `k_cache` is `k` itself or has its shape."""
     SIZE: tl.constexpr = 2 * PAIRS + REST
     token = tl.program_id(0)
     q_head, k_head = padded_range(Q_HEADS)[:, None], padded_range(K_HEADS)[:, None]
