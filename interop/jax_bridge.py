@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import torch
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
 from .contracts import Ops
+from .contracts.checks import no_gradient
 from .sharing import torch_device, torch_view
 from .signatures import Op, Signature, as_returned, bridge_each
 
@@ -62,12 +63,19 @@ def _launch(signature: Signature, op: Op, arrays: dict[str, jax.Array], **option
                     target.copy_(value)
 
     # Not command-buffer compatible: an op may allocate scratch, and compiles on first use.
-    return buffer_callback(
+    call = buffer_callback(
         callback,
         [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],
         input_output_aliases={names.index(result.buffer): i for i, result in enumerate(results) if result.buffer},
         vmap_method="sequential",
-    )(*arrays.values())
+    )
+
+    def differentiate(*_: Any) -> NoReturn:
+        raise no_gradient(signature.name)
+
+    guarded = jax.custom_jvp(call)
+    guarded.defjvp(differentiate)
+    return guarded(*arrays.values())
 
 
 def _on_xla_stream(context: ExecutionContext, device: torch.device) -> contextlib.AbstractContextManager[Any]:

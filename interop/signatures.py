@@ -47,6 +47,13 @@ def as_returned(results: Results, arrays: Sequence[Array]) -> Any:
     return returned[0] if len(returned) == 1 else returned
 
 
+class _Backend(SimpleNamespace):
+    """Hashable like a module, so that `jax.jit` can take it as a static argument."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(vars(self).values()))
+
+
 def bridge_each(backend: Ops, bridge: Callable[[Signature, Op], Op]) -> Ops:
     """Bridge each op that a backend has, keeping its name, signature and documentation."""
     ops = {
@@ -56,7 +63,7 @@ def bridge_each(backend: Ops, bridge: Callable[[Signature, Op], Op]) -> Ops:
     }
     if not ops:
         raise TypeError(f"backend must have Gemel's ops, as gemel.torch_kernels does, got {backend!r}")
-    return cast(Ops, SimpleNamespace(**ops))
+    return cast(Ops, _Backend(**ops))
 
 
 @functools.cache  # so that bridging a backend again compiles nothing

@@ -13,6 +13,7 @@ import torch
 
 from .contracts import Ops
 from .contracts.checks import expect_writable
+from .no_gradients import forbid_gradients
 from .sharing import dense_copy, expect_tensor, jax_view, obstacle, torch_view
 from .signatures import Op, Signature, as_returned, bridge_each
 
@@ -45,6 +46,8 @@ def _bridge(signature: Signature, op: Op) -> Op:
             else torch.empty(result.shape, dtype=getattr(torch, result.dtype), device=device)
             for result in present
         ]
+        if torch.is_grad_enabled():
+            forbid_gradients(signature.name, targets, [*targets, *tensors.values()])
         buffers = ",".join([result.buffer or "" for result in present])
         operator(targets, buffers, *[tensors.get(name) for name in signature.arrays], *options.values())
         return as_returned(results, targets)

@@ -4,11 +4,13 @@ import sys
 from importlib.util import find_spec
 
 from ..interop.contracts.checks import expect_choice
-from ..interop.preallocation import share_if_mixed
+from ..interop.preallocation import share_gpu_memory, share_if_mixed
 from .runner import Device
 
 # What each backend imports, in order of preference: on a CPU, Pallas is compiled and Triton is interpreted.
 BACKENDS = {"jax": ("jax",), "torch": ("torch", "triton")}
+# The backend that each set of kernels is written for.
+KERNELS = {"pallas": "jax", "triton": "torch"}
 
 
 def is_installed(backend: str) -> bool:
@@ -28,17 +30,27 @@ def default_backend() -> str:
     return installed[0]
 
 
-def open_device(backend: str) -> Device:
-    """Import a backend and start its default device."""
+def open_device(backend: str, kernels: str | None = None) -> Device:
+    """Import a backend and start its default device. Without `kernels`, it runs its own."""
     expect_choice("backend", backend, tuple(BACKENDS))
-    if not is_installed(backend):
-        raise ImportError(f"the {backend} backend needs {' and '.join(BACKENDS[backend])}; install gemel[{backend}]")
+    _expect_installed(f"the {backend} backend", backend)
+    bridged = False
+    if kernels is not None:
+        expect_choice("kernels", kernels, tuple(KERNELS))
+        _expect_installed(f"kernels={kernels!r}", KERNELS[kernels])
+        if bridged := KERNELS[kernels] != backend:
+            share_gpu_memory()
     if backend == "torch":
         from .torch_runner import TorchDevice
 
-        return TorchDevice()
+        return TorchDevice(bridged)
 
     from .jax_runner import JaxDevice
 
     share_if_mixed()
-    return JaxDevice()
+    return JaxDevice(bridged)
+
+
+def _expect_installed(subject: str, backend: str) -> None:
+    if not is_installed(backend):
+        raise ImportError(f"{subject} needs {' and '.join(BACKENDS[backend])}; install gemel[{backend}]")

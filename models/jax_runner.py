@@ -71,10 +71,10 @@ def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
 _trace_once = cache(jax.jit)
 
 
-def model_ops(*, on_gpu: bool) -> ModelOps:
+def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool) -> ModelOps:
     """What an architecture calls in this framework."""
     return ModelOps(
-        pallas_kernels,
+        kernels,
         on_gpu,
         _matmul,
         _einsum,
@@ -89,11 +89,11 @@ def model_ops(*, on_gpu: bool) -> ModelOps:
 
 
 class JaxDevice:
-    """JAX's default device. See `Device`."""
+    """JAX's default device. If `bridged`, it runs the Triton kernels. See `Device`."""
 
     kernels: Ops = pallas_kernels
 
-    def __init__(self) -> None:
+    def __init__(self, bridged: bool = False) -> None:
         try:
             [self.handle] = jax.device_put(0).devices()
         except (RuntimeError, AssertionError) as error:  # JAX only asserts when no platform that it was told of exists
@@ -101,6 +101,12 @@ class JaxDevice:
         self.is_cpu = self.handle.platform == "cpu"
         self.name = "CPU" if self.is_cpu else self.handle.device_kind
         self.target = pallas_kernels.current_target()
+        self.holds_fp8_as_bytes = not bridged and self.target in BYTE_TARGETS
+        if bridged:
+            from .. import torch_kernels
+            from ..interop import for_jax
+
+            self.kernels, self.target = for_jax(torch_kernels), torch_kernels.current_target()
 
     def free_bytes(self) -> int | None:
         stats = self.handle.memory_stats() or {}
@@ -141,7 +147,7 @@ class JaxRunner:
     _fences: list[jax.Array]
 
     def __init__(self, device: JaxDevice, params: Params, limits: Limits, coding: Coding) -> None:
-        self.ops = model_ops(on_gpu=device.handle.platform == "gpu")
+        self.ops = model_ops(device.kernels, on_gpu=device.handle.platform == "gpu")
         self.params = params
         self.programs: dict[Bucket, jax.stages.Compiled] = {}
         self._device = device
@@ -219,7 +225,7 @@ class JaxRunner:
         zeros = partial(jnp.zeros, device=self._device.handle)
 
         def pages(shape: tuple[int, ...], dtype: str) -> jax.Array:
-            return zeros(shape, "uint8" if "float8" in dtype and self._device.target in BYTE_TARGETS else dtype)
+            return zeros(shape, "uint8" if "float8" in dtype and self._device.holds_fp8_as_bytes else dtype)
 
         def copy(scales: NDArray[Any]) -> jax.Array:
             # On a CPU `put` may borrow the host's memory, which cannot be donated.

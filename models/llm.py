@@ -9,7 +9,7 @@ import numpy as np
 
 from ..interop.contracts.checks import FLOATS, expect_choice
 from .architectures import read_model_config
-from .backends import default_backend, open_device
+from .backends import KERNELS, default_backend, open_device
 from .calibration import warm_up_ranges
 from .chat import ChatFormat, Conversation
 from .checkpoint import NUMPY_DTYPES
@@ -40,7 +40,9 @@ class LLM:
 
     Args:
         model: a folder, or a name on the Hugging Face Hub.
-        backend: "jax" or "torch". None takes whichever is installed, preferring one that sees a GPU.
+        backend: "jax" or "torch". None takes that of `kernels`, or whichever is installed, preferring one with a GPU.
+        kernels: "pallas" or "triton". None takes the backend's own. The other's run through a bridge, which needs both
+            frameworks and is slower: a step is then not a CUDA graph.
         dtype: "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and elsewhere the checkpoint's.
         quantization: "fp8", "int8" or "int4" quantizes a float checkpoint while it loads. A quantized checkpoint
             needs no setting.
@@ -70,6 +72,7 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         backend: str | None = None,
+        kernels: str | None = None,
         dtype: str = "auto",
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
@@ -100,8 +103,8 @@ class LLM:
         self.chat_format = ChatFormat(folder)
         self._eos_token_ids = generation.eos_token_ids | self._tokenizer_eos()
 
-        self.backend = default_backend() if backend is None else backend
-        self.device = device = open_device(self.backend)
+        self.backend = backend if backend is not None else KERNELS.get(kernels or "") or default_backend()
+        self.device = device = open_device(self.backend, kernels)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS and not device.is_cpu else "float32"
         self.dtype = dtype

@@ -22,10 +22,10 @@ from .runner import ModelOps, Sampled
 from .step import step
 
 
-def model_ops(*, on_gpu: bool) -> ModelOps:
+def model_ops(kernels: Ops = torch_kernels, *, on_gpu: bool) -> ModelOps:
     """What an architecture calls in this framework."""
     return ModelOps(
-        torch_kernels,
+        kernels,
         on_gpu,
         matmul=torch.nn.functional.linear,
         einsum=torch.einsum,
@@ -40,15 +40,20 @@ def model_ops(*, on_gpu: bool) -> ModelOps:
 
 
 class TorchDevice:
-    """The current CUDA device, or else the CPU. See `Device`."""
+    """The current CUDA device, or else the CPU. If `bridged`, it runs the Pallas kernels. See `Device`."""
 
     kernels: Ops = torch_kernels
 
-    def __init__(self) -> None:
+    def __init__(self, bridged: bool = False) -> None:
         self.is_cpu = not torch.cuda.is_available()
         self.handle = torch.device("cpu") if self.is_cpu else torch.device("cuda", torch.cuda.current_device())
         self.name = "CPU" if self.is_cpu else torch.cuda.get_device_name(self.handle)
         self.target = torch_kernels.current_target()
+        if bridged:
+            from .. import pallas_kernels
+            from ..interop import for_torch
+
+            self.kernels, self.target = for_torch(pallas_kernels), pallas_kernels.current_target()
 
     def free_bytes(self) -> int | None:
         if self.is_cpu:
@@ -74,14 +79,15 @@ class TorchDevice:
         coding = coding or Coding(CacheType(dtype_name(params.embedding)))
         # Buffers made in a caller's inference mode could not be written outside it.
         with torch.inference_mode(False):
-            return (EagerRunner if self.is_cpu else GraphRunner)(params, limits, coding)
+            captures = not self.is_cpu and self.kernels is torch_kernels
+            return (GraphRunner if captures else EagerRunner)(self.kernels, params, limits, coding)
 
 
 class EagerRunner:
     """Runs each step at once, from one input buffer into one result buffer. See `Runner`."""
 
-    def __init__(self, params: Params, limits: Limits, coding: Coding) -> None:
-        self.ops = model_ops(on_gpu=params.embedding.is_cuda)
+    def __init__(self, kernels: Ops, params: Params, limits: Limits, coding: Coding) -> None:
+        self.ops = model_ops(kernels, on_gpu=params.embedding.is_cuda)
         self.params = params
         self.programs: dict[Bucket, Any] = {}
         zeros = partial(torch.zeros, device=params.embedding.device)
@@ -120,8 +126,8 @@ class EagerRunner:
 class GraphRunner(EagerRunner):
     """Records the eager step once per bucket, then replays it between two copies that the host does not wait for."""
 
-    def __init__(self, params: Params, limits: Limits, coding: Coding) -> None:
-        super().__init__(params, limits, coding)
+    def __init__(self, kernels: Ops, params: Params, limits: Limits, coding: Coding) -> None:
+        super().__init__(kernels, params, limits, coding)
         self._device = self._packed.device
         # Steps stay in order on a stream of their own, whichever stream the caller is on from call to call.
         self._stream = torch.cuda.Stream(self._device)

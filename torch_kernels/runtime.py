@@ -15,6 +15,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ..interop.contracts.checks import Result, expect_writable
+from ..interop.no_gradients import forbid_gradients
 from .interpreter import interpret
 
 _LIBRARY = torch.library.Library("gemel", "FRAGMENT")
@@ -76,7 +77,14 @@ def torch_op[F: Callable[..., None]](*mutates: str) -> Callable[[F], F]:
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, write, key)
         torch.library.register_fake(f"gemel::{name}", lambda *args, **kwargs: None, lib=_LIBRARY)
-        return cast(F, getattr(torch.ops.gemel, name).default)
+        operator = getattr(torch.ops.gemel, name).default
+
+        def call(*arguments: Any) -> None:
+            if torch.is_grad_enabled():
+                forbid_gradients(name, [arguments[i] for i in places.values() if arguments[i] is not None], arguments)
+            operator(*arguments)
+
+        return cast(F, call)
 
     return register
 

@@ -73,6 +73,13 @@ def expect_writable(name: str, tensor: Array) -> None:
         raise ValueError(f"{name} is overwritten, so it must not be expanded, got strides {list(strides)}")
 
 
+def no_gradient(op: str) -> NotImplementedError:
+    """The error for a gradient through an op."""
+    return NotImplementedError(
+        f"Gemel is for inference, so {op} has no gradient. Keep it out of what you differentiate"
+    )
+
+
 def output(out: Array | None, shape: tuple[int, ...], dtype: str, name: str = "out") -> Result:
     """The result that goes to the argument `name`, or to a new array without it."""
     if out is None:

@@ -7,16 +7,16 @@ picks the target and only then traces the kernel.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
-from ...interop.contracts.checks import Results
+from ...interop.contracts.checks import Results, no_gradient
 from . import ahead
 from .base import Target
 from .blocked import Blocked
@@ -114,11 +114,16 @@ def _run_unjitted(*leaves: jax.Array, **params: Any) -> Any:
         return _jitted(**params)(*leaves)
 
 
+def _differentiate(*_: Any, kernel: Callable[..., Any], **params: Any) -> NoReturn:
+    raise no_gradient(kernel.__name__.lstrip("_"))
+
+
 _kernel_p = Primitive("gemel_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_run_unjitted)
 _kernel_p.def_abstract_eval(
     lambda *leaves, results, **params: [jax.core.ShapedArray(r.shape, jnp.dtype(r.dtype)) for r in results]
 )
+ad.primitive_jvps[_kernel_p] = _differentiate
 for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
