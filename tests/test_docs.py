@@ -7,12 +7,18 @@ from pathlib import Path
 import pytest
 
 from gemel.interop.contracts import CONTRACTS
+from gemel.interop.vllm import VllmOps
 
 GENERATOR = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "generate.py"))
 
 
-def test_the_committed_page_is_current():
-    assert GENERATOR["PAGE"].read_text(encoding="utf-8") == GENERATOR["page"](), "run `python docs/generate.py`"
+@pytest.mark.parametrize(("path", "write"), [("PAGE", "page"), ("NAMES_PAGE", "names_page")])
+def test_a_committed_page_is_current(path, write):
+    assert GENERATOR[path].read_text(encoding="utf-8") == GENERATOR[write](), "run `python docs/generate.py`"
+
+
+def test_a_name_that_is_said_to_be_absent_is():
+    assert not set(" ".join(GENERATOR["ABSENT"].values()).split()) & set(dir(VllmOps))
 
 
 @pytest.mark.parametrize("op", CONTRACTS)

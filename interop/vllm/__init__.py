@@ -2,6 +2,7 @@
 
 from . import (
     activation,
+    aliases,
     attention,
     cache,
     convolution,
@@ -32,6 +33,7 @@ from . import (
     sorting,
     tokens,
 )
+from .registration import Registration
 
 _FAMILIES = (
     norm,
@@ -104,6 +106,7 @@ class VllmOps(
     repacking.RepackingOps,
     quantized_products.QuantizedProductsOps,
     tokens.TokenOps,
+    aliases.AliasOps,
 ):
     """vLLM 0.35's ops, with its names, argument order, defaults and in-place writes.
 
@@ -112,5 +115,13 @@ class VllmOps(
         >>> ops.rms_norm(out, x, weight, 1e-6)
     """
 
+    def register(self) -> Registration:
+        """Define vLLM's compiled ops under `torch.ops._C`, `_C_cache_ops` and `_moe_C`, to run on this backend.
 
-__all__ = ["REPLACES", "VllmOps"]
+        Raises:
+            RuntimeError: if any of them is defined already, by vLLM or by an earlier call. Nothing is then added.
+        """
+        return Registration(self)
+
+
+__all__ = ["REPLACES", "Registration", "VllmOps"]

@@ -14,6 +14,8 @@ SCHEMAS = [
     "fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor? weight, float epsilon) -> ()",
     "rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache,"
     " bool is_neox, int rope_dim_offset=0, bool inverse=False) -> ()",
+    "rotary_embedding_out(Tensor positions, Tensor query, Tensor? key, Tensor! query_out, Tensor!? key_out,"
+    " int head_size, Tensor cos_sin_cache, bool is_neox) -> ()",
     "fused_qk_norm_rope(Tensor! qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,"
     " Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids,"
     " int forced_token_heads_per_warp=-1) -> ()",
@@ -117,3 +119,19 @@ BAD_CALLS = [
 @pytest.mark.parametrize(("recording", "changes", "message"), BAD_CALLS, ids=[message for *_, message in BAD_CALLS])
 def test_a_bad_call_is_refused_before_anything_is_written(ops, recording, changes, message):
     expect_refusal(ops, recording, changes, message)
+
+
+@pytest.mark.parametrize("with_key", [True, False])
+def test_the_out_of_place_rotation_is_the_other_on_copies(ops, with_key):
+    _, given = recorded_call("rotary_embedding.neox")
+    names = ("positions", "query", "key", "cos_sin_cache")
+    positions, query, key, table = (given[name].to(TORCH_DEVICE) for name in names)
+    key, key_out = (key, torch.zeros_like(key)) if with_key else (None, None)
+    query_out, before = torch.zeros_like(query), query.clone()
+    with pytest.raises(ValueError, match="table must have"):
+        ops.rotary_embedding_out(positions, query, key, query_out, key_out, given["head_size"], table[0], True)
+    assert not query_out.any()
+    ops.rotary_embedding_out(positions, query, key, query_out, key_out, given["head_size"], table, True)
+    assert torch.equal(query, before)
+    ops.rotary_embedding(positions, query, key, given["head_size"], table, True)
+    assert torch.equal(query_out, query) and (key is None or torch.equal(key_out, key))

@@ -11,6 +11,7 @@ from gemel.interop.vllm import REPLACES, VllmOps
 
 from . import (
     test_activation,
+    test_aliases,
     test_attention,
     test_cache,
     test_convolution,
@@ -60,6 +61,7 @@ FAMILIES = (
     test_repacking,
     test_quantized_products,
     test_tokens,
+    test_aliases,
 )
 SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in family.SCHEMAS]
 RECORDINGS = [path for family in FAMILIES for path in family.RECORDINGS]
@@ -88,8 +90,10 @@ def test_a_signature_is_vllms(schema):
 
 
 def test_every_name_has_a_schema_and_is_listed():
-    methods = {name for name in dir(VllmOps) if not name.startswith("_")}
-    assert methods == {name for names in REPLACES.values() for name in names} == {schema.name for schema in SCHEMAS}
+    methods = {name for name in dir(VllmOps) if not name.startswith("_")} - {"register"}
+    assert methods == {schema.name for schema in SCHEMAS}
+    with_no_kernel = {"weak_ref_tensor", "get_cuda_view_from_cpu_tensor"}
+    assert methods - with_no_kernel == {name for names in REPLACES.values() for name in names}
 
 
 @each_recording
