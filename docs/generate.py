@@ -91,7 +91,7 @@ def names_page() -> str:
         table(["Name", "Namespace", "Gemel's op"], map(row, methods)),
         "## Not covered",
         table(["Names", "Reason"], absent),
-        "Nor are the kernels that vLLM 0.35 has only for single model families that are not named above.",
+        "Any other kernel of vLLM 0.35 has no counterpart either. Most of those serve one family of models.",
     ]
     return "\n\n".join(blocks) + "\n"
 

@@ -47,6 +47,12 @@ def as_returned(results: Results, arrays: Sequence[Array]) -> Any:
     return returned[0] if len(returned) == 1 else returned
 
 
+def expect_torch_backend(backend: Ops) -> None:
+    """Refuse the backends that return new arrays, whose writes a torch program would never see."""
+    if getattr(backend, "__name__", None) in ("gemel.pallas_kernels", "gemel.interop.reference"):
+        raise TypeError("backend must write into torch tensors: pass torch_kernels or for_torch(pallas_kernels)")
+
+
 class _Backend(SimpleNamespace):
     """Hashable like a module, so that `jax.jit` can take it as a static argument."""
 

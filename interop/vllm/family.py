@@ -3,15 +3,14 @@
 from torch import Tensor
 
 from ..contracts import Ops
+from ..signatures import expect_torch_backend
 
 
 class Family:
     """Some of vLLM's names, as methods that take views of their arguments and call `backend`."""
 
     def __init__(self, backend: Ops) -> None:
-        # Those return new arrays, so every method here would silently write nothing.
-        if getattr(backend, "__name__", None) in ("gemel.pallas_kernels", "gemel.interop.reference"):
-            raise TypeError("backend must write into torch tensors: pass torch_kernels or for_torch(pallas_kernels)")
+        expect_torch_backend(backend)
         self.backend = backend
 
 

@@ -7,7 +7,7 @@ of one of the bases, and result `1 + i` is base `i` after the call. Inductor lat
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -59,10 +59,8 @@ class Buffer:
     @property
     def value(self) -> Tensor:
         fields = {f"_it_{field}": entry for field, entry in value(self.view).items()} | {"_it_base_index": 0}
-        bases = [value(self.base)]
-        return read_view_information_from_args(["it"], [torch.TensorType.get()], fields, bases)["it"].regenerate_view(
-            bases
-        )
+        bases, kind = [value(self.base)], cast(torch.Type, torch.TensorType.get())
+        return read_view_information_from_args(["it"], [kind], fields, bases)["it"].regenerate_view(bases)
 
     @property
     def is_whole(self) -> bool:
