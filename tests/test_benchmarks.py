@@ -7,7 +7,7 @@ import pytest
 import torch
 from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
-from benchmarks import report, workers
+from benchmarks import drop_in, report, workers
 from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mamba, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
@@ -52,6 +52,13 @@ def test_the_baseline_that_judges_the_decoder_layer_agrees_with_the_model():
         tensors = row.build()
     expected = row.plain(TORCH, **tensors, **row.options)
     expect_close(row.name, row.run(torch_kernels, **tensors), expected)
+
+
+@pytest.mark.parametrize("name", drop_in.GRAPHS)
+def test_a_pass_fires_in_the_graph_that_times_it(name):
+    with torch.device(TORCH_DEVICE):
+        arguments = drop_in.GRAPHS[name].build(1)
+    assert drop_in.checked(name, arguments, fused=True)
 
 
 @pytest.mark.parametrize("fault", [0.0, float("nan")])

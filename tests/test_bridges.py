@@ -223,6 +223,25 @@ def test_for_torch_keeps_the_order_of_a_side_stream():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("ops", [torch_kernels, pallas], ids=["triton", "pallas"])
+def test_no_value_is_wrong_in_a_thousand_tries_on_busy_streams(ops):
+    """Nothing waits for the GPU until the end. Inputs are overwritten, or freed and their memory taken."""
+    streams, wrong = [torch.cuda.Stream() for _ in range(3)], []
+    for value in range(1, 1001):
+        with torch.cuda.stream(streams[value % 3]):
+            torch.cuda._sleep(GPU_PAUSE // 100 * (value % 7))
+            x, residual = (torch.full((ROWS, WIDTH), float(fill), device="cuda") for fill in (value, 1))
+            normed, _ = ops.add_rms_norm(x, residual)
+            if value % 2:
+                x.fill_(-1)
+            del x
+            torch.full_like(residual, -1)
+            wrong.append((residual != value + 1).any() | ((normed - 1).abs() > 1e-4).any())
+    torch.cuda.synchronize()
+    assert not torch.stack(wrong).any()
+
+
+@pytest.mark.gpu
 def test_for_jax_keeps_the_order_of_xlas_stream():
     @jax.jit
     def chain(square):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -76,15 +76,13 @@ def prepare(
             work = _Work(for_products(p), heads, options, chunk, head, start, (chunk - firsts[sequence]) * CHUNK, end)
             columns = work.own(sources if len(sources) == 3 else _unpacked(sources[0], heads))
             if weight is None:
-                q, k, v = (work.p.load_listed(each, work.rows) for each in columns)
+                tiles = (work.p.load_listed(each, work.rows) for each in columns)
             else:
                 slot, resumes = batch.slot_of(sequence), batch.resumes(sequence)
                 weights, histories = (work.own(_unpacked(x, heads)) for x in (weight, history.at[jnp.maximum(slot, 0)]))
-                q, k, v = (
-                    work.convolved(*x, slot >= 0, resumes) for x in zip(columns, weights, histories, strict=True)
-                )
+                tiles = (work.convolved(*x, slot >= 0, resumes) for x in zip(columns, weights, histories, strict=True))
             activated = work.activated(Gates(gate, beta, a_log, channel_bias if by_channel else head_bias), by_channel)
-            work.fill(Chunks(*results), q, k, v, *activated, by_channel)
+            work.fill(Chunks(*results), tiles, *activated, by_channel)
 
     a_log, head_bias = (x if x is None else x.astype(jnp.float32) for x in (gates.a_log, gates.bias))
     head_bias, channel_bias = (None, gates.bias) if by_channel else (head_bias, None)
@@ -174,8 +172,9 @@ class _Work:
         beta = jnp.where(jnp.max(row, 1) < self.length, beta * self.options.beta_scale, 0.0)
         return jnp.where(iota(gate.shape, 0) < self.length, gate, 0.0), beta
 
-    def fill(self, chunks: Chunks, q: Array, k: Array, v: Array, gate: Array, beta: Array, by_channel: bool) -> None:
-        """Store the chunk's six results."""
+    def fill(self, chunks: Chunks, tiles: Iterator[Array], gate: Array, beta: Array, by_channel: bool) -> None:
+        """Store the chunk's six results. `tiles` loads q, k and v, the last of them only when registers are free."""
+        q, k = next(tiles), next(tiles)
         p, dtype, scale = self.p, q.dtype, self.options.scale
         if self.options.normalize:
             q, k = (narrowed(p, l2_normalized(x.astype(jnp.float32)), dtype) for x in (q, k))
@@ -183,27 +182,34 @@ class _Work:
         def store(ref: Ref, tile: Array) -> None:
             p.store_listed(part(ref, self.head, ref.shape[1] // self.heads.value_heads), self.rows, tile)
 
-        def decay_all(summed: Times) -> tuple[Array, Array]:
-            def decay_over(tokens: Array) -> Array:
-                return jnp.exp2(summed(tokens)) if by_channel else spread(jnp.exp2(jnp.max(summed(tokens), 1)), k)
-
-            if by_channel:
-                scores, overlaps = decayed_by_channel(p, q, k, summed, scale, self.length)
-            else:
-                scores, overlaps = decayed_by_head(p, q, k, gate, scale, self.length)
-            store(chunks.scores, scores)
+        def store_decayed(decay_over: Times) -> Array:
+            """Returns the keys as the state meets them."""
             row, column = token_pairs()
             until_end = decay_over(column > row)
             p.store_listed(chunks.decayed_k.at[self.chunk, self.head], adjacent(0, CHUNK), k * until_end)
             since_start = decay_over(column <= row)
             p.store_listed(chunks.decay.at[self.chunk, pl.ds(self.head, 1)], adjacent(1 - CHUNK, 1), since_start)
             store(chunks.decayed_q, q * since_start)
-            return overlaps, narrowed(p, k * since_start, dtype)
+            return narrowed(p, k * since_start, dtype)
 
-        overlaps, erasers = summing(p, gate, dtype, self.length, decay_all)
+        def with_channels(summed: Times) -> tuple[Array, Array]:
+            scores, overlaps = decayed_by_channel(p, q, k, summed, scale, self.length)
+            store(chunks.scores, scores)
+            return overlaps, store_decayed(lambda tokens: jnp.exp2(summed(tokens)))
+
+        def with_heads(summed: Times) -> Array:
+            return store_decayed(lambda tokens: spread(jnp.exp2(jnp.max(summed(tokens), 1)), k))
+
+        # Each branch has the order that needs the fewest registers.
+        if by_channel:
+            overlaps, erasers = summing(p, gate, dtype, self.length, with_channels)
+        else:
+            erasers = summing(p, gate, dtype, self.length, with_heads)
+            scores, overlaps = decayed_by_head(p, q, k, gate, scale, self.length)
+            store(chunks.scores, scores)
         inverse = invert(p, overlaps, beta, self.length)
         store(chunks.w, p.dot(inverse, erasers))
-        store(chunks.u, p.dot(inverse, v))
+        store(chunks.u, p.dot(inverse, next(tiles)))
 
 
 def _unpacked(packed: Ref, heads: Heads) -> list[Ref]:
