@@ -204,6 +204,25 @@ def test_a_sum_a_norm_and_a_quantizer_become_one_launch(leading, dynamic):
     assert (fired, launched) == ({"residual_norm": 2, "norm_quantize": 1}, ["rms_norm", "norm"])
 
 
+@pytest.mark.parametrize("read_later", [False, True])
+def test_a_term_that_is_part_of_a_larger_array_leaves_the_rest_of_it_alone(read_later):
+    def layer(x, weight, gain):
+        whole = x @ weight
+        total = whole[1:3] + x[:2]
+        return ops.quantize(ops.rms_norm(total, gain).flatten(0, 1), format="fp8:row"), total, [whole] * read_later
+
+    assert fused(layer, *block_arguments(4, 3))[0] == {"residual_norm": 1, "norm_quantize": 1}
+
+
+def test_parameters_that_need_gradients_still_fuse_and_refuse_them():
+    x, weight, gain = block_arguments(5)
+    with enable_fusions() as fusions:
+        (_, scales, _), _ = torch.compile(block, fullgraph=True)(x, weight, torch.nn.Parameter(gain))
+    assert fusions.matches["residual_norm"] and torch.equal(scales, block(x, weight, gain)[0][1])
+    with pytest.raises(NotImplementedError, match="for inference"):
+        scales.sum().backward()
+
+
 def test_each_pass_can_be_switched_off():
     assert fused(block, *block_arguments(5), norm_quantize=False)[0] == {"residual_norm": 2}
     with pytest.raises(TypeError, match="residual_norm must be True or False"):
