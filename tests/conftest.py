@@ -1,7 +1,10 @@
 """Rules for the whole suite: a test for other hardware is left out, and nothing is ever skipped."""
 
 import ctypes
+import gc
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +33,14 @@ def pytest_collection_modifyitems(config, items):
     unfit = "no_gpu" if has_gpu() else "gpu"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
     items[:] = [item for item in items if not item.get_closest_marker(unfit)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """Each of XLA's CPU programs holds dozens of memory mappings. At Linux's limit of 65,530, compiling crashes."""
+    if "jax" in sys.modules and Path("/proc/self/maps").read_bytes().count(b"\n") > 20_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
 
 
 def refuse_skips(report):
