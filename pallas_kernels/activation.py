@@ -171,11 +171,8 @@ def _activation(target: Target, x: Array, counts: Array | None, out: Array | Non
                 row = pl.ds(turn + step * down, 1)
                 p.store(out.at[row], tile_of(p, x.at[row], part))
         else:
-            # Blended as integers, since a select of 16-bit floats may change a NaN's bits.
-            tiles = tile_of(p, x, part).astype(out.dtype), p.load(out)
-            new, old = (lax.bitcast_convert_type(tile, f"uint{8 * out.dtype.itemsize}") for tile in tiles)
-            counted = turn * block_rows + iota(new.shape, 0) < count
-            p.store(out, lax.bitcast_convert_type(jnp.where(counted, new, old), out.dtype))
+            counted = turn * block_rows + iota(out.shape, 0) < count
+            p.update_where(out, counted, lambda _: tile_of(p, x, part))
 
     def block(turn: Scalar) -> Scalar:
         return 0 if target.is_gpu else turn

@@ -33,8 +33,8 @@ def _call(op: Any, **arguments: Any) -> PatternExpr:
     return CallFunction(auto_functionalized_v2, op.default, **arguments, _users=MULTIPLE)
 
 
-def _item(of: PatternExpr, index: int | None = None, users: Any = 1) -> PatternExpr:
-    return CallFunction(operator.getitem, of, Ignored() if index is None else index, _users=users)
+def _item(of: PatternExpr, index: int | None = None) -> PatternExpr:
+    return CallFunction(operator.getitem, of, Ignored() if index is None else index)
 
 
 class _Reshaped(PatternExpr):
