@@ -67,7 +67,7 @@ ABSENT = {
         shm_send_tensor_list shm_recv_tensor_list""",
     "Gemel runs on one device": """
         all_reduce custom_all_gather custom_reduce_scatter mnnvl_lamport_all_gather mnnvl_lamport_reduce_scatter
-        mnnvl_multimem_reduce_scatter minimax_allreduce_rms_qk fused_globalize_align_block_size""",
+        mnnvl_multimem_reduce_scatter minimax_allreduce_rms_qk""",
     "Private to FlashAttention and FlashMLA, whose Python functions are above": """
         fwd dense_decode_fwd dense_prefill_fwd sparse_decode_fwd sparse_prefill_fwd""",
     "An earlier release's name for `marlin_gemm`": "gptq_marlin_gemm",

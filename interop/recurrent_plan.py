@@ -40,9 +40,10 @@ def shares(
 ) -> Shares:
     """A state's rows are independent, so a batch of `few_heads` gives each program only `few_rows`.
 
-    But the norm needs all rows of a head, and a key head's history may have only one reader, since it is overwritten.
+    But a key head's history may have only one reader, since it is overwritten. And the norm needs all rows of a head,
+    so it then takes a second launch, which pays only if sequences have several tokens.
     """
-    spreads = sequences * heads.value_heads < few_heads and not (convolves or norms)
+    spreads = sequences * heads.value_heads < few_heads and not convolves and (tokens > sequences or not norms)
     rows = min(few_rows, heads.value_size) if spreads else heads.value_size
     parts, together = -(-heads.value_size // rows), heads.group if convolves else 1
     return Shares(rows, parts, together, sequences * heads.value_heads // together * parts if tokens else 0)

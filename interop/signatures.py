@@ -40,6 +40,15 @@ class Signature:
         return [array for array in (returned if isinstance(returned, tuple) else (returned,)) if array is not None]
 
 
+def runs_in_place[F: Op](op: F) -> F:
+    """Mark a JAX op in which the thread that writes an element is the only one to read that place of any operand.
+
+    `for_torch` then lets `out` share an input's memory. Another op would be given a copy.
+    """
+    vars(op)["runs_in_place"] = True
+    return op
+
+
 def as_returned(results: Results, arrays: Sequence[Array]) -> Any:
     """Arrange the results that are not None as their op returns them."""
     remaining = iter(arrays)

@@ -1,21 +1,28 @@
 """Run a JAX backend on torch tensors, as `torch.library` ops that write in place.
 
-Torch owns all the memory. Each result's tensor is donated to a jitted call, so that on a GPU XLA writes straight into
-it. A tensor that JAX cannot use as it is goes through a dense copy, and so does a result that XLA put elsewhere.
+Torch owns all the memory. An op is lowered with each result's tensor donated. If that program is Mosaic GPU kernels
+alone, they are launched on torch's stream. Else XLA runs it, through DLPack. A tensor that JAX cannot use as it is goes
+through a dense copy, and so does a result that XLA put elsewhere.
 """
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 import torch
+from jax._src.config import trace_context
 
 from .contracts import Ops
-from .contracts.checks import expect_writable
+from .contracts.checks import dtype_name, expect_writable
+from .lowered import NeedsXlaError, Program
 from .no_gradients import forbid_gradients
-from .sharing import dense_copy, expect_tensor, jax_view, obstacle, torch_view
+from .replay import abandon, mark_written, overlap, replayed
+from .sharing import ALIGNMENT, dense_copy, expect_tensor, jax_view, obstacle, torch_view
 from .signatures import Op, Signature, as_returned, bridge_each
+
+type _Layout = tuple[tuple[int, ...], str]
 
 _INT32 = torch.iinfo(torch.int32)
 _LIBRARY = torch.library.Library("gemel_from_jax", "FRAGMENT")
@@ -26,8 +33,8 @@ def for_torch(backend: Ops) -> Ops:
     """Make a JAX backend's ops callable with torch tensors.
 
     The ops behave like those of `torch_kernels`: they take any strides, write in place and return the caller's own
-    tensors. A call returns when its work is done. It can be compiled with `torch.compile(fullgraph=True)`, but not
-    captured in a CUDA graph.
+    tensors. They can be compiled with `torch.compile(fullgraph=True)`. On Hopper most run on torch's stream, and can be
+    captured in a CUDA graph. The others return when their work is done, and raise in a capture.
     """
     return bridge_each(backend, _bridge)
 
@@ -52,7 +59,9 @@ def _bridge(signature: Signature, op: Op) -> Op:
         operator(targets, buffers, *[tensors.get(name) for name in signature.arrays], *options.values())
         return as_returned(results, targets)
 
-    return bridged
+    bridged.__name__ = signature.name
+    # JAX's settings, a forced target among them, choose the kernels.
+    return replayed(bridged, ALIGNMENT["cuda"], trace_context)
 
 
 def _common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
@@ -64,27 +73,36 @@ def _common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
     return tensors[first].device
 
 
+class _Jitted(NamedTuple):
+    """An op as a function of its donated targets, its other arrays, `donated_as` and its options."""
+
+    name: str
+    function: Any
+    in_place: bool
+
+
 def _define(signature: Signature, op: Op) -> Op:
     """Register an operator that writes the results into `targets` and only reads its other tensors.
 
     `buffers` lists, with commas between, the argument that each target also is, or nothing for a new result.
     """
-    launch = jax.jit(
+    function = jax.jit(
         functools.partial(_launch, signature, op),
         donate_argnums=0,
-        static_argnums=2,
-        static_argnames=tuple(signature.options),
+        static_argnames=("donated_as", *signature.options),
         keep_unused=True,
     )
+    jitted = _Jitted(signature.name, function, getattr(op, "runs_in_place", False))
 
     def kernel(targets: list[torch.Tensor], buffers: str, *arguments: Any) -> None:
         given = dict(zip((*signature.arrays, *signature.options), arguments, strict=True))
         inputs = {name: given[name].detach() for name in signature.arrays if given[name] is not None}
         options = {name: given[name] for name in signature.options}
         names = buffers.split(",")
-        _expect_runnable(signature.name, targets, names)
-        _run(functools.partial(launch, **options), [target.detach() for target in targets], names, inputs)
-        torch.autograd.graph.increment_version(targets)
+        for name, target in zip(names, targets, strict=True):
+            expect_writable(name, target)
+        _run(jitted, [target.detach() for target in targets], names, inputs, options)
+        mark_written(targets)
 
     operator = f"{signature.name}_{next(_serial_numbers)}"
     parameters = [
@@ -101,13 +119,6 @@ def _define(signature: Signature, op: Op) -> Op:
     return getattr(torch.ops.gemel_from_jax, operator).default
 
 
-def _expect_runnable(op_name: str, targets: list[torch.Tensor], names: list[str]) -> None:
-    if targets[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(f"{op_name} from for_torch runs on XLA's stream, so a CUDA graph cannot capture it")
-    for name, target in zip(names, targets, strict=True):
-        expect_writable(name, target)
-
-
 def _launch(
     signature: Signature,
     op: Op,
@@ -120,34 +131,75 @@ def _launch(
     return signature.call(op, inputs | {name: donated[index] for name, index in donated_as}, options)
 
 
-def _run(launch: Op, targets: list[torch.Tensor], names: list[str], inputs: dict[str, torch.Tensor]) -> None:
+def _run(
+    op: _Jitted,
+    targets: list[torch.Tensor],
+    names: list[str],
+    inputs: dict[str, torch.Tensor],
+    options: dict[str, Any],
+) -> None:
     donated_as = {name: index for index, name in enumerate(names) if name}
     # XLA takes its arguments to be disjoint. An input that is also a target, as in `out=x`, is passed once.
     for (name, tensor), (index, target) in itertools.product(inputs.items(), enumerate(targets)):
-        if _same_view(tensor, target):
+        if overlap(tensor, target) and _same_view(tensor, target):
             donated_as[name] = index
-    inputs = {name: _readable(tensor) for name, tensor in inputs.items() if name not in donated_as}
+    # In the order in which JAX flattens them.
+    inputs = {name: _readable(inputs[name]) for name in sorted(inputs) if name not in donated_as}
     donated: list[torch.Tensor] = []
     for target in targets:
-        direct = _is_direct(target) and not any(_overlap(target, other) for other in (*inputs.values(), *donated))
+        direct = _is_direct(target) and not any(overlap(target, other) for other in (*inputs.values(), *donated))
         donated.append(target if direct else dense_copy(target))
 
-    arrays = {name: jax_view(tensor) for name, tensor in inputs.items()}
-    outputs = launch([jax_view(tensor) for tensor in donated], arrays, tuple(donated_as.items()))
+    statics = {"donated_as": tuple(donated_as.items()), **options}
+    program: Program | str = "a CPU"
+    if targets[0].is_cuda:
+        layouts = tuple(map(_layout, donated)), tuple((name, _layout(tensor)) for name, tensor in inputs.items())
+        program = _program(op, *layouts, tuple(statics.items()), trace_context())
+    if isinstance(program, Program):
+        program(donated, list(inputs.values()))
+    elif targets[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{op.name} from for_torch needs XLA for {program}, so a CUDA graph cannot capture it")
+    else:
+        _run_in_xla(functools.partial(op.function, **statics), donated, inputs)
+    for target, tensor in zip(targets, donated, strict=True):
+        if tensor is not target:
+            target.copy_(tensor)
+
+
+def _layout(tensor: torch.Tensor) -> _Layout:
+    return tensor.shape, dtype_name(tensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _program(
+    op: _Jitted,
+    donated: tuple[_Layout, ...],
+    inputs: tuple[tuple[str, _Layout], ...],
+    statics: tuple[tuple[str, Any], ...],
+    settings: Hashable,
+) -> Program | str:
+    """The call as torch can run it, or else what it needs XLA for."""
+    arrays = [jax.ShapeDtypeStruct(*each) for each in donated], {name: jax.ShapeDtypeStruct(*of) for name, of in inputs}
+    module = op.function.trace(*arrays, **dict(statics)).lower(lowering_platforms=("cuda",)).compiler_ir()
+    try:
+        with module.context:
+            return Program(module, in_place=op.in_place)
+    except NeedsXlaError as error:
+        return str(error)
+
+
+def _run_in_xla(launch: Op, donated: list[torch.Tensor], inputs: dict[str, torch.Tensor]) -> None:
+    abandon()
+    outputs = launch([jax_view(tensor) for tensor in donated], {name: jax_view(each) for name, each in inputs.items()})
     # Torch may overwrite or free an input as soon as we return.
     jax.block_until_ready(outputs)
-
     moved = False
-    for target, tensor, output in zip(targets, donated, outputs, strict=True):
-        if target.numel() == 0:
-            continue
-        if output.unsafe_buffer_pointer() != tensor.data_ptr():
-            target.copy_(torch_view(output))
+    for tensor, output in zip(donated, outputs, strict=True):
+        if tensor.numel() and output.unsafe_buffer_pointer() != tensor.data_ptr():
+            tensor.copy_(torch_view(output))
             moved = True
-        elif tensor is not target:
-            target.copy_(tensor)
-    if moved and targets[0].is_cuda:  # XLA reuses the memory of `outputs` as soon as they are dropped
-        torch.cuda.current_stream(targets[0].device).synchronize()
+    if moved and donated[0].is_cuda:  # XLA reuses the memory of `outputs` as soon as they are dropped
+        torch.cuda.current_stream(donated[0].device).synchronize()
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
@@ -164,8 +216,3 @@ def _is_direct(tensor: torch.Tensor) -> bool:
 def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     first, second = ((t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_neg()) for t in (a, b))
     return first == second
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two contiguous tensors share a byte."""
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes

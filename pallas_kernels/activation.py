@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from ..interop import polynomials
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
+from ..interop.signatures import runs_in_place
 from .targets import dispatch
 from .targets.base import Block, Program, Ref, Scalar, Target, iota, output_buffer
 
@@ -39,6 +40,7 @@ def gated_activation(
     return dispatch(_activation, results, x, counts, out, formula=formula)
 
 
+@runs_in_place
 def activate(
     x: Array,
     *,

@@ -7,10 +7,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ..interop.contracts import norm as contracts
+from ..interop.signatures import runs_in_place
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer, spread
 
 
+@runs_in_place
 def rms_norm(
     x: Array, weight: Array | None = None, *, eps: float = 1e-6, zero_centered: bool = False, out: Array | None = None
 ) -> Array:
@@ -19,6 +21,7 @@ def rms_norm(
     return dispatch(_rms_norm, results, x, None, weight, out, eps=float(eps), zero_centered=zero_centered)
 
 
+@runs_in_place
 def add_rms_norm(
     x: Array,
     residual: Array,

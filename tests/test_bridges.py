@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import jax
@@ -255,10 +256,20 @@ def test_for_jax_keeps_the_order_of_xlas_stream():
 
 
 @pytest.mark.gpu
-def test_cuda_graph_capture_is_refused():
-    x = normal(ROWS, WIDTH)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph cannot capture"):
-        pallas.rms_norm(x * 2)
+def test_capturing_an_op_that_needs_xla_is_refused():
+    x, ops = normal(ROWS, WIDTH), for_torch(SimpleNamespace(rms_norm=lambda x, **_: jnp.tanh(x)))
+    graph = torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local")
+    with graph, pytest.raises(RuntimeError, match="needs XLA for tanh, so a CUDA graph cannot capture it"):
+        ops.rms_norm(x * 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ops", [torch_kernels, pallas], ids=["triton", "pallas"])
+def test_a_new_thread_may_call_an_op(ops):
+    x, out = normal(ROWS, WIDTH), normal(ROWS, WIDTH)
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as thread:
+            assert_close(thread.submit(ops.rms_norm, x, out=out.zero_()).result(), expected("rms_norm", x))
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..interop import polynomials
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
@@ -29,6 +30,7 @@ _TANH_REACH = tl.constexpr(polynomials.TANH_REACH)
 _Constant = dataclasses.make_dataclass("Formula", Formula._fields, frozen=True)
 
 
+@replayed
 def gated_activation(
     x: Tensor,
     *,
@@ -49,6 +51,7 @@ def gated_activation(
     return out
 
 
+@replayed
 def activate(
     x: Tensor,
     *,

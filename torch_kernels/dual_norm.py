@@ -6,12 +6,14 @@ from torch import Tensor
 
 from ..interop.contracts import norm as contracts
 from ..interop.formats import parse
+from ..interop.replay import replayed
 from .cache.codes import as_operand
 from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, columns
 
 
+@replayed
 def dual_rms_norm(
     x: Tensor,
     first_weight: Tensor,

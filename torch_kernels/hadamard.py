@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import hadamard as contracts
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, torch_op
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
@@ -13,6 +14,7 @@ ROWS = 64
 _ODD_BITS = tl.constexpr(contracts.ODD_BITS)
 
 
+@replayed
 def hadamard_transform(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Multiply 16-bit `x` `[..., width]` by the orthonormal Hadamard matrix, in float32. Overwrites only `out`."""
     [result] = contracts.hadamard_transform(x, out=out)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..interop.contracts import indexed_rope as contracts
 from ..interop.contracts.cache import SWIZZLE_ROWS
+from ..interop.replay import replayed
 from .cache.codes import GROUP, Encoding, as_operand, fp8, without_nan
 from .cache.slots import locate_slot
 from .latent_cache.records import e4m3_on
@@ -24,6 +25,7 @@ _WARPS = 2
 _SHORT_TILE, _LONG_TILE = 1024, 2048
 
 
+@replayed
 def indexed_rope_and_cache(
     qkv: Tensor,
     q_weight: Tensor,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import merging as contracts
+from ..interop.replay import replayed
 from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
@@ -17,6 +18,7 @@ _TILE, _WARPS = 1024, 4
 _INF = tl.constexpr(math.inf)
 
 
+@replayed
 def merge_attention(
     prefix: Tensor,
     prefix_lse: Tensor,

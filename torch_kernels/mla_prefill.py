@@ -7,11 +7,13 @@ from torch import Tensor
 
 from ..interop.contracts import mla_prefill as contracts
 from ..interop.mla_prefill import Attended, Context, Heads, Pieces, add_context, attend
+from ..interop.replay import replayed
 from .attention import ragged_attention
 from .latent_cache import gather_latent_cache, join_heads
 from .merging import merge_attention
 
 
+@replayed
 def latent_prefill(
     q: Tensor,
     latent: Tensor,

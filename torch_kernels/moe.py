@@ -7,6 +7,7 @@ from ..interop.contracts.activation import Activation, Gate, formula
 from ..interop.decoding_plan import Quantization, Scaling
 from ..interop.formats import parse
 from ..interop.matmul_plan import experts_by_vectors
+from ..interop.replay import replayed
 from .matmul import blocks, project_dense, vectors
 from .matmul.projection import Projection
 from .quantization import quantize
@@ -15,6 +16,7 @@ from .runtime import allocate, torch_op
 from .sorting import block_routes
 
 
+@replayed
 def fused_experts(
     x: Tensor,
     w1: Tensor,

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import norm as contracts
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, torch_op, warps_for
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
@@ -12,6 +13,7 @@ from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 _MIN_TILE = 2048
 
 
+@replayed
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -27,6 +29,7 @@ def rms_norm(
     return out
 
 
+@replayed
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..interop.contracts import repacking as contracts
 from ..interop.formats import SWIZZLE_ROWS
 from ..interop.repacking_plan import Moves
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
 
@@ -20,6 +21,7 @@ GATHERED_TILE = (4, 512)
 UNSWIZZLED_COLUMNS = 32
 
 
+@replayed
 def repack(
     packed: Tensor, order: Tensor | None = None, *, layout: str, bits: int, to: str = "codes", out: Tensor | None = None
 ) -> Tensor:
@@ -30,6 +32,7 @@ def repack(
     return out
 
 
+@replayed
 def gather_columns(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Copy the columns of `x` `[rows, width]` at int `indices`, or zeros where there is none. Overwrites only `out`."""
     [result] = contracts.gather_columns(x, indices, out=out)
@@ -38,6 +41,7 @@ def gather_columns(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> 
     return out
 
 
+@replayed
 def unswizzle_scales(
     scales: Tensor,
     *,

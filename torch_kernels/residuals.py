@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import residuals as contracts
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
@@ -12,6 +13,7 @@ from .tiles import at, await_inputs, padded_range
 _AHEAD, _PER_THREAD = 7, 16
 
 
+@replayed
 def attend_residuals(
     residual: Tensor,
     saved: Tensor,

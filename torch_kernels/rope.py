@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..interop.contracts import rope as contracts
 from ..interop.contracts.cache import Layout
+from ..interop.replay import replayed
 from .cache.codes import Encoding, encoded
 from .cache.slots import cache_arguments, load_scale, load_token, locate_slot, store_scales, store_token, token_major
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
@@ -26,6 +27,7 @@ _NO_CACHE = {
 }
 
 
+@replayed
 def apply_rope(
     q: Tensor,
     k: Tensor | None,
@@ -42,6 +44,7 @@ def apply_rope(
     return q, k
 
 
+@replayed
 def qk_norm_rope(
     qkv: Tensor,
     q_weight: Tensor,
@@ -62,6 +65,7 @@ def qk_norm_rope(
     return qkv
 
 
+@replayed
 def rope_and_cache(
     qkv: Tensor,
     k_cache: Tensor,

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..interop import polynomials, routing_plan
 from ..interop.contracts import routing as contracts
 from ..interop.contracts.routing import Scoring
+from ..interop.replay import replayed
 from ..interop.routing_plan import Rule, plan_routing
 from .activation import LOG2_E, horner
 from .runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
@@ -30,6 +31,7 @@ _INF = tl.constexpr(math.inf)
 _UNROLLED_GROUPS = tl.constexpr(32)
 
 
+@replayed
 def route(
     logits: Tensor,
     *,

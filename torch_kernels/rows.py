@@ -11,6 +11,7 @@ from torch import Tensor
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts
 from .tiles import at, await_inputs
@@ -21,6 +22,7 @@ STRETCH_BYTES = 16 * 32 * WARPS
 GATHERED_ROWS = 4
 
 
+@replayed
 def scatter_rows(x: Tensor, positions: Tensor, out: Tensor, *, offsets: Tensor | None = None) -> Tensor:
     """Copy each row of `x` `[tokens, width]` over the rows of `out` at its int `positions` `[tokens, top_k]`."""
     contracts.scatter_rows(x, positions, out, offsets=offsets)
@@ -28,6 +30,7 @@ def scatter_rows(x: Tensor, positions: Tensor, out: Tensor, *, offsets: Tensor |
     return out
 
 
+@replayed
 def gather_rows(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Copy the rows of `x` `[rows, width]` at int `indices`, or zeros where there are none. Overwrites only `out`."""
     [result] = contracts.gather_rows(x, indices, out=out)
@@ -36,6 +39,7 @@ def gather_rows(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Ten
     return out
 
 
+@replayed
 def combine_rows(
     y: Tensor,
     positions: Tensor | None = None,

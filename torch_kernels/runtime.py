@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from ..interop import replay
 from ..interop.contracts.checks import Result, expect_writable
 from ..interop.no_gradients import forbid_gradients
 from .interpreter import interpret
@@ -46,6 +48,7 @@ class _DryRun(NamedTuple):
 
 
 _DRY_RUN = contextvars.ContextVar[_DryRun | None]("dry_run", default=None)
+_PLAIN = (Tensor, type(None), int, float, str, tl.constexpr, tl.dtype, JITFunction)
 _INTERPRETER = Device(capability=0, processors=8)
 
 
@@ -70,12 +73,11 @@ def torch_op[F: Callable[..., None]](*mutates: str) -> Callable[[F], F]:
             for argument, tensor in written.items():
                 expect_writable(argument, tensor)
             function(*arguments)
-            # Autograd must learn of the write, in case it has saved one of these tensors.
-            torch.autograd.graph.increment_version(list(written.values()))
+            replay.mark_written(list(written.values()))
 
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
         for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, write, key)
+            _LIBRARY.impl(name, replay.replayed(write), key)
         torch.library.register_fake(f"gemel::{name}", lambda *args, **kwargs: None, lib=_LIBRARY)
         operator = getattr(torch.ops.gemel, name).default
 
@@ -102,7 +104,7 @@ def strided(tensor: Tensor | None) -> Strided | None:
 
 def fixed_strides(tensor: Tensor) -> Strided:
     """As `strided`, with the strides compiled in. For caches, which are addressed in inner loops and never change."""
-    return Strided(tensor, tuple(map(triton.language.constexpr, tensor.stride())))
+    return Strided(tensor, tuple(map(tl.constexpr, tensor.stride())))
 
 
 def device_of(tensor: Tensor) -> Device:
@@ -140,7 +142,11 @@ def launch(
         dry_run.compiled.append(_compile(kernel, dry_run.device.capability, arguments, options))
     elif first.is_cuda:
         with torch.cuda.device(first.device):
-            kernel[grid](**arguments, **options)
+            compiled = kernel[grid](**arguments, **options)
+        if replay.is_recording():
+            _note_launch(
+                compiled, grid, tuple(None if each.is_constexpr else arguments[each.name] for each in kernel.params)
+            )
     else:
         interpret(kernel, grid, arguments)
 
@@ -151,7 +157,8 @@ def compile_only(capability: int) -> Iterator[list[Any]]:
     dry_run = _DryRun(Device(capability, processors=132), [])
     token = _DRY_RUN.set(dry_run)
     try:
-        yield dry_run.compiled
+        with replay.suspended():
+            yield dry_run.compiled
     finally:
         _DRY_RUN.reset(token)
 
@@ -181,6 +188,31 @@ def _tensors_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         elif isinstance(value, tuple):
             for each in value:
                 yield from _tensors_in({name: each})
+
+
+def _note_launch(compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+    """Record a call of the kernel's C launcher, with no scratch and no hooks."""
+    launcher = compiled.run
+    # Other vendors' launchers take other arguments.
+    if torch.version.hip or launcher.global_scratch_size or launcher.profile_scratch_size or not _is_plain(arguments):
+        return replay.abandon()
+    where = (*(*grid, 1, 1)[:3], replay.STREAM, compiled.function)
+    how = (
+        launcher.launch_cooperative_grid,
+        launcher.launch_pdl,
+        None,
+        None,
+        compiled.packed_metadata,
+        None,
+        None,
+        None,
+    )
+    return replay.note_launch(launcher.launch, *where, *how, *arguments)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it shows its tensors. A descriptor hides one."""
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
 
 
 def _compile(kernel: JITFunction, capability: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:

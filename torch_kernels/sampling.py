@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import sampling as contracts
+from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs
 
@@ -24,6 +25,7 @@ _GOLDEN = tl.constexpr(contracts.GOLDEN)
 _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, contracts.MIX_MULTIPLIERS)
 
 
+@replayed
 def sample(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, seeds: Tensor, steps: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import tokens as contracts
+from ..interop.replay import replayed
 from .recurrent.sequences import sequence_at
 from .rows import gather_spans, stretch
 from .runtime import Strided, allocate, launch, strided, torch_op
@@ -15,6 +16,7 @@ from .tiles import at, await_inputs, padded_range
 _PENALIZED_TOGETHER = 2048
 
 
+@replayed
 def embed(
     ids: Tensor,
     weight: Tensor,
@@ -35,6 +37,7 @@ def embed(
     return out
 
 
+@replayed
 def hash_ngrams(
     history: Tensor,
     history_rows: Tensor,
@@ -52,6 +55,7 @@ def hash_ngrams(
     return out
 
 
+@replayed
 def penalize_repeats(logits: Tensor, penalties: Tensor, seen: Tensor, also_seen: Tensor | None = None) -> Tensor:
     """Overwrite float `logits` `[rows, vocabulary]` where a bool or uint8 mask is set, by `penalties` `[rows]`."""
     contracts.penalize_repeats(logits, penalties, seen, also_seen)

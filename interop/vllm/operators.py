@@ -140,6 +140,7 @@ OPERATORS = {
     },
     "_moe_C": {
         "batched_moe_align_block_size": "sorted_token_ids experts_ids num_tokens_post_pad",
+        "fused_globalize_align_block_size": "topk_idx sorted_ids expert_ids num_tokens_post_pad scatter_idx",
         "grouped_topk": "",
         "moe_align_block_size": "sorted_token_ids experts_ids num_tokens_post_pad scatter_idx",
         "moe_lora_align_block_size": "sorted_token_ids experts_ids num_tokens_post_pad adapter_enabled lora_ids",

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..contracts import rows, sorting
-from ..contracts.checks import INDICES, dtype_name, expect, expect_count
+from ..contracts.checks import INDICES, dtype_name, expect, expect_count, expect_writable
 from .family import Family
 
 _PERMUTES = ("moe_permute", "moe_permute_with_scratch")
 REPLACES = {
     "sort_routes": (*_PERMUTES, "moe_prepare_scatter", "moe_permute_sort_workspace_size", "get_cutlass_moe_mm_data"),
-    "align_routes": ("moe_align_block_size", "moe_lora_align_block_size"),
+    "align_routes": ("moe_align_block_size", "moe_lora_align_block_size", "fused_globalize_align_block_size"),
     "align_batches": ("batched_moe_align_block_size",),
     "describe_groups": (
         "get_cutlass_moe_mm_data",
@@ -53,6 +53,31 @@ class SortingOps(Family):
             out_used=_leading("num_tokens_post_pad", num_tokens_post_pad, 1),
             out_kept=None if scatter_idx is None else _leading("scatter_idx", scatter_idx, *ids.shape),
         )
+
+    def fused_globalize_align_block_size(
+        self,
+        topk_idx: Tensor,
+        psum: Tensor,
+        rank_expert_offset: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        block_size: int,
+        sorted_ids: Tensor,
+        expert_ids: Tensor,
+        num_tokens_post_pad: Tensor,
+        scatter_idx: Tensor | None = None,
+    ) -> None:
+        """Align the routes of the first `psum[-1]` tokens by local id, then make their ids global and others -1."""
+        tokens, _ = expect("topk_idx", topk_idx, ("tokens", "top_k"), INDICES)
+        if expect("psum", psum, ("ranks",), INDICES) == (0,):
+            raise ValueError("psum must end with the number of tokens, got no entries")
+        expect_count("rank_expert_offset", rank_expert_offset)
+        expect_writable("topk_idx", topk_idx)
+        held = min(local_num_experts, global_num_experts - rank_expert_offset)
+        kept = (topk_idx >= 0) & (topk_idx < held) & (torch.arange(tokens, device=psum.device)[:, None] < psum[-1])
+        buffers = sorted_ids, expert_ids, num_tokens_post_pad
+        self.moe_align_block_size(topk_idx.where(kept, -1), local_num_experts, block_size, *buffers, None, scatter_idx)
+        topk_idx.add_(rank_expert_offset).masked_fill_(~kept, -1)
 
     def batched_moe_align_block_size(
         self,

@@ -14,6 +14,7 @@ from ...interop.contracts.gated_norm import GateActivation
 from ..targets import dispatch
 from ..targets.base import LIST, Block, Program, Ref, Scalar, Target, divide, output_buffer, spread
 from ..targets.matrix import Matrix
+from .gated_norm import launch_norm
 from .gates import exp, l2_normalized, log_decay, sigmoid, silu
 from .sequences import Sequences, as_scalars
 from .window import Filter, as_stored, clear_rows, either, fetch_row, finish_reading, read_row, write_row
@@ -97,7 +98,7 @@ def _delta_step(
     out: Array | None,
     *,
     options: _Options,
-) -> list[Array | None]:
+) -> list[Any]:
     heads, tokens, columns = Heads.of(operands.q, state), len(operands.q), 1 if accepted is None else slots.shape[1]
     plan = recurrent_plan.shares(
         heads,
@@ -108,6 +109,17 @@ def _delta_step(
         convolves=conv_state is not None,
         norms=operands.norm_gate is not None,
     )
+    if operands.norm_gate is not None and plan.parts > 1:
+        bare = operands._replace(norm_gate=None, norm_weight=None)
+        batch = (slots, query_starts, has_state, accepted)
+        unnormed, *updated = _delta_step(target, bare, state, conv_state, *batch, None, options=options)
+        norm: dict[str, Any] = {
+            "eps": options.norm_eps,
+            "size": heads.value_size,
+            "activation": options.norm_activation,
+        }
+        gate, weight = operands.norm_gate, operands.norm_weight
+        return [launch_norm(target, unnormed, gate, weight, None, out, keeps_zeros=True, **norm), *updated]
 
     def delta_step_kernel(p: Program, *refs: Ref) -> None:
         batch = Sequences(*refs[:4], len(slots), tokens, len(state), columns, options.first_slot)  # type: ignore[call-arg]

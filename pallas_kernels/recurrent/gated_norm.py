@@ -9,11 +9,13 @@ from jax.experimental import pallas as pl
 
 from ...interop.contracts import gated_norm as contracts
 from ...interop.contracts.gated_norm import GateActivation
+from ...interop.signatures import runs_in_place
 from ..targets import dispatch
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, output_buffer, spread
 from .gates import sigmoid, silu
 
 
+@runs_in_place
 def gated_rms_norm(
     x: Array,
     gate: Array | None,
@@ -32,7 +34,11 @@ def gated_rms_norm(
     return dispatch(_gated_rms_norm, results, x, gate, weight, bias, out, **options)
 
 
-def _gated_rms_norm(
+def _gated_rms_norm(target: Target, *arrays: Any, **options: Any) -> Array:
+    return launch_norm(target, *arrays, **options)
+
+
+def launch_norm(
     target: Target,
     x: Array,
     gate: Array | None,
@@ -43,8 +49,10 @@ def _gated_rms_norm(
     eps: float,
     size: int,
     activation: str,
-    gate_first: bool,
+    gate_first: bool = False,
+    keeps_zeros: bool = False,
 ) -> Array:
+    """With `keeps_zeros`, a zero stays one whatever its gate, which in a padding row may be NaN."""
     rows, width = shape = (math.prod(x.shape[:-1]), x.shape[-1])
     # A GPU has a program for each group. The others take whole rows.
     across = width // size if target.is_gpu else 1
@@ -57,11 +65,13 @@ def _gated_rms_norm(
 
             *sources, out = (None if ref is None else ref.at[:, pl.ds(group * size, size)] for ref in refs)
             values, gate, weight, bias = map(load, sources)
+            is_zero = values == 0 if keeps_zeros else None
             factor = 1.0 if gate is None else (silu if activation == "silu" else sigmoid)(gate)
             values = values * factor if gate_first else values
             values *= spread(lax.rsqrt(jnp.sum(values * values, 1) * (1 / size) + eps), values) * weight
             values = values if bias is None else values + bias
-            p.store(out, values if gate_first else values * factor)
+            values = values if gate_first else values * factor
+            p.store(out, values if is_zero is None else jnp.where(is_zero, 0, values))
 
         for group in [p.ids[0] % across] if across > 1 else range(width // size):
             norm(group)

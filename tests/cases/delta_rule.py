@@ -152,12 +152,15 @@ CASES = [
         accepted=[2, 0, 3],
         scale=0.7,
     ),
+    # So few heads that programs share one, and the norm follows on its own.
+    thorough(steps([3, 2], [[2, 0, 1], [3, -1, 4]], (1, 2, 8, 40), BF16, padding=2, accepted=[2, 2], norm="silu")),
     steps([], [], (1, 1, 8, 8), BF16),
     on_gpu(steps([1] * 9, range(-1, 8), (32, 32, 128, 128), BF16, by_key=True, taps=4, norm="sigmoid")),
     on_gpu(
         steps(LENGTHS, SLOTS, (16, 32, 128, 128), BF16, held=BF16, padding=3, accepted=ACCEPTED, taps=4, norm="silu")
     ),
     on_gpu(counted(steps([1] * 12, range(-1, 11), (16, 32, 128, 128), BF16, padding=2, taps=4, norm="silu"))),
+    on_gpu(steps([4], [[2, 0, 3, 1]], (16, 32, 128, 128), BF16, padding=1, accepted=[3], norm="sigmoid")),
     on_gpu(steps([1, 70], [1, 0], (16, 32, 128, 128), BF16, padding=1)),
 ]
 

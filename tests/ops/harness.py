@@ -18,6 +18,8 @@ from gemel.interop.contracts.checks import dtype_name
 
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THOROUGH = [case for case in CASES if case.thorough]
+# Called from torch, these Pallas ops compute outside their kernels.
+NEED_XLA = {"latent_prefill", "chunked_delta_rule", "prepare_delta_chunks", "walk_delta_chunks"}
 
 
 def over(cases):

@@ -10,10 +10,11 @@ import triton
 
 from cases import SWEEPS
 from gemel import pallas_kernels, torch_kernels
-from gemel.interop import reference
+from gemel.interop import for_torch, reference
 from gemel.torch_kernels import runtime
 
 from .harness import (
+    NEED_XLA,
     THOROUGH,
     arrays_in,
     as_function,
@@ -78,12 +79,22 @@ def test_torch_compile_takes_the_whole_op_once_for_any_data(case):
 @pytest.mark.gpu
 @over(THOROUGH)
 def test_a_cuda_graph_replays_on_other_data_and_lengths(case):
+    check_graph(case, torch_kernels)
+
+
+@pytest.mark.gpu
+@over(case for case in THOROUGH if case.op not in NEED_XLA)
+def test_a_cuda_graph_captures_pallas(case):
+    check_graph(case, for_torch(pallas_kernels))
+
+
+def check_graph(case, ops):
     given = converted(case.build(0), torch_tensor)
-    call(torch_kernels, case.op, given)  # Kernels cannot load during a capture.
+    call(ops, case.op, given)  # Kernels cannot load during a capture.
     graph = torch.cuda.CUDAGraph()
     # XLA's threads share this process, and must not void the capture.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        results = call(torch_kernels, case.op, given)
+        results = call(ops, case.op, given)
     for arguments in map(case.build, (1, 2)):
         for name, array in arrays_in(arguments).items():
             given[name].copy_(torch_tensor(array))

@@ -26,8 +26,8 @@ def test_the_backends_agree(case):
     # Each backend is fed from the other's framework, and has arrays of its own to overwrite.
     pallas = call(pallas_kernels, case.op, converted(arguments, lambda array: to_jax(torch_tensor(array))))
     triton = call(torch_kernels, case.op, converted(arguments, lambda array: to_torch(jax_array(array))))
-    expect_same(case, map(to_torch, pallas), triton)
-    expect_same(case, map(to_jax, triton), pallas)
+    expect_same(case, [None if each is None else to_torch(each) for each in pallas], triton)
+    expect_same(case, [None if each is None else to_jax(each) for each in triton], pallas)
 
 
 @over(THOROUGH)

@@ -88,7 +88,8 @@ def test_triton_on_dense_tensors(case):
 def test_a_call_leaves_nothing_for_the_next(case, backend):
     first, _, again = (run(backend, case.op, case.build(seed)) for seed in (0, 1, 0))
     for got, want in zip(again, first, strict=True):
-        same_bits(got, want)
+        if got is not None or want is not None:
+            same_bits(got, want)
 
 
 @over(THOROUGH)
@@ -98,5 +99,8 @@ def test_the_reference_only_reads_its_arguments(case):
     for array in arrays:
         array.flags.writeable = False
     for result, described in zip(call(reference, case.op, arguments), CONTRACTS[case.op](**arguments), strict=True):
+        if described is None:
+            assert result is None
+            continue
         assert (result.shape, result.dtype.name) == (described.shape, described.dtype)
         assert not any(np.shares_memory(result, array) for array in arrays)

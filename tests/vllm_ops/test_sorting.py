@@ -9,6 +9,9 @@ from .harness import expect_refusal, integers, normal, recordings
 SCHEMAS = [
     "batched_moe_align_block_size(int max_tokens_per_batch, int block_size, Tensor expert_num_tokens, Tensor! "
     "sorted_token_ids, Tensor! experts_ids, Tensor! num_tokens_post_pad) -> ()",
+    "fused_globalize_align_block_size(Tensor! topk_idx, Tensor psum, int rank_expert_offset, int global_num_experts, "
+    "int local_num_experts, int block_size, Tensor! sorted_ids, Tensor! expert_ids, Tensor! num_tokens_post_pad, "
+    "Tensor(a!)? scatter_idx=None) -> ()",
     "get_cutlass_batched_moe_mm_data(Tensor! expert_offsets, Tensor! problem_sizes1, Tensor! problem_sizes2, Tensor"
     " expert_num_tokens, int num_local_experts, int padded_m, int n, int k) -> ()",
     "get_cutlass_moe_mm_data(Tensor topk_ids, Tensor! expert_offsets, Tensor! problem_sizes1, Tensor! "
@@ -63,6 +66,17 @@ def test_align_pads_both_buffers_to_their_ends(ops, dtype):
     buffers = stale(11), stale(7), stale(1)
     ops.moe_align_block_size(ints(IDS).to(dtype), 4, 2, *buffers, None)
     assert lists(*buffers) == [[1, 4, 0, 2, 5, 6, 3, 6, 6, 6, 6], [0, 2, 2, 3, -1, -1, -1], [8]]
+
+
+def test_globalize_drops_late_tokens_and_experts_that_do_not_exist(ops):
+    ids, buffers, marks = (
+        integers([[2, 0], [-1, 3], [0, 4], [1, 2]], torch.int64),
+        (stale(12), stale(6), stale(1)),
+        stale(8),
+    )
+    ops.fused_globalize_align_block_size(ids, ints([1, 3]), 4, 7, 4, 2, *buffers, marks)
+    assert ids.tolist() == [[6, 4], [-1, -1], [4, -1], [-1, -1]]
+    assert lists(*buffers, marks) == [[1, 4, 0, *[8] * 9], [0, 2, *[-1] * 4], [4], [0, 1, -1, -1, 4, -1, -1, -1]]
 
 
 def test_align_drops_what_the_map_drops_and_marks_it(ops):

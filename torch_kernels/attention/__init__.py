@@ -14,6 +14,7 @@ from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import Options, Tables, operand_dtype
 from ...interop.contracts.cache import Layout, head_size_of
 from ...interop.contracts.checks import Results
+from ...interop.replay import replayed
 from ..cache import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
@@ -40,6 +41,7 @@ class Tiling(NamedTuple):
     registers: int | None = None
 
 
+@replayed
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -93,6 +95,7 @@ def paged_attention(
     return _attend(contracts.paged_attention, arguments, k_cache, v_cache, block_table, kv_lengths)
 
 
+@replayed
 def ragged_attention(
     q: Tensor,
     k: Tensor,

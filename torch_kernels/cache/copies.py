@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import copies as contracts
+from ...interop.replay import replayed
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..tiles import at, await_inputs
 from .codes import Encoding, as_operand, fp8, from_fp8
@@ -19,6 +20,7 @@ _COUNTED_PROGRAMS = 8
 _MAX_SHARES = 2**15
 
 
+@replayed
 def convert_cache(cache: Tensor, *, dtype: str, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
     """Turn a float `cache` into the fp8 codes of `cache / scale`, or codes into floats. Overwrites only `out`."""
     [result] = contracts.convert_cache(cache, dtype=dtype, scale=scale, out=out)
@@ -27,6 +29,7 @@ def convert_cache(cache: Tensor, *, dtype: str, scale: float = 1.0, out: Tensor 
     return out
 
 
+@replayed
 def copy_pages(
     source: Tensor,
     destination: Tensor,

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from ...interop.contracts import cache as contracts
 from ...interop.contracts.cache import Layout
+from ...interop.replay import replayed
 from ..runtime import Strided, fixed_strides, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs, padded_range
 from .codes import Encoding, as_operand, encoded
 from .slots import by_head, cache_arguments, load_scale, load_token, locate_slot, store_token
 
 
+@replayed
 def write_cache(
     k: Tensor,
     v: Tensor,
@@ -37,6 +39,7 @@ def write_cache(
     return tuple([cache for cache in (k_cache, v_cache, k_scale_cache, v_scale_cache) if cache is not None])
 
 
+@replayed
 def write_transposed_cache(
     k: Tensor,
     v: Tensor,

@@ -9,6 +9,7 @@ from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
 from ...interop.contracts.index_keys import ScaleFormat
 from ...interop.index_plan import KeyPages
+from ...interop.replay import replayed
 from ..cache.codes import Encoding, fp8
 from ..quantization.codes import LARGEST, divided
 from ..runtime import Strided, device_of, fixed_strides, launch, strided, torch_op
@@ -19,6 +20,7 @@ _WRITTEN_ROWS, _WRITING_WARPS = 8, 4
 _GATHERED_ROWS, _GATHERING_WARPS = 64, 4
 
 
+@replayed
 def write_index_keys(
     k: Tensor,
     cache: Tensor,
@@ -39,6 +41,7 @@ def write_index_keys(
     return cache
 
 
+@replayed
 def gather_index_keys(
     cache: Tensor, block_table: Tensor, key_starts: Tensor, k: Tensor, k_scale: Tensor
 ) -> tuple[Tensor, Tensor]:

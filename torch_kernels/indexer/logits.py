@@ -10,6 +10,7 @@ from torch import Tensor
 from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
 from ...interop.index_plan import KeyPages
+from ...interop.replay import replayed
 from ..cache.codes import Encoding, from_fp8
 from ..runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
 from ..tiles import at, await_inputs, padded_range
@@ -31,6 +32,7 @@ class _Batch(NamedTuple):
     kv_lengths: Any
 
 
+@replayed
 def index_logits(
     q: Tensor,
     k: Tensor,
@@ -53,6 +55,7 @@ def index_logits(
     return out
 
 
+@replayed
 def paged_index_logits(
     q: Tensor,
     cache: Tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...interop import selection_plan
 from ...interop.contracts import indexer as contracts
+from ...interop.replay import replayed
 from ...interop.selection_plan import Selection
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..threads import (
@@ -36,6 +37,7 @@ _PART_COUNT, _PART_WORDS = tl.constexpr(selection_plan.PART_COUNT), tl.constexpr
 _REGISTERS = 64
 
 
+@replayed
 def select_top_k(
     logits: Tensor, ends: Tensor, *, k: int, starts: Tensor | None = None, queries: int = 1, out: Tensor | None = None
 ) -> Tensor:

@@ -5,10 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import indexer as contracts
+from ...interop.replay import replayed
 from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs, padded_range
 
 
+@replayed
 def positions_to_slots(
     positions: Tensor,
     block_table: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...interop.contracts import latent_gather as contracts
 from ...interop.records import record_named
+from ...interop.replay import replayed
 from ..cache.codes import Encoding, as_operand, from_fp8
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..tiles import at, await_inputs, columns
@@ -18,6 +19,7 @@ _SHORT_TILES_PER_PROCESSOR = 8
 _SEARCHED = 32
 
 
+@replayed
 def gather_latent_cache(
     cache: Tensor,
     block_table: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...interop.contracts import latent_cache as contracts
 from ...interop.contracts.latent_cache import Scaling, Split
 from ...interop.records import record_named
+from ...interop.replay import replayed
 from ..cache.codes import Encoding, as_operand
 from ..runtime import allocate, device_of, expect_one_device, launch, strided, torch_op
 from .kernel import Heads, Operand, Plan, Rows, Storing, Tiling, latent_write_kernel
@@ -20,6 +21,7 @@ _SHORT_TILES_PER_PROCESSOR = 4
 _MOST_TOKENS = 32
 
 
+@replayed
 def write_latent_cache(
     latent: Tensor,
     k_rope: Tensor | None,
@@ -35,6 +37,7 @@ def write_latent_cache(
     return cache
 
 
+@replayed
 def latent_rope_and_cache(
     q: Tensor,
     q_rope: Tensor | None,
@@ -78,6 +81,7 @@ def latent_rope_and_cache(
     return out, cache, *[each for each in (out_k, out_v, updated_rope) if each is not None]
 
 
+@replayed
 def join_heads(
     x: Tensor,
     rope: Tensor,

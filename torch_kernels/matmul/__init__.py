@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...interop.contracts import matmul as contracts
 from ...interop.matmul_plan import dense_by_vectors
+from ...interop.replay import replayed
 from ...interop.word_plan import by_words
 from ..runtime import allocate, torch_op
 from ..sorting import block_groups
@@ -12,6 +13,7 @@ from . import blocks, vectors, words
 from .projection import Projection
 
 
+@replayed
 def skinny_matmul(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: str | None = None, out: Tensor | None = None
 ) -> Tensor:
@@ -22,6 +24,7 @@ def skinny_matmul(
     return out
 
 
+@replayed
 def grouped_matmul(
     x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from ...interop.contracts import quantized_products as contracts
 from ...interop.decoding_plan import Quantization, Scaling, decoding_in_full
 from ...interop.formats import parse
+from ...interop.replay import replayed
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..sorting import block_groups, block_routes
 from ..tiles import at, await_inputs
@@ -15,6 +16,7 @@ from .decoding import code_range, decoded, loadable, scaling_argument
 from .projection import Projection
 
 
+@replayed
 def quantized_matmul(
     x: Tensor,
     weight: Tensor,
@@ -63,6 +65,7 @@ def quantized_matmul(
     return result
 
 
+@replayed
 def dequantize(
     codes: Tensor,
     scales: Tensor,

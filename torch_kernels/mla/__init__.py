@@ -10,6 +10,7 @@ from ...interop import latent_plan
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.checks import dtype_name
 from ...interop.records import RECORDS, Record
+from ...interop.replay import replayed
 from ..attention.balance import balance
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
@@ -29,6 +30,7 @@ class Tiling(NamedTuple):
     programs_per_processor: int
 
 
+@replayed
 def latent_attention(
     q: Tensor,
     cache: Tensor,
@@ -64,6 +66,7 @@ def latent_attention(
     return attended if lse is None else (attended, lse)
 
 
+@replayed
 def sparse_latent_attention(
     q: Tensor,
     cache: Tensor,

@@ -10,6 +10,7 @@ from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate
 from ...interop.formats import parse
 from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles
+from ...interop.replay import replayed
 from ..activation import as_constant
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from . import kernels
@@ -25,6 +26,7 @@ _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 _COUNTED_PROGRAMS = 32
 
 
+@replayed
 def quantize(
     x: Tensor,
     scales: Tensor | None = None,
@@ -61,6 +63,7 @@ def quantize(
     return out, _either(scales, out_scales), out_zeros if zeros is None else zeros
 
 
+@replayed
 def norm_and_quantize(
     x: Tensor,
     weight: Tensor | None = None,
@@ -100,6 +103,7 @@ def norm_and_quantize(
     return out, _either(scales, out_scales), residual
 
 
+@replayed
 def activate_and_quantize(
     x: Tensor,
     scales: Tensor | None = None,

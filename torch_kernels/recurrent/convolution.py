@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...interop import recurrent_plan
 from ...interop.contracts import convolution as contracts
+from ...interop.replay import overlap, replayed
 from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs
 from .gates import silu
@@ -23,6 +24,7 @@ _CHANNELS, _PIECE, _AT_ONCE = 512, 32, 8
 _PER_THREAD = 4
 
 
+@replayed
 def causal_conv(
     x: Tensor,
     weight: Tensor,
@@ -61,7 +63,7 @@ def _causal_conv(
 ) -> None:
     tokens, channels = x.shape
     # In place, a piece would overwrite the inputs that the next one starts from.
-    whole = accepted is not None or out.data_ptr() == x.data_ptr()
+    whole = accepted is not None or (overlap(out, x) and out.data_ptr() == x.data_ptr())
     plan = recurrent_plan.pieces(tokens, len(slots), query_starts is not None, _PIECE, whole=whole)
     width = min(triton.next_power_of_2(channels), _CHANNELS)
     launch(

@@ -9,8 +9,10 @@ from ...interop import recurrent_plan
 from ...interop.contracts import delta_rule as contracts
 from ...interop.contracts.delta_rule import Heads
 from ...interop.contracts.gated_norm import GateActivation
+from ...interop.replay import replayed
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op, warps_for
 from .delta_walk import Stream, delta_step_kernel
+from .gated_norm import launch_norm
 
 # With fewer heads than this for each processor, a program takes only a few rows of a state.
 _FEW_HEADS, _FEW_ROWS = 1, 32
@@ -19,6 +21,7 @@ _PER_THREAD, _MIN_WARPS = 128, 4
 _LINE_BYTES = 128
 
 
+@replayed
 def delta_step(
     q: Tensor,
     k: Tensor | None,
@@ -101,6 +104,8 @@ def _delta_step(
         convolves=conv_state is not None,
         norms=norm_gate is not None,
     )
+    norms_apart = norm_gate is not None and plan.parts > 1
+    stepped = out.new_empty(out.shape) if norms_apart else out
 
     def unpacked(packed: Tensor | None, is_split: bool = False) -> list[Any]:
         if packed is None:
@@ -128,9 +133,9 @@ def _delta_step(
         query_starts=strided(query_starts),
         has_state=strided(has_state),
         accepted=strided(accepted),
-        norm_gate=strided(norm_gate),
-        norm_weight=strided(norm_weight),
-        out=strided(out),
+        norm_gate=None if norms_apart else strided(norm_gate),
+        norm_weight=None if norms_apart else strided(norm_weight),
+        out=strided(stepped),
         tokens=len(q),
         sequences=len(slots),
         capacity=len(state),
@@ -152,3 +157,6 @@ def _delta_step(
         TOGETHER=plan.heads,
         LINE=min(_LINE_BYTES // state.itemsize, triton.next_power_of_2(heads.key_size)),
     )
+    if norms_apart and norm_weight is not None:
+        size = heads.value_size
+        launch_norm(stepped, norm_gate, norm_weight, None, out, norm_eps, size, norm_activation, keeps_zeros=True)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...interop.contracts import gated_norm as contracts
 from ...interop.contracts.gated_norm import GateActivation
+from ...interop.replay import replayed
 from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from ..tiles import as_rows, at, await_inputs, columns, row_counts, unravel_rows
 from .gates import sigmoid, silu
@@ -14,6 +15,7 @@ from .gates import sigmoid, silu
 _MIN_TILE, _PER_THREAD = 2048, 16
 
 
+@replayed
 def gated_rms_norm(
     x: Tensor,
     gate: Tensor | None,
@@ -55,6 +57,23 @@ def _gated_rms_norm(
     activation: str,
     gate_first: bool,
 ) -> None:
+    launch_norm(x, gate, weight, bias, out, eps, size, activation, gate_first=gate_first)
+
+
+def launch_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    eps: float,
+    size: int,
+    activation: str,
+    *,
+    gate_first: bool = False,
+    keeps_zeros: bool = False,
+) -> None:
+    """With `keeps_zeros`, a zero stays one whatever its gate, which in a padding row may be NaN."""
     rows, inner_sizes = row_counts(x)
     groups, tile_width = x.shape[-1] // size, triton.next_power_of_2(size)
     tile_rows = max(_MIN_TILE // tile_width, 1)
@@ -72,6 +91,7 @@ def _gated_rms_norm(
         inner_sizes=inner_sizes,
         ACTIVATION=activation,
         GATE_FIRST=gate_first,
+        KEEPS_ZEROS=keeps_zeros,
         SIZE=size,
         GROUPS=groups,
         TILE_ROWS=tile_rows,
@@ -90,6 +110,7 @@ def _gated_rms_norm_kernel(
     eps: float,
     ACTIVATION: tl.constexpr,
     GATE_FIRST: tl.constexpr,
+    KEEPS_ZEROS: tl.constexpr,
     SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -101,6 +122,7 @@ def _gated_rms_norm_kernel(
     await_inputs(PDL)
 
     values, factor = tl.load(at(x, index), inside, 0.0).to(tl.float32), 1.0
+    is_zero = values == 0
     gain = tl.load(at(weight, (column,)), in_group).to(tl.float32)
     if gate is not None:
         factor = tl.load(at(gate, index), inside, 0.0).to(tl.float32)
@@ -110,4 +132,5 @@ def _gated_rms_norm_kernel(
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1 / SIZE) + eps) * gain
     if bias is not None:
         values += tl.load(at(bias, (column,)), in_group).to(tl.float32)
-    tl.store(at(out, index), values if GATE_FIRST else values * factor, inside)
+    values = values if GATE_FIRST else values * factor
+    tl.store(at(out, index), tl.where(is_zero, 0.0, values) if KEEPS_ZEROS else values, inside)

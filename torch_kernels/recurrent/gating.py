@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import delta_rule as contracts
+from ...interop.replay import replayed
 from ..runtime import Strided, allocate, launch, strided, torch_op
 from ..tiles import at, await_inputs, columns
 from .gates import exp, log_decay, sigmoid
@@ -12,6 +13,7 @@ from .gates import exp, log_decay, sigmoid
 _TILE, _WARPS = 1024, 4
 
 
+@replayed
 def delta_gates(
     gate: Tensor,
     beta: Tensor,

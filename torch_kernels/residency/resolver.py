@@ -9,6 +9,7 @@ from torch import Tensor
 from ...interop import residency_plan
 from ...interop.contracts import residency as contracts
 from ...interop.contracts.residency import Reports
+from ...interop.replay import replayed
 from ...interop.residency_plan import Residency
 from ..runtime import Strided, allocate, launch, strided, torch_op
 from ..threads import agreed, load_shared, lower_shared, shared_words, spilled_words, store_shared, sum_of_earlier
@@ -28,6 +29,7 @@ class _Group(NamedTuple):
     first: Any
 
 
+@replayed
 def resolve_residency(
     positions: Tensor,
     held: Tensor,

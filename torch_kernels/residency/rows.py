@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...interop.contracts import residency as contracts
 from ...interop.pinned_tensors import mapped
+from ...interop.replay import replayed
 from ..cache.codes import as_operand
 from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs
@@ -14,6 +15,7 @@ from ..tiles import at, await_inputs
 _FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 2048, 2048, 1024
 
 
+@replayed
 def forget_rows(rows: Tensor, requests: Tensor, held: Tensor, *, states: Tensor | None = None) -> Tensor:
     """Overwrite with -1 the cells of int32 `held` `[..., states, cells]` that hold a token's row for its request."""
     contracts.forget_rows(rows, requests, held, states=states)
@@ -21,6 +23,7 @@ def forget_rows(rows: Tensor, requests: Tensor, held: Tensor, *, states: Tensor 
     return held
 
 
+@replayed
 def fetch_rows(
     rows: Tensor,
     slots: Tensor,

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import sorting as contracts
+from ...interop.replay import replayed
 from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs, padded_range
 from .blocks import allocate_each, locate_window, new_blocks, of_expert, padded_runs, share_windows, store_used
@@ -12,6 +13,7 @@ from .blocks import allocate_each, locate_window, new_blocks, of_expert, padded_
 WARPS = 4
 
 
+@replayed
 def align_batches(
     counts: Tensor,
     *,
@@ -35,6 +37,7 @@ def align_batches(
     return out, out_block_experts, out_used
 
 
+@replayed
 def describe_groups(
     groups: Tensor,
     *,

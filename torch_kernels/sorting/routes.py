@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import sorting as contracts
+from ...interop.replay import replayed
 from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs, padded_range
 from .blocks import allocate_each, locate_window, new_blocks, of_expert, padded_runs, share_windows, store_used
 from .counting import WARPS, Routes, count_chunks, deal, load_keys, tally
 
 
+@replayed
 def sort_routes(
     ids: Tensor,
     *,
@@ -44,6 +46,7 @@ def sort_routes(
     return buffers
 
 
+@replayed
 def align_routes(
     ids: Tensor,
     *,

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from ....interop.contracts import delta_chunks as contracts
 from ....interop.contracts.delta_rule import Heads
+from ....interop.replay import replayed
 from ...runtime import allocate, torch_op
 from .chunks import Chunks
 from .prepare import Convolution, Gates, prepare
 from .walk import Checkpoints, walk
 
 
+@replayed
 def chunked_delta_rule(
     q: Tensor,
     k: Tensor | None,
@@ -47,6 +49,7 @@ def chunked_delta_rule(
     return out, state, checkpoints
 
 
+@replayed
 def prepare_delta_chunks(
     q: Tensor,
     k: Tensor,
@@ -88,6 +91,7 @@ def prepare_delta_chunks(
     return *chunks, conv_state
 
 
+@replayed
 def walk_delta_chunks(
     decayed_q: Tensor,
     w: Tensor,

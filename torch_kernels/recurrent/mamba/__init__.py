@@ -3,12 +3,14 @@
 from torch import Tensor
 
 from ....interop.contracts import mamba as contracts
+from ....interop.replay import replayed
 from ...runtime import allocate, strided, torch_op
 from . import chunks, tokens
 from .pieces import Places
 from .terms import Terms
 
 
+@replayed
 def selective_scan(
     x: Tensor,
     dt: Tensor,
@@ -46,6 +48,7 @@ def selective_scan(
     return out, state, out_ungated
 
 
+@replayed
 def selective_step(
     x: Tensor,
     dt: Tensor,
@@ -82,6 +85,7 @@ def selective_step(
     return out, state
 
 
+@replayed
 def chunked_scan(
     x: Tensor,
     dt: Tensor,
