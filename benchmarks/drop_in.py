@@ -12,16 +12,25 @@ from torch.utils._pytree import tree_leaves
 
 from gemel import pallas_kernels
 from gemel import torch_kernels as ops
-from gemel.interop import for_torch, rope_table
+from gemel.interop import for_torch, replay, rope_table
 from gemel.torch_kernels.fusion import enable_fusions
 
+from .families import ROWS
+from .frameworks import TORCH
 from .race import expect_close
-from .row import TOKENS, normal
+from .row import TOKENS, Row, normal
 from .timing import time_torch
 
 # The most microseconds of host time for an eager call.
 HOST_TARGETS = {"Triton": 15, "Pallas, from torch": 100}
-_CALLS = 24
+_HOST_SHAPES = (
+    "rms_norm, Llama-3-8B, 1 x",
+    "add_rms_norm, Llama-3-8B, 1 x",
+    "route, Qwen3-30B-A3B, 1 x",
+    "paged decode, Llama-3-8B, 1 x 1024",
+)
+HOST_ROWS = [row for row in ROWS if row.name.startswith(_HOST_SHAPES)]
+_CALLS, _LONG_CALLS = 24, 6
 
 
 class Graph(NamedTuple):
@@ -106,28 +115,42 @@ def host_us(call: Callable[[], object]) -> float:
     return statistics.median(bursts)
 
 
+def print_fusion(name: str) -> None:
+    graph = GRAPHS[name]
+    for tokens in TOKENS:
+        with torch.device("cuda"):
+            sets = [graph.build(tokens) for _ in range(_CALLS if tokens < 1024 else _LONG_CALLS)]
+        measured = []
+        for fused in (False, True):
+            compiled = checked(name, sets[0], fused=fused)
+            calls = [functools.partial(compiled, *arguments) for arguments in sets]
+            measured.append((launches(calls[0]), time_torch(calls)))
+        (before, slow), (after, fast) = measured
+        figures = f"{before} to {after} launches, {slow:.2f} to {fast:.2f} µs, ratio {slow / fast:.2f}"
+        print(f"{name}, {graph.model}, {tokens} tokens: {figures}")
+
+
+def print_host_time(row: Row) -> None:
+    for (label, target), backend in zip(HOST_TARGETS.items(), (ops, for_torch(pallas_kernels)), strict=True):
+        with torch.device("cuda"):
+            arrays = row.build()
+        call = functools.partial(getattr(backend, row.op), **arrays, **row.options)
+        us = host_us(call)
+        with replay.suspended():
+            in_python = host_us(call)
+        wanted = row.plain(TORCH, **{name: array.clone() for name, array in arrays.items()}, **row.options)
+        expect_close(label, tree_leaves(call()), tree_leaves(wanted))
+        print(f"{row.name}, {label}: {us:.1f} µs of host time{' (missed)' * (us > target)}, {in_python:.0f} unreplayed")
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU, and torch sees none.")
     print(torch.cuda.get_device_name())
-    for name, graph in GRAPHS.items():
-        for tokens in TOKENS:
-            with torch.device("cuda"):
-                sets = [graph.build(tokens) for _ in range(_CALLS)]
-            measured = []
-            for fused in (False, True):
-                compiled = checked(name, sets[0], fused=fused)
-                calls = [functools.partial(compiled, *arguments) for arguments in sets]
-                measured.append((launches(calls[0]), time_torch(calls)))
-            (before, slow), (after, fast) = measured
-            figures = f"{before} to {after} launches, {slow:.2f} to {fast:.2f} µs, ratio {slow / fast:.2f}"
-            print(f"{name}, {graph.model}, {tokens} tokens: {figures}")
-
-    x, weight = normal(1, 4096).cuda(), normal(4096).cuda()
-    for (label, target), backend in zip(HOST_TARGETS.items(), (ops, for_torch(pallas_kernels)), strict=True):
-        expect_close(label, [backend.rms_norm(x, weight)], [torch.rms_norm(x, [4096], weight, 1e-6)])
-        us = host_us(functools.partial(backend.rms_norm, x, weight))
-        print(f"An eager rms_norm, {label}: {us:.1f} µs of host time{' (missed)' * (us > target)}; at most {target}")
+    for name in GRAPHS:
+        print_fusion(name)
+    for row in HOST_ROWS:
+        print_host_time(row)
 
 
 if __name__ == "__main__":

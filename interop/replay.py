@@ -109,7 +109,7 @@ def record(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def note_launch(launch: Callable[..., object], *arguments: Any) -> None:
     """Tell a recording that `launch(*arguments)` repeats what was just launched, given addresses for the tensors."""
-    if recording := _RECORDING.get():
+    if (recording := _RECORDING.get()) and recording.is_whole:
         recording.add_launch(launch, arguments)
 
 
@@ -122,7 +122,7 @@ def mark_written(tensors: list[Tensor]) -> None:
 
 def is_recording() -> bool:
     """Whether launches are worth noting."""
-    return _RECORDING.get() is not None
+    return (recording := _RECORDING.get()) is not None and recording.is_whole
 
 
 def abandon() -> None:
@@ -133,7 +133,9 @@ def abandon() -> None:
 
 def suspended() -> contextlib.AbstractContextManager[None]:
     """Within this, every op runs its Python."""
-    return _current(Recording([]))
+    recording = Recording([])
+    recording.is_whole = False
+    return _current(recording)
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
