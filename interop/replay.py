@@ -180,6 +180,13 @@ class Recording(TorchDispatchMode):
         self._lines: list[str] = []
         self._written: set[int] = set()
 
+    # The base class also sets flags for the whole process, which two threads would leave wrong.
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is recorded under `torch.compile`, and shutting it out would take seconds to import it."""

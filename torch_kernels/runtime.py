@@ -145,7 +145,7 @@ def launch(
             compiled = kernel[grid](**arguments, **options)
         if replay.is_recording():
             _note_launch(
-                compiled, grid, tuple(None if each.is_constexpr else arguments[each.name] for each in kernel.params)
+                compiled, grid, tuple(None if each.is_constexpr else arguments.get(each.name) for each in kernel.params)
             )
     else:
         interpret(kernel, grid, arguments)
