@@ -112,7 +112,9 @@ def _define(signature: Signature, op: Op) -> Op:
         *(f"{kind.__name__}? {name}" for name, kind in signature.options.items()),
     ]
     _LIBRARY.define(f"{operator}({', '.join(parameters)}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
-    _LIBRARY.impl(operator, kernel, "CompositeExplicitAutograd")
+    # A recording calls the kernel by its device's own key.
+    for key in ("CPU", "CUDA"):
+        _LIBRARY.impl(operator, kernel, key)
     # The kernel resolves negative bits itself: torch's fallback cannot write back to a list.
     _LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(f"{_LIBRARY.ns}::{operator}", lambda *_: None, lib=_LIBRARY)

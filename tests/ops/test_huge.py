@@ -31,7 +31,7 @@ def last_rows(ops, huge, arguments, arrays, prepend):
         filled[name] = prepend(arrays[name].swapaxes(0, axis), rows, huge.fill.get(name, 0)).swapaxes(0, axis)
     results = call(ops, huge.case.op, arguments | arrays | filled)
     small = CONTRACTS[huge.case.op](**arguments)
-    return [result[-described.shape[0] :] for result, described in zip(results, small, strict=True)]
+    return [described and result[-described.shape[0] :] for result, described in zip(results, small, strict=True)]
 
 
 def prepend_in_jax(array, rows, value):

@@ -124,3 +124,12 @@ def test_a_replay_refuses_tensors_that_overlap_otherwise(launched):
 def test_a_call_that_does_more_than_launch_has_no_replay(op):
     with torch.inference_mode():
         assert replay.record(op, (torch.ones(2, 3, device=TORCH_DEVICE),), {})[1] is None
+
+
+@pytest.mark.no_gpu
+@BOTH
+def test_a_call_that_is_being_recorded_gives_its_results(ops):
+    x, residual = torch.ones(2, 3, 8)
+    (normed, summed), _ = replay.record(ops.add_rms_norm, (x, residual), {"out": x})
+    assert normed is x and summed is residual
+    torch.testing.assert_close(torch.stack([x, residual / 2]), torch.ones(2, 3, 8))
