@@ -28,7 +28,7 @@ class Model(NamedTuple):
 QWEN3_NEXT = Model("Qwen3-Next", 16, 32)
 KIMI_LINEAR = Model("Kimi-Linear", 32, 32, by_channel=True)
 KIMI_K3 = Model("Kimi-K3", 96, 96, by_channel=True, lower_bound=-5.0)
-# A loop over thousands of tokens or a hundred chunks takes the compilers too long.
+# A loop over even one chunk's tokens takes the compilers too long.
 COMPILERS = ("xla", "torch.compile")
 
 
@@ -162,7 +162,7 @@ def rule(label: str, model: Model, sequences: int, length: int) -> Row:
         flops=2 * tokens * heads * size * (3 * size + 5 * CHUNK),
         options={"normalize": True, "lower_bound": model.lower_bound},
         label=label,
-        without=COMPILERS[length <= CHUNK :],
+        without=COMPILERS,
         peer_error=2e-2,
     )
 

@@ -155,6 +155,8 @@ CASES = [
     thorough(with_out(packed(rule([66, 3], (1, 2), (16, 16), BF16, "softplus", padding=2, kept="apart")))),
     rule(RAGGED, (1, 2), (24, 40), F32, "resets", by_channel=True, padding=70, kept="in_state", scale=0.3),
     unnormalized(even(rule([70], (1, 1), (32, 8), F32, "resets", beta_scale=2.0))),
+    # Its last chunk is one token, which needs no level.
+    rule([65], (1, 1), (16, 8), F32, "weak"),
     rule([130], (1, 1), (128, 64), BF16, "none", alike=0.03, state=BF16),
     rule([130], (1, 1), (32, 32), F16, "strong", by_channel=True),
     rule([0, 0], (1, 2), (16, 16), BF16, "weak"),

@@ -15,7 +15,7 @@ from gemel.pallas_kernels import targets
 from gemel.torch_kernels import runtime
 
 from .harness import THOROUGH, arrays_in, as_function, call, check, converted, jax_array, over, torch_tensor
-from .machine_code import instructions, is_suspect, left_operand_sources
+from .machine_code import descriptors_unset_on_some_path, disassembled, instructions, is_suspect, left_operand_sources
 
 pytestmark = pytest.mark.no_gpu
 
@@ -81,10 +81,23 @@ def test_triton_compiles_and_fits(case, capability):
 
 @over(case for case in THOROUGH if case.op in WITH_BUILT_OPERANDS)
 def test_no_wgmma_takes_a_literal_in_its_left_operand(case):
-    code = [line for kernel in compiled_kernels(case, 90) for line in instructions(kernel.asm["cubin"])]
+    code = [line for kernel in compiled_kernels(case, 90) for line in instructions(disassembled(kernel.asm["cubin"]))]
     sources = list(left_operand_sources(code))
     assert sources
     assert not list(filter(is_suspect, sources))
+
+
+@over(case for case in CASES if not case.gpu and (case.thorough or case.op in WITH_BUILT_OPERANDS))
+def test_every_path_to_a_wgmma_sets_its_descriptor(case):
+    for kernel in compiled_kernels(case, 90):
+        assert "wgmma" not in kernel.asm["ptx"] or not descriptors_unset_on_some_path(disassembled(kernel.asm["cubin"]))
+
+
+def test_a_descriptor_that_is_set_only_before_a_loop_would_be_noticed():
+    code = ["@P0 BRA `(.L_x_1)", "UMOV UR7, 0x40000040", ".L_x_1:", "HGMMA.64x16x8.F32.TF32 R24, R48, gdesc[UR4], R24"]
+    for lines, unset in ((code, code[-1:]), (code[1:], [])):
+        listing = "\n".join(line if line.startswith(".") else f"/*0000*/ {line} ;" for line in lines)
+        assert descriptors_unset_on_some_path(listing) == unset
 
 
 @pytest.mark.parametrize("queries", [1, 200])

@@ -15,7 +15,7 @@ from .delta_walk import Stream, delta_step_kernel
 from .gated_norm import launch_norm
 
 # With fewer heads than this for each processor, a program takes only a few rows of a state.
-_FEW_HEADS, _FEW_ROWS = 1, 32
+_FEW_HEADS, _FEW_ROWS = 1, 16
 # With more threads than a vector has elements, Triton would compute that vector again for each row of the state.
 _PER_THREAD, _MIN_WARPS = 128, 4
 _LINE_BYTES = 128

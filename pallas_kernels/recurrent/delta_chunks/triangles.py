@@ -88,8 +88,11 @@ def invert(p: Program, overlaps: Array, beta: Array, length: Array) -> Array:
 
 
 def _levels(length: Array) -> Array:
-    """How often a block must double to hold `length` tokens."""
-    return sum((jnp.int32(length > 1 << level) for level in range(CHUNK.bit_length() - 1)), jnp.int32(0))
+    """How often a block must double to hold `length` tokens.
+
+    At least once: on a path that skips the loop, ptxas can leave a later wgmma's descriptor unset.
+    """
+    return sum((jnp.int32(length > 1 << level) for level in range(1, CHUNK.bit_length() - 1)), jnp.int32(1))
 
 
 def _diagonal(vector: Array, dtype: Any) -> Array:

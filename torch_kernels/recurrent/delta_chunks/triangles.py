@@ -67,7 +67,7 @@ def decayed_by_channel(
     own = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)[:, None] * scale
     scores, overlaps = tl.where(row == column, own, 0.0).to(q.dtype), tl.zeros((CHUNK, CHUNK), q.dtype)
     half = 1
-    while half < length:
+    while half < _reach(length):
         middle = (row & -2 * half) + half - 1
         between = (column > tl.minimum(row, middle)) & (column <= tl.maximum(row, middle))
         decay = decay_over(between, terms, blank, length)
@@ -85,11 +85,17 @@ def invert(overlaps: tl.tensor, beta: tl.tensor, length: tl.tensor) -> tl.tensor
     row, column = token_pairs()
     inverse, negated = tl.where(row == column, beta, 0.0).to(overlaps.dtype), -overlaps
     half = 1
-    while half < length:
+    while half < _reach(length):
         corners = product(product(inverse, negated).to(inverse.dtype), inverse)
         inverse = tl.where(_across_halves(half), corners.to(inverse.dtype), inverse)
         half *= 2
     return inverse
+
+
+@triton.jit
+def _reach(length: tl.tensor) -> tl.tensor:
+    """There is always a level: on a path that skips the loop, ptxas can leave a later wgmma's descriptor unset."""
+    return tl.maximum(length, 2)
 
 
 @triton.jit
