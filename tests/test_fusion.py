@@ -14,7 +14,7 @@ from torch._inductor.utils import fresh_cache
 from torch.utils._pytree import tree_leaves
 
 from gemel import torch_kernels as ops
-from gemel.interop import rope_table
+from gemel.interop import replay, rope_table
 from gemel.interop.vllm import VllmOps
 from gemel.torch_kernels import runtime
 from gemel.torch_kernels.fusion import enable_fusions
@@ -35,14 +35,14 @@ def nothing_compiled():
 
 @contextlib.contextmanager
 def launches():
-    """The names of Gemel's kernels, as they are launched."""
+    """The names of Gemel's kernels, as they are launched. A replay would launch them unseen."""
     names, first_tensor = [], runtime.expect_one_device
 
     def note(arguments):
         names.append(sys._getframe(1).f_locals["kernel"].__name__.strip("_").removesuffix("_kernel"))
         return first_tensor(arguments)
 
-    with mock.patch.object(runtime, "expect_one_device", note):
+    with mock.patch.object(runtime, "expect_one_device", note), replay.suspended():
         yield names
 
 

@@ -57,6 +57,18 @@ def test_a_replay_is_not_taken_for_another_call(ops):
         ops.rms_norm(rows[:4].clone().requires_grad_()).sum().backward()
 
 
+@pytest.mark.gpu
+def test_the_operators_of_a_compiled_graph_are_replayed(monkeypatch):
+    compiled = torch.compile(lambda x, residual: torch_kernels.add_rms_norm(x * 2, residual)[0], fullgraph=True)
+    for turn in range(4):
+        if turn == 2:
+            monkeypatch.setattr(runtime, "expect_writable", lambda *_: pytest.fail("the call was not replayed"))
+        x, residual = torch.randn(2, 5, 192, device="cuda")
+        x, residual, summed = x.clone(), residual.clone(), 2 * x + residual
+        torch.testing.assert_close(compiled(x, residual), torch.rms_norm(summed, [192], eps=1e-6))
+        torch.testing.assert_close(residual, summed)
+
+
 def addresses(value):
     if isinstance(value, torch.Tensor):
         return value.data_ptr() if value.numel() else 0
