@@ -26,7 +26,7 @@ below, with the same signature and the same errors.
 returned, and the caller must use only what came back: torch writes in place, and JAX reuses the buffer when it is
 donated to `jax.jit`."""
 
-# What an op has, unless it is in `SHORT_OF`. The columns are in this order.
+# What every op has. The columns are in this order.
 TARGETS = {
     "Mosaic GPU, Hopper": "run",
     "Triton, Hopper": "run",
@@ -35,18 +35,10 @@ TARGETS = {
     "Pallas, TPU": "simulated",
     "Both, CPU": "interpreted",
 }
-_NOT_RUN = ("chunked_delta_rule", "prepare_delta_chunks", "embed", "hash_ngrams", "penalize_repeats")
-_NOT_FORCED = (
-    *("causal_conv", "gated_rms_norm", "selective_step", "selective_scan", "chunked_scan"),
-    *("delta_gates", "delta_step", "walk_delta_chunks", *_NOT_RUN),
-)
-# The weaker word that some ops have in place of another.
-SHORT_OF = {"run": dict.fromkeys(_NOT_RUN, "compiled"), "forced": dict.fromkeys(_NOT_FORCED, "lowered")}
 EVIDENCE = {
     "run": "The tests pass on this hardware.",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
     "compiled": "The kernels compile for this hardware. They have not run on it.",
-    "lowered": "The kernels lower for this target, and pass in its interpreter. They have not run on a GPU.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
     "interpreted": "The tests pass in Pallas's and Triton's interpreters.",
 }
@@ -98,7 +90,7 @@ def names_page() -> str:
 
 def page() -> str:
     """The op reference."""
-    support = ([f"[`{op}`](#{op})", vllm_names(op), *evidence(op)] for op in CONTRACTS)
+    support = ([f"[`{op}`](#{op})", vllm_names(op), *TARGETS.values()] for op in CONTRACTS)
     blocks = [
         INTRODUCTION,
         "## Support",
@@ -133,11 +125,6 @@ def signature(contract: Callable[..., object]) -> str:
     parameters = inspect.signature(contract).parameters.values()
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     return textwrap.fill(f"{contract.__name__}{bare}", 100, subsequent_indent=" " * (len(contract.__name__) + 1))
-
-
-def evidence(op: str) -> list[str]:
-    """An op's word for each target."""
-    return [SHORT_OF.get(word, {}).get(op, word) for word in TARGETS.values()]
 
 
 def vllm_names(op: str) -> str:

@@ -71,10 +71,15 @@ def _describe(
     ):
         return None
     device, layouts, tensors, addresses = None, list[Any](kwargs), [], []
-    for value in (*args, *kwargs.values()):
+    values = [*args, *kwargs.values()]
+    for value in values:
         kind = type(value)
         if kind in _OPTIONS:
             layouts += kind, value
+            continue
+        if kind is list:
+            layouts += kind, len(value)
+            values += value
             continue
         if kind not in _TENSORS or not value.is_cuda or value.is_neg():
             return None
@@ -93,12 +98,17 @@ def _describe(
 
 def record(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Replay | None]:
     """Call `op`. Gives what it returns, and its replay if it has one."""
-    given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    # A tensor that is passed twice must be told from itself, since later calls may pass two.
-    aliases = [tensor.detach() for tensor in given]
-    remaining = iter(aliases)
-    args = [next(remaining) if isinstance(value, Tensor) else value for value in args]
-    kwargs = {name: next(remaining) if isinstance(value, Tensor) else value for name, value in kwargs.items()}
+    args, kwargs, given, aliases = list(args), dict(kwargs), [], []
+    places: list[tuple[Any, Any]] = [*((args, i) for i in range(len(args))), *((kwargs, name) for name in kwargs)]
+    for holder, place in places:  # in the order of `_describe`
+        if type(value := holder[place]) is list:
+            holder[place] = list(value)
+            places += [(holder[place], i) for i in range(len(value))]
+        elif isinstance(value, Tensor):
+            # A tensor that is passed twice must be told from itself, since later calls may pass two.
+            holder[place] = value.detach()
+            given.append(value)
+            aliases.append(holder[place])
     recording = Recording(aliases)
     with _current(recording), recording:
         returned = op(*args, **kwargs)
@@ -226,12 +236,12 @@ class Recording(TorchDispatchMode):
         results = "".join(f"{self._result(each)}, " for each in (returned if type(returned) is tuple else [returned]))
         if not self.is_whole:
             return None
-        written = ", ".join(f"tensors[{i}]" for i in self._written if i < self._arguments)
-        ending = [f"mark_written([{written}])"] * bool(written) + [
-            f"return ({results}){'[0]' * (type(returned) is not tuple)}"
-        ]
+        lines = [*self._guards, *self._lines]
+        if written := [f"tensors[{i}]" for i in self._written if i < self._arguments]:
+            lines.append(f"mark_written([{', '.join(written)}])")
+        lines.append(f"return ({results})" if type(returned) is tuple else f"return {results.removesuffix(', ')}")
         # Source, because walking nested arguments on each call would cost more than the launch.
-        source = "\n    ".join(["def replay(stream, tensors, addresses):", *self._guards, *self._lines, *ending])
+        source = "\n    ".join(["def replay(stream, tensors, addresses):", *lines])
         exec(source, self._constants)
         return cast(Replay, self._constants.pop("replay"))
 

@@ -60,8 +60,12 @@ def _bridge(signature: Signature, op: Op) -> Op:
         return as_returned(results, targets)
 
     bridged.__name__ = signature.name
-    # JAX's settings, a forced target among them, choose the kernels.
-    return replayed(bridged, ALIGNMENT["cuda"], trace_context)
+    return _replayed(bridged)
+
+
+def _replayed(op: Op) -> Op:
+    """JAX's settings, a forced target among them, choose the kernels too."""
+    return replayed(op, ALIGNMENT["cuda"], trace_context)
 
 
 def _common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
@@ -114,7 +118,7 @@ def _define(signature: Signature, op: Op) -> Op:
     _LIBRARY.define(f"{operator}({', '.join(parameters)}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
     # A recording calls the kernel by its device's own key.
     for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(operator, kernel, key)
+        _LIBRARY.impl(operator, _replayed(kernel), key)
     # The kernel resolves negative bits itself: torch's fallback cannot write back to a list.
     _LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(f"{_LIBRARY.ns}::{operator}", lambda *_: None, lib=_LIBRARY)

@@ -121,19 +121,11 @@ def test_a_failed_row_does_not_share_its_process_with_the_next(monkeypatch):
     assert threads[0] is threads[1] is not threads[2]
 
 
-# The groups that no card has timed. A page names them too.
-UNTIMED = {
-    *("chunked GDN", "chunked KDA", "chunked GDN, other lengths"),
-    *("chunked_scan", "chunked_scan, other lengths", "selective_scan", "hybrid decode step"),
-    *("embed", "hash_ngrams", "penalize_repeats"),
-}
-
-
-def test_the_committed_pages_are_current_and_lack_only_the_untimed_groups():
+def test_the_committed_pages_are_current_and_have_every_row():
     measured = set()
     for path in report.FOLDER.glob("*.json"):
         results = report.Results.read(path)
         measured |= {row["name"] for row in results.rows}
         page = (report.DOCS / f"{path.stem}.md").read_text(encoding="utf-8")
         assert page == report.page(results), "run `python -m benchmarks.report`"
-    assert measured == {name for name, group in report.GROUPS.items() if group not in UNTIMED}
+    assert measured == set(report.GROUPS)

@@ -14,6 +14,11 @@ NOT_REPLAYED = {"latent_prefill"}
 BOTH = pytest.mark.parametrize("ops", [torch_kernels, for_torch(pallas_kernels)], ids=["triton", "pallas"])
 
 
+def forbid_python(monkeypatch):
+    for module in (runtime, torch_bridge):
+        monkeypatch.setattr(module, "expect_writable", lambda *_: pytest.fail("the call was not replayed"))
+
+
 @pytest.mark.gpu
 @BOTH
 @over(THOROUGH)
@@ -30,8 +35,7 @@ def test_a_replay_runs_none_of_the_ops_python_and_tells_autograd_of_its_writes(o
     x, residual = torch.ones(2, 7, 256, device="cuda")
     for _ in range(2):
         ops.add_rms_norm(x, residual)
-    for module, name in ((runtime, "expect_writable"), (torch_bridge, "expect_writable")):
-        monkeypatch.setattr(module, name, lambda *_: pytest.fail("the call was not replayed"))
+    forbid_python(monkeypatch)
     version = residual._version
     assert ops.add_rms_norm(x, residual)[1] is residual
     assert residual._version > version and (residual == 4).all()
@@ -58,11 +62,26 @@ def test_a_replay_is_not_taken_for_another_call(ops):
 
 
 @pytest.mark.gpu
-def test_the_operators_of_a_compiled_graph_are_replayed(monkeypatch):
-    compiled = torch.compile(lambda x, residual: torch_kernels.add_rms_norm(x * 2, residual)[0], fullgraph=True)
+@BOTH
+@over(case for case in THOROUGH if case.op in ("paged_attention", "resolve_residency", "route"))
+def test_a_compiled_op_takes_other_tensors(case, ops):
+    """Some of these operators take lists."""
+    torch.compiler.reset()
+    compiled, kept = torch.compile(getattr(ops, case.op), fullgraph=True), []
+    for arguments in map(case.build, (0, 1, 2, 0)):
+        kept.append(given := converted(arguments, torch_tensor))
+        results = compiled(**given)
+        expect_contract(case, arguments, given, results if isinstance(results, tuple) else (results,))
+
+
+@pytest.mark.gpu
+@BOTH
+def test_the_operators_of_a_compiled_graph_are_replayed(ops, monkeypatch):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, residual: ops.add_rms_norm(x * 2, residual)[0], fullgraph=True)
     for turn in range(4):
         if turn == 2:
-            monkeypatch.setattr(runtime, "expect_writable", lambda *_: pytest.fail("the call was not replayed"))
+            forbid_python(monkeypatch)
         x, residual = torch.randn(2, 5, 192, device="cuda")
         x, residual, summed = x.clone(), residual.clone(), 2 * x + residual
         torch.testing.assert_close(compiled(x, residual), torch.rms_norm(summed, [192], eps=1e-6))
