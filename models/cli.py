@@ -7,7 +7,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -28,8 +29,11 @@ from .files import expect_writable, replace_text
 from .kv_cache import CACHE_TYPES, RECORD_TYPES
 from .kv_scales import ScalesFile, fingerprint
 from .llm import LLM
+from .prompt_file import Line, read_lines
 from .quantization import METHODS
-from .sampling import SamplingParams
+from .request import Request
+from .results_file import ResultsFile
+from .sampling import Completion, SamplingParams
 from .tokenizer import TOKENIZER_FILE
 
 TARGET_NOTES = {
@@ -59,7 +63,16 @@ app = typer.Typer(
 @app.command()
 def generate(
     model: Model,
-    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Each is answered in turn.")],
+    prompts: Annotated[
+        list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Each is answered in turn.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="Prompts, as .jsonl or as text with one a line.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The .jsonl file of results. If it exists, it is resumed.")
+    ] = None,
+    max_num_seqs: Annotated[int, typer.Option(help="The most lines of --input that run at once.")] = 64,
     backend: Backend = None,
     dtype: Dtype = "auto",
     quantization: Quantization = None,
@@ -77,26 +90,37 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text. May be repeated.")] = None,
     max_model_len: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
 ) -> None:
-    """Answer each PROMPT, as a chat if the model has a template. Only the answers go to standard output."""
+    """Answer each PROMPT or each line of --input, as a chat if the model has a template."""
+    if bool(prompts) == (source is not None) or (source is None) != (output is None):
+        raise ValueError("give either one or more PROMPTs, or both --input and --output")
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
     given |= {"max_tokens": max_tokens, "seed": seed, "stop": stop}
     SamplingParams(**given)  # A mistake should not wait for the model to load.
-    _keep_compiled_code()
+    numerics: dict[str, Any] = {"dtype": dtype, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
+    numerics |= {"kv_scales": kv_scales, "calculate_kv_scales": calculate_kv_scales}
 
+    def load() -> tuple[LLM, SamplingParams]:
+        _keep_compiled_code()
+        together = 1 if prompts else max_num_seqs
+        llm = LLM(model, backend=backend, max_model_len=max_model_len, max_num_seqs=together, **numerics)
+        return llm, dataclasses.replace(llm.default_sampling_params, **given)
+
+    if source is None or output is None:
+        return _answer_prompts(load, prompts or [], raw=raw)
+    source, output = source.expanduser(), output.expanduser()
+    lines = read_lines(source)
+    if output.exists() and output.samefile(source):
+        raise ValueError(f"the output {output} would overwrite --input")
+    folder = Path(model).expanduser()
+    settings = {"model": folder.resolve() if folder.is_dir() else model, "raw": raw, **numerics, **given}
+    with ResultsFile(output, lines, settings) as results:
+        return _answer_lines(load, lines, results, raw=raw)
+
+
+def _answer_prompts(load: Callable[[], tuple[LLM, SamplingParams]], prompts: list[str], *, raw: bool) -> None:
     with _show_progress() as screen:
-        llm = LLM(
-            model,
-            backend=backend,
-            dtype=dtype,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-            kv_scales=kv_scales,
-            calculate_kv_scales=calculate_kv_scales,
-            max_model_len=max_model_len,
-            max_num_seqs=1,
-        )
-        params = dataclasses.replace(llm.default_sampling_params, **given)
+        llm, params = load()
         completions = []
         start = time.perf_counter()
         for index, prompt in enumerate(prompts):
@@ -107,12 +131,46 @@ def generate(
             else:
                 completions += llm.chat([{"role": "user", "content": prompt}], params, on_text=screen.on_text)
             screen.write("\n")
-        seconds = time.perf_counter() - start - llm.engine.compile_seconds
+    screen.console.print(_summary(llm, completions, start))
 
+
+def _answer_lines(
+    load: Callable[[], tuple[LLM, SamplingParams]], lines: list[Line], results: ResultsFile, *, raw: bool
+) -> None:
+    waiting = [line for line in lines if line.number not in results.finished]
+    with _show_progress() as screen:
+        if results.finished:
+            screen.console.print(f"{len(results.finished)} of {len(lines)} lines have a result already")
+        if not waiting:
+            return
+        llm, params = load()
+        origins = {}
+        for line in waiting:
+            try:
+                request, metadata = line.request(llm, params, raw=raw)
+                origins[request] = line.number, metadata
+            except (ValueError, TypeError) as error:
+                screen.console.print(Text(CONTROL_CHARACTERS.sub("", f"line {line.number}: {first_line(error)}")))
+        start = time.perf_counter()
+        with screen.progress_bar(len(origins)) as advance:
+
+            def keep(request: Request) -> None:
+                number, metadata = origins[request]
+                results.add(number, request.completion(), metadata)
+                advance()
+
+            llm.engine.run(list(origins), lambda *_: None, keep)
+    screen.console.print(_summary(llm, [request.completion() for request in origins], start))
+    if bad := len(waiting) - len(origins):
+        raise ValueError(f"{bad} of {len(lines)} lines were bad. Correct them, and run again to add their results")
+
+
+def _summary(llm: LLM, completions: list[Completion], start: float) -> Text:
+    seconds = time.perf_counter() - start - llm.engine.compile_seconds
     tokens = sum(len(completion.token_ids) for completion in completions)
     cut = " (cut off at the length limit)" if any(done.finish_reason == "length" for done in completions) else ""
     where = f"{llm.device.name} ({llm.backend}, {llm.dtype}, target {llm.device.target})"
-    screen.console.print(Text(f"{tokens} tokens{cut}, {tokens / seconds:.1f} tokens/s on {where}", "dim"))
+    return Text(f"{tokens} tokens{cut}, {tokens / seconds:.1f} tokens/s on {where}", "dim")
 
 
 @app.command()
@@ -202,6 +260,14 @@ class _Screen(logging.Handler):
         if not (self.console.is_terminal or self._answering or stage == self._last_message):
             self.console.print(Text(stage))
         self._last_message = stage
+
+    @contextmanager
+    def progress_bar(self, total: int) -> Iterator[Callable[[], None]]:
+        """Replace the spinner. Yields what to call when one more of `total` is done."""
+        self.spinner.stop()
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=self.console) as bar:
+            task = bar.add_task("Generating", total=total)
+            yield lambda: bar.advance(task)
 
     def on_text(self, index: int, text: str) -> None:
         self.write(text)

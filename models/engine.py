@@ -14,6 +14,7 @@ from .scheduler import Chunk, Scheduler
 logger = logging.getLogger(__name__)
 
 type OnText = Callable[[Request, str], None]
+type OnFinish = Callable[[Request], None]
 
 
 class Engine:
@@ -32,18 +33,18 @@ class Engine:
             # The largest goes first, so that the others fit in the memory that it leaves.
             self._ensure_compiled(sorted(self.limits.buckets, reverse=True))
 
-    def run(self, requests: Sequence[Request], on_text: OnText) -> None:
+    def run(self, requests: Sequence[Request], on_text: OnText, on_finish: OnFinish = lambda _: None) -> None:
         """Generate until every request has finished. Other threads wait their turn."""
         with self._lock:
             if self._running:
                 raise RuntimeError("an LLM cannot generate from inside its own on_text callback")
             try:
                 self._running = True
-                self._run(Scheduler(self.limits, requests), on_text)
+                self._run(Scheduler(self.limits, requests), on_text, on_finish)
             finally:
                 self._running = False
 
-    def _run(self, scheduler: Scheduler, on_text: OnText) -> None:
+    def _run(self, scheduler: Scheduler, on_text: OnText, on_finish: OnFinish) -> None:
         in_flight = self._launch(scheduler.next_step())
         while in_flight:
             chunks, read = in_flight
@@ -55,6 +56,8 @@ class Engine:
                     continue
                 if text := request.append(tokens[row], logprobs[row]):
                     on_text(request, text)
+                if request.finish_reason:
+                    on_finish(request)
 
     def _launch(self, chunks: list[Chunk]) -> tuple[list[Chunk], Callable[[], Sampled]] | None:
         if not chunks:

@@ -162,8 +162,7 @@ class LLM:
         listed = [prompts] if isinstance(prompts, str) else _as_list("prompts", prompts, "strings or token id lists")
         if listed and isinstance(listed[0], numbers.Integral):
             listed = [listed]
-        encoded = [self._encode(p, add_special_tokens=True) if isinstance(p, str) else p for p in listed]
-        return self._complete(encoded, sampling_params, on_text)
+        return self._complete([self._encode_prompt(prompt) for prompt in listed], sampling_params, on_text)
 
     def chat(
         self,
@@ -194,13 +193,10 @@ class LLM:
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
         variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
-        prompts = []
-        for index, conversation in enumerate(conversations):
-            turns = _as_list(f"conversation {index}", conversation, "messages")
-            if not turns or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
-                raise ValueError(f"conversation {index} must be one or more dicts, each with a role and a content")
-            text = self.chat_format.render([_as_text(turn) for turn in turns], chat_template, variables)
-            prompts.append(self._encode(text, add_special_tokens=False))
+        prompts = [
+            self._encode_chat(f"conversation {index}", conversation, chat_template, variables)
+            for index, conversation in enumerate(conversations)
+        ]
         return self._complete(prompts, sampling_params, on_text)
 
     def warmup(self) -> None:
@@ -216,20 +212,20 @@ class LLM:
         if len(each) != len(prompts) or not all(isinstance(params, SamplingParams) for params in each):
             raise ValueError(f"sampling_params must be one SamplingParams, or one for each of {len(prompts)} prompts")
 
-        indices = {self._request(index, prompt, each[index]): index for index, prompt in enumerate(prompts)}
+        indices = {self._request(f"prompt {i}", prompt, each[i]): i for i, prompt in enumerate(prompts)}
         self.engine.run(list(indices), lambda request, text: on_text(indices[request], text) if on_text else None)
         return [request.completion() for request in indices]
 
-    def _request(self, index: int, prompt: Any, params: SamplingParams) -> Request:
-        token_ids = _as_list(f"prompt {index}", prompt, "token ids (or a string)")
+    def _request(self, name: str, prompt: Any, params: SamplingParams) -> Request:
+        token_ids = _as_list(name, prompt, "token ids (or a string)")
         if not token_ids:
-            raise ValueError(f"prompt {index} is empty")
+            raise ValueError(f"{name} is empty")
         limit, vocabulary = self.engine.limits.max_model_len, self.config.vocabulary
         if (length := len(token_ids)) >= limit:
-            raise ValueError(f"prompt {index} has {length} tokens, but max_model_len is {limit}, reply included")
+            raise ValueError(f"{name} has {length} tokens, but max_model_len is {limit}, reply included")
         for token in token_ids:
             if not (isinstance(token, int | np.integer) and 0 <= token < vocabulary):
-                raise ValueError(f"prompt {index} must hold token ids from 0 to {vocabulary - 1}, got {token!r}")
+                raise ValueError(f"{name} must hold token ids from 0 to {vocabulary - 1}, got {token!r}")
         if params.stop and self.tokenizer is None:
             raise ValueError(f"stop strings need a {TOKENIZER_FILE}, which the model lacks; use stop_token_ids")
         return Request(
@@ -239,6 +235,19 @@ class LLM:
             eos_token_ids=self._eos_token_ids,
             tokenizer=self.tokenizer,
         )
+
+    def _encode_prompt(self, prompt: Any) -> Any:
+        return self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+
+    def _encode_chat(
+        self, name: str, conversation: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        turns = _as_list(name, conversation, "messages")
+        if not turns or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
+            raise ValueError(f"{name} must be one or more dicts, each with a role and a content")
+        variables = variables or {"add_generation_prompt": True}
+        text = self.chat_format.render([_as_text(turn) for turn in turns], template, variables)
+        return self._encode(text, add_special_tokens=False)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:

@@ -1,0 +1,164 @@
+"""`gemel generate --input --output`: the two formats, bad lines, and resuming."""
+
+import fcntl
+import json
+
+import pytest
+from test_cli import command
+from tiny_models import greedy, reference_llm, save_model, save_tokenizer
+
+from gemel.models import SamplingParams, cli
+from gemel.models.results_file import ResultsFile
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tokenizer(save_model(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "results.jsonl"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, folder, output):
+    gemel = command(monkeypatch, capsys)
+
+    def run(content, *options, name="prompts.jsonl"):
+        source = output.with_name(name)
+        source.write_bytes(content if isinstance(content, bytes) else content.encode())
+        status, out, err = gemel("generate", folder, "--input", source, "--output", output, "--max-tokens", 3, *options)
+        assert not out
+        return status, err
+
+    return run
+
+
+def results(output, key="token_ids"):
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    assert len({row["line"] for row in rows}) == len(rows)
+    return {row["line"]: row[key] for row in rows}
+
+
+def jsonl(*entries):
+    return "".join(json.dumps(entry) + "\n" for entry in entries)
+
+
+def test_each_kind_of_line_gives_what_the_library_does(run, folder, output):
+    llm, turns = reference_llm(folder), [{"role": "system", "content": "b"}, {"role": "user", "content": "c"}]
+    sampled = {"temperature": 2, "seed": 1, "max_tokens": 5}
+    wanted = [
+        *llm.chat([[{"role": "user", "content": "a"}], turns], greedy(3)),
+        *llm.generate([[5, 6, 7]], SamplingParams(**sampled)),
+    ]
+    status, err = run(jsonl("a", {"messages": turns, "id": "é", "seed": None}, {"prompt": [5, 6, 7], **sampled}))
+    assert status == 0 and "3/3" in err
+    for key in ("token_ids", "text", "finish_reason"):
+        assert results(output, key) == {line: getattr(done, key) for line, done in enumerate(wanted, 1)}
+    assert results(output, "logprobs")[3] == pytest.approx(wanted[2].logprobs, abs=1e-5)
+    assert results(output, "metadata") == {1: {}, 2: {"id": "é"}, 3: {}}
+
+
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
+def test_plain_text_stays_text(run, folder, output, encoding, ending):
+    prompts = ['{"prompt": 1}', " é\u2028\x0cb "]
+    assert run(ending.join([prompts[0], "", prompts[1]]).encode(encoding), "--raw", name="prompts.txt")[0] == 0
+    first, second = reference_llm(folder).generate(prompts, greedy(3))
+    assert results(output) == {1: first.token_ids, 3: second.token_ids}
+
+
+BAD_LINES = {
+    '{"prompt": "a"': "it is not one JSON value",
+    "7": "it must be a JSON object or string, got int",
+    '{"text": "a"}': 'it must have either "prompt" or "messages"',
+    '""': "prompt is empty",
+    '{"prompt": 7}': "prompt must be a list of token ids",
+    '{"prompt": [-1]}': "prompt must hold token ids from 0",
+    '{"messages": [{"content": "a"}]}': "messages must be one or more dicts",
+    '{"prompt": "a", "top_p": 7}': "top_p must be a number from 0 to 1",
+    '{"prompt": "a", "id": NaN}': "it holds NaN",
+    '"\\ud800"': "a prompt is not valid Unicode",
+    json.dumps("a" * 200): "prompt has 2",
+}
+
+
+def test_bad_lines_are_reported_while_the_others_run_and_may_be_corrected(run, output):
+    status, err = run("\n".join(['"a"', *BAD_LINES, '"b"']))
+    assert status == 1 and f"error: {len(BAD_LINES)} of {len(BAD_LINES) + 2} lines were bad" in err
+    for number, message in enumerate(BAD_LINES.values(), 2):
+        assert f"line {number}: {message}" in err
+    assert results(output).keys() == {1, len(BAD_LINES) + 2}
+    assert run(jsonl("a", *"c" * len(BAD_LINES), "b"))[0] == 0
+    assert len(results(output)) == len(BAD_LINES) + 2
+
+
+def test_an_interrupted_run_keeps_its_results_and_resumes(run, output, monkeypatch):
+    content, add = jsonl(*"abcd"), ResultsFile.add
+    run(content)
+    whole = results(output)
+    output.unlink()
+
+    def add_two(self, *result):
+        add(self, *result)
+        assert len(results(output)) == len(self.finished)
+        if len(self.finished) == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultsFile, "add", add_two)
+        assert run(content)[0] != 0
+    kept = output.read_bytes()
+    status, err = run(content, "--max-num-seqs", 1)
+    assert status == 0 and "2 of 4 lines have a result already" in err
+    assert output.read_bytes().startswith(kept) and results(output) == whole
+    monkeypatch.setattr(cli, "LLM", lambda *_, **__: pytest.fail("the model was loaded for nothing"))
+    assert run(content)[0] == 0
+
+
+@pytest.mark.parametrize("kept", [3, 40, -1])
+def test_a_result_that_was_cut_short_is_replaced_or_ended(run, output, kept):
+    run(jsonl(*"abc"))
+    whole, (first, second, _) = results(output), output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first + second[:kept])
+    assert run(jsonl(*"abc"))[0] == 0
+    assert results(output) == whole
+
+
+def test_an_output_of_anything_else_is_left_alone(run, output):
+    def expect_refusal(message, content='"a"', *options):
+        before = output.read_bytes()
+        status, err = run(content, *options)
+        assert status == 1 and message in err and output.read_bytes() == before
+
+    run('"a"')
+    expect_refusal("it answers line 1 of another input", '"b"')
+    expect_refusal("with another model or options", '"a"', "--seed", 1)
+    with output.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        expect_refusal("another run is writing it")
+    output.write_text(output.read_text().replace('"version": 1', '"version": 2'))
+    expect_refusal("must have format version 1, got 2")
+    for foreign in ("my notes", '{"line": 1}\n', "null\n"):
+        output.write_text(foreign)
+        expect_refusal("its line 1 is not a result")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ('[\n"a"\n]', [], "starts a JSON array"),
+        (" \n", [], "holds no prompts"),
+        (b'"caf\xe9"\n', [], "is not UTF-8 text"),
+        ('"a"', ["a"], "give either one or more PROMPTs, or both --input and --output"),
+        ('"a"', ["--quantization", "int3"], "quantization must be one of"),
+    ],
+)
+def test_a_run_that_cannot_start_writes_nothing(run, output, content, options, message):
+    status, err = run(content, *options)
+    assert status == 1 and message in err and not output.exists()
+
+
+def test_the_input_is_never_the_output(run, output):
+    status, err = run('"a"', name=output.name)
+    assert status == 1 and "would overwrite --input" in err and output.read_text() == '"a"'
