@@ -59,7 +59,6 @@ def _bridge(signature: Signature, op: Op) -> Op:
         operator(targets, buffers, *[tensors.get(name) for name in signature.arrays], *options.values())
         return as_returned(results, targets)
 
-    bridged.__name__ = signature.name
     return _replayed(bridged)
 
 

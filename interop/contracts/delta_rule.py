@@ -129,7 +129,7 @@ def delta_step(
 
     For each token and value head, the state `S` decays to `S * exp(gate)`, then gains `outer(beta * (v - S @ k), k)`,
     and the result is `scale * S @ q`. The convolution before that and the gated norm after it may run in the same
-    launch.
+    op.
 
     Args:
         q: float `[tokens, key_heads, key_size]`. Or `[tokens, channels]`, packed: all queries, all keys, all values.
