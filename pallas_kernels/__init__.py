@@ -8,6 +8,7 @@ from ..interop.preallocation import share_if_mixed
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import convert_cache, copy_pages, write_cache, write_transposed_cache
+from .collectives import all_gather, all_reduce, reduce_scatter
 from .dual_norm import dual_rms_norm
 from .hadamard import hadamard_transform
 from .indexed_rope import indexed_rope_and_cache
@@ -58,6 +59,8 @@ __all__ = [
     "add_rms_norm",
     "align_batches",
     "align_routes",
+    "all_gather",
+    "all_reduce",
     "apply_rope",
     "attend_residuals",
     "causal_conv",
@@ -102,6 +105,7 @@ __all__ = [
     "quantize",
     "quantized_matmul",
     "ragged_attention",
+    "reduce_scatter",
     "repack",
     "resolve_residency",
     "rms_norm",
