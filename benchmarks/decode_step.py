@@ -191,7 +191,7 @@ def load(model: Model, backend: str, batches: Sequence[int]) -> LLM:
     # The timed steps keep their usual buckets. All the others fit in the largest.
     limits = llm.engine.limits
     shapes = (*((batch, batch) for batch in batches), (limits.max_num_batched_tokens, limits.max_num_seqs))
-    llm.engine.limits = dataclasses.replace(limits, shapes=shapes)
+    llm.engine.launcher.limits = dataclasses.replace(limits, shapes=shapes)
     return llm
 
 

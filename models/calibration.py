@@ -42,7 +42,7 @@ def measure_peaks(engine: Engine, device: Device, prompts: Sequence[list[int]], 
     for number, prompt in enumerate(prompts, 1):
         logger.info("Measuring keys and values, %d of %d", number, len(prompts))
         request = Request(prompt, SamplingParams(max_tokens=1), max_model_len=engine.limits.max_model_len)
-        engine.run([request], lambda request, text: None)
+        engine.run(request)
         seen.append(list(map(peaks_of, engine.runner.caches)))
         if len(faults := np.argwhere(~np.isfinite(seen[-1]))):
             layer, side, _ = faults[0]

@@ -22,6 +22,13 @@ def expect_float(name: str, value: Any, minimum: float, maximum: float = math.in
     return float(value)
 
 
+def expect_flag(name: str, value: Any) -> bool:
+    """Refuse anything but a bool, since a string such as "no" would count as true."""
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

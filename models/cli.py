@@ -2,13 +2,12 @@
 
 import dataclasses
 import logging
-import os
 import platform
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +30,6 @@ from .kv_scales import ScalesFile, fingerprint
 from .llm import LLM
 from .prompt_file import Line, read_lines
 from .quantization import METHODS
-from .request import Request
 from .results_file import ResultsFile
 from .sampling import Completion, SamplingParams
 from .tokenizer import TOKENIZER_FILE
@@ -81,6 +79,9 @@ def generate(
     calculate_kv_scales: Annotated[
         bool, typer.Option("--calculate-kv-scales", help="Measure the cache's scales on random tokens.")
     ] = False,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Give a prompt the same bits whatever runs beside it.")
+    ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 256,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
@@ -98,10 +99,9 @@ def generate(
     given |= {"max_tokens": max_tokens, "seed": seed, "stop": stop}
     SamplingParams(**given)  # A mistake should not wait for the model to load.
     numerics: dict[str, Any] = {"dtype": dtype, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
-    numerics |= {"kv_scales": kv_scales, "calculate_kv_scales": calculate_kv_scales}
+    numerics |= {"kv_scales": kv_scales, "calculate_kv_scales": calculate_kv_scales, "batch_invariant": batch_invariant}
 
     def load() -> tuple[LLM, SamplingParams]:
-        _keep_compiled_code()
         together = 1 if prompts else max_num_seqs
         llm = LLM(model, backend=backend, max_model_len=max_model_len, max_num_seqs=together, **numerics)
         return llm, dataclasses.replace(llm.default_sampling_params, **given)
@@ -144,24 +144,27 @@ def _answer_lines(
         if not waiting:
             return
         llm, params = load()
-        origins = {}
-        for line in waiting:
-            try:
-                request, metadata = line.request(llm, params, raw=raw)
-                origins[request] = line.number, metadata
-            except (ValueError, TypeError) as error:
-                screen.console.print(Text(CONTROL_CHARACTERS.sub("", f"line {line.number}: {first_line(error)}")))
-        start = time.perf_counter()
-        with screen.progress_bar(len(origins)) as advance:
-
-            def keep(request: Request) -> None:
-                number, metadata = origins[request]
-                results.add(number, request.completion(), metadata)
-                advance()
-
-            llm.engine.run(list(origins), lambda *_: None, keep)
-    screen.console.print(_summary(llm, [request.completion() for request in origins], start))
-    if bad := len(waiting) - len(origins):
+        origins, completions, bad = [], [], 0
+        with llm.queue() as queue:
+            for line in waiting:
+                try:
+                    requests, metadata = line.requests(llm, params, raw=raw)
+                except (ValueError, TypeError) as error:
+                    screen.console.print(Text(CONTROL_CHARACTERS.sub("", f"line {line.number}: {first_line(error)}")))
+                    bad += 1
+                    continue
+                missing = [sample for sample in range(len(requests)) if sample not in results.samples[line.number]]
+                queue._add([requests[sample] for sample in missing])
+                origins += [(line.number, sample, len(requests), metadata) for sample in missing]
+            start = time.perf_counter()
+            with screen.progress_bar(len(origins)) as advance:
+                for index, completion in queue:
+                    number, sample, n, metadata = origins[index]
+                    results.add(number, sample, n, completion, metadata)
+                    completions.append(completion)
+                    advance()
+    screen.console.print(_summary(llm, completions, start))
+    if bad:
         raise ValueError(f"{bad} of {len(lines)} lines were bad. Correct them, and run again to add their results")
 
 
@@ -192,7 +195,6 @@ def calibrate(
     expect_writable(output)
     if output.exists() and output.samefile(text_file):
         raise ValueError(f"the output {output} would overwrite TEXT_FILE")
-    _keep_compiled_code()
 
     with _show_progress() as screen:
         llm = LLM(
@@ -292,14 +294,3 @@ def _show_progress() -> Iterator[_Screen]:
     finally:
         logger.removeHandler(screen)
         logger.setLevel(level)
-
-
-def _keep_compiled_code() -> None:
-    """Give JAX a compile cache on disk, unless the user has. The setting is process-wide, so `LLM` leaves it alone."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ or "jax" in sys.modules:
-        return
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemel" / "jax"
-        # Private, because whoever can write to it can run code.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)

@@ -1,80 +1,153 @@
 """The generation loop. It keeps the device one step ahead of the host, so that the host's time is hidden."""
 
-import logging
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from .batch import pack
-from .limits import Bucket, Limits
-from .request import Request
-from .runner import Runner, Sampled
+from .launcher import Launcher, Read
+from .limits import Limits
+from .request import Request, Score
+from .runner import Runner
 from .scheduler import Chunk, Scheduler
+from .scoring import Place, places_to_score
+from .speculation import Drafter
 
-logger = logging.getLogger(__name__)
+type Progress = list[tuple[Request, str]]  # The requests that got tokens, and the text that those settled.
 
-type OnText = Callable[[Request, str], None]
-type OnFinish = Callable[[Request], None]
+
+class _Launched(NamedTuple):
+    chunks: list[Chunk]
+    places: list[Place]
+    read: Read
 
 
 class Engine:
-    """Runs requests to their end on a runner. Nothing carries over from one run to the next, even from a failed one."""
+    """Runs requests on a runner. Only the pages of finished requests carry over from one `turn` to the next."""
 
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(
+        self, runner: Runner, limits: Limits, *, shares_prefixes: bool = False, drafter: Drafter | None = None
+    ) -> None:
         self.runner = runner
         self.limits = limits
-        self.compile_seconds = 0.0
+        self.launcher = Launcher(runner, limits)
+        self._launchers = [self.launcher, *(drafter.launchers if drafter else ())]
+        self._shares_prefixes = shares_prefixes
+        self._drafter = drafter
         self._lock = threading.RLock()
-        self._running = False
+        self._is_taken = self._is_released = False
+        self.forget()
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time spent compiling or capturing so far."""
+        return sum(launcher.compile_seconds for launcher in self._launchers)
+
+    @contextmanager
+    def turn(self, *, needs_cache: bool = True) -> Iterator[None]:
+        """Have the engine alone. Other threads wait, and requests that are unfinished at the end are cancelled."""
+        with self._lock:
+            if self._is_taken:
+                raise RuntimeError("an LLM cannot be used from inside its own on_text callback or queue")
+            if needs_cache and self._is_released:
+                raise RuntimeError("the LLM's cache has been released; call restore_cache() first")
+            try:
+                self._is_taken = True
+                yield
+            finally:
+                self._is_taken = False
+                self._cancel_all()
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Queue requests, at any time in a turn."""
+        self.scheduler.waiting.extend(requests)
+
+    def advance(self) -> Progress:
+        """Launch a step, and read the one before. A drafter needs the latest tokens, so with one it reads the same."""
+        with self._forgetting_on_error():
+            launched = self._launch()
+            if not self._drafter:
+                launched, self._in_flight = self._in_flight, launched
+            return self._collect(launched) if launched else []
+
+    def run(self, request: Request) -> None:
+        """Take a turn to finish one request."""
+        with self.turn():
+            self.add([request])
+            while not request.finish_reason:
+                self.advance()
 
     def warmup(self) -> None:
-        """Compile every bucket."""
-        with self._lock:
-            # The largest goes first, so that the others fit in the memory that it leaves.
-            self._ensure_compiled(sorted(self.limits.buckets, reverse=True))
+        """Compile every program."""
+        with self.turn(), self._forgetting_on_error():
+            for launcher in self._launchers:
+                # The largest goes first, so that the others fit in the memory that it leaves.
+                launcher.compile(sorted(launcher.limits.buckets, reverse=True))
+            self.launcher.compile(reversed(self.limits.scorings))
 
-    def run(self, requests: Sequence[Request], on_text: OnText, on_finish: OnFinish = lambda _: None) -> None:
-        """Generate until every request has finished. Other threads wait their turn."""
-        with self._lock:
-            if self._running:
-                raise RuntimeError("an LLM cannot generate from inside its own on_text callback")
-            try:
-                self._running = True
-                self._run(Scheduler(self.limits, requests), on_text, on_finish)
-            finally:
-                self._running = False
+    def release(self) -> None:
+        """Free the cache until `restore`."""
+        with self.turn(needs_cache=False):
+            self._is_released = True
+            self.forget()
+            for launcher in self._launchers:
+                launcher.release()
 
-    def _run(self, scheduler: Scheduler, on_text: OnText, on_finish: OnFinish) -> None:
-        in_flight = self._launch(scheduler.next_step())
-        while in_flight:
-            chunks, read = in_flight
-            in_flight = self._launch(scheduler.next_step())
-            tokens, logprobs = read()
-            for row, (request, _, end, _) in enumerate(chunks):
-                # A draw from the middle of a prompt means nothing, nor does one launched before a stop was seen.
-                if end < request.prompt_length or request.finish_reason:
-                    continue
-                if text := request.append(tokens[row], logprobs[row]):
-                    on_text(request, text)
-                if request.finish_reason:
-                    on_finish(request)
+    def restore(self) -> None:
+        """Undo `release`."""
+        with self.turn(needs_cache=False):
+            for launcher in self._launchers if self._is_released else ():
+                launcher.restore()
+            self._is_released = False
 
-    def _launch(self, chunks: list[Chunk]) -> tuple[list[Chunk], Callable[[], Sampled]] | None:
-        if not chunks:
+    def forget(self) -> None:
+        """Drop every request, and all knowledge of what the pages hold."""
+        lookahead = self._drafter.lookahead if self._drafter else 0
+        self.scheduler = Scheduler(self.limits, shares_prefixes=self._shares_prefixes, lookahead=lookahead)
+        self._in_flight: _Launched | None = None
+
+    def _launch(self) -> _Launched | None:
+        if not (chunks := self.scheduler.next_step()):
             return None
-        bucket = self.limits.bucket_for(sum(chunk.end - chunk.start for chunk in chunks), len(chunks))
-        self._ensure_compiled([bucket])
-        return chunks, self.runner.launch(bucket, pack(bucket, chunks, self.limits.block_size))
+        if self._drafter:
+            chunks = self._drafter.draft(chunks)
+        places = list(places_to_score(chunks, every_draw=self._drafter is not None))
+        return _Launched(chunks, places, self.launcher.launch(chunks, places))
 
-    def _ensure_compiled(self, buckets: Sequence[Bucket]) -> None:
-        missing = [bucket for bucket in buckets if bucket not in self.runner.programs]
-        if not missing:
-            return
-        if len(missing) > 1:
-            logger.info("Compiling %d sizes of step", len(missing))
-        else:
-            tokens, sequences, _ = missing[0]
-            logger.info("Compiling the %d-token %s step", tokens, "decode" if tokens == sequences else "prefill")
-        start = time.perf_counter()
-        self.runner.compile(missing)
-        self.compile_seconds += time.perf_counter() - start
+    def _collect(self, launched: _Launched) -> Progress:
+        draws, scores = launched.read()
+        redrawn = defaultdict[Request, list[Score]](list)
+        for place, score in zip(launched.places, scores, strict=True):
+            (place.request.prompt_scores if place.is_in_prompt else redrawn[place.request]).append(score)
+
+        progress = []
+        for (request, _, end, drafts), draw in zip(launched.chunks, draws, strict=True):
+            # A draw from the middle of a prompt means nothing, nor does one launched before a stop was seen.
+            if end < len(request.token_ids) or request.finish_reason:
+                continue
+            text = ""
+            for score, draft in zip(redrawn.get(request, [draw]), (*drafts, None), strict=True):
+                text += request.append(*score)
+                if request.finish_reason or score.token != draft:
+                    break
+            if self._drafter:  # The positions of rejected drafts are run again.
+                request.scheduled = len(request.token_ids) - 1
+            progress.append((request, text))
+        return progress
+
+    def _cancel_all(self) -> None:
+        with self._forgetting_on_error():
+            for request in (*self.scheduler.running, *self.scheduler.waiting):
+                request.cancel()
+            self.scheduler.next_step()
+            self._in_flight = None
+
+    @contextmanager
+    def _forgetting_on_error(self) -> Iterator[None]:
+        """An error or Ctrl-C may leave pages that were planned but never written."""
+        try:
+            yield
+        except BaseException:
+            self.forget()
+            raise

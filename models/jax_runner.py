@@ -1,10 +1,10 @@
-"""Steps on JAX: one XLA executable per bucket, with the cache donated."""
+"""Steps on JAX: one XLA executable per program, with the cache donated."""
 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 
 from .. import pallas_kernels
 from ..interop.contracts import Ops
-from .batch import Packed, packed_size, padding, unpack
+from . import compile_cache
 from .config import ModelConfig
 from .decoder import Params
 from .kv_cache import CacheType, Coding
 from .layer_cache import AnyCache, States, allocate_caches
 from .layers import Window
-from .limits import Bucket, Limits
+from .limits import Limits, Program
+from .model_ops import ModelOps
+from .packing import Packed
 from .quantized import Formats
-from .runner import ModelOps, Sampled
-from .step import step
+from .step import Held, layout_of, run
 
 jax.tree_util.register_static(ModelConfig)
 jax.tree_util.register_static(ModelOps)
@@ -68,10 +69,27 @@ def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take_along_axis(x, indices, axis=1)
 
 
+def _assign(x: jax.Array, index: Any, values: jax.Array) -> jax.Array:
+    return x.at[index].set(values)
+
+
+def _tally(ids: jax.Array, ends: jax.Array, width: int) -> jax.Array:
+    kept = jnp.where(jnp.arange(ids.shape[1])[None] < ends[:, None], ids, width)
+    return jnp.zeros((len(ids), width), jnp.float32).at[jnp.arange(len(ids))[:, None], kept].add(1.0, mode="drop")
+
+
+def _row_peaks(x: jax.Array) -> jax.Array:
+    return x.max(1, keepdims=True)
+
+
+def _in_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)
+
+
 _trace_once = cache(jax.jit)
 
 
-def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool) -> ModelOps:
+def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool, batch_invariant: bool = False) -> ModelOps:
     """What an architecture calls in this framework."""
     return ModelOps(
         kernels,
@@ -85,6 +103,11 @@ def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool) -> ModelOps:
         trace_once=_trace_once,
         soft_cap=_soft_cap,
         sigmoid_gate=_sigmoid_gate,
+        assign=_assign,
+        in_float32=_in_float32,
+        row_peaks=_row_peaks,
+        tally=_tally,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -118,86 +141,113 @@ class JaxDevice:
     def get(self, array: jax.Array) -> NDArray[Any]:
         return np.array(array)
 
+    def overwrite(self, old: jax.Array, new: jax.Array) -> jax.Array:
+        return _overwrite(old, new).block_until_ready()
+
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> jax.Array:
         return _uniform(self.put(np.array(seed, np.int32)), shape, dtype, bound)
 
     def peaks(self, pages: jax.Array) -> NDArray[np.float32]:
         return self.get(_peaks(pages))
 
-    def runner(self, params: Params, limits: Limits, coding: Coding | None = None) -> "JaxRunner":
-        return JaxRunner(self, params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
-
-
-class Drawn(NamedTuple):
-    """A step's results. They have one length in all buckets, so that any bucket can follow any other."""
-
-    tokens: jax.Array
-    logprobs: jax.Array
+    def runner(
+        self, params: Params, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False
+    ) -> "JaxRunner":
+        ops = model_ops(self.kernels, on_gpu=self.handle.platform == "gpu", batch_invariant=batch_invariant)
+        return JaxRunner(self, ops, params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
 
 
 class JaxRunner:
-    """See `Runner`. Buckets are compiled ahead of time, so no difference in an input can quietly compile again.
+    """See `Runner`. Programs are compiled ahead of time, so no difference in an input can quietly compile again.
 
     XLA patches a step's CUDA graph whenever a buffer moves, and for a small batch that takes the host longer than the
     step takes the GPU. So a step's input and results are donated too, and two tiny programs copy them in and out.
     """
 
-    _held: list[AnyCache]  # The caches, with fp8 as bytes on the `BYTE_TARGETS`.
-    _drawn: Drawn
+    _held: Held  # With fp8 caches as bytes on the `BYTE_TARGETS`.
     _fences: list[jax.Array]
 
-    def __init__(self, device: JaxDevice, params: Params, limits: Limits, coding: Coding) -> None:
-        self.ops = model_ops(device.kernels, on_gpu=device.handle.platform == "gpu")
+    def __init__(self, device: JaxDevice, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+        self.ops = ops
         self.params = params
-        self.programs: dict[Bucket, jax.stages.Compiled] = {}
+        self.programs: dict[Program, jax.stages.Compiled] = {}
         self._device = device
         self._limits = limits
         self._coding = coding
         self._dtypes = tuple(dtype for _, dtype in coding.type.token_arrays(params.config))
-        self._most_sequences = max(bucket.sequences for bucket in limits.buckets)
-        self._copy_in: dict[Bucket, jax.stages.Compiled] = {}
-        self._inputs: dict[Bucket, jax.Array] = {}
-        self._allocate()
-        self._copy_out = jax.jit(partial(jax.tree.map, jnp.copy)).lower(self._drawn).compile()
+        self._copy_in: dict[Program, jax.stages.Compiled] = {}
+        self._inputs: dict[Program, jax.Array] = {}
+        self._held = self._new_held()
+        results = self._held.drawn, self._held.scores
+        self._copy_out = {each.shape: _copy.lower(each).compile() for each in results}
 
     @property
     def caches(self) -> list[AnyCache]:
         """Arrays that are held as bytes come as copies."""
-        return _viewed(self._held, self._dtypes)
+        return _viewed(self._held.caches, self._dtypes)
 
-    def compile(self, buckets: Sequence[Bucket]) -> None:
-        # Lowering is Python, and reads this thread's settings. XLA lets go of the interpreter, so it gets the others.
-        options = COMPILER_OPTIONS.get(self._device.handle.platform)
+    def compile(self, programs: Sequence[Program]) -> None:
+        self._recover()
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, COMPILER_THREADS))
         try:
-            compiling = {bucket: pool.submit(self._lower(bucket).compile, options) for bucket in buckets}
-            programs = {bucket: future.result() for bucket, future in compiling.items()}
+            executables = self._executables(programs, pool)
         finally:
             pool.shutdown(cancel_futures=True)
-        for bucket, program in programs.items():
-            self._copy_in[bucket] = _overwrite.lower(self._input(bucket), padding(bucket)).compile()
+        for program, executable in executables.items():
+            padding = layout_of(program).padding()
+            self._copy_in[program] = _overwrite.lower(self._input(program), padding).compile()
             if not self._device.is_cpu:
                 # The first run loads the kernels, and the second records XLA's command buffers.
                 for _ in range(2):
-                    jax.block_until_ready(self._run(program, bucket, padding(bucket), self._copy_out(self._drawn)))
-            self.programs[bucket] = program
+                    self._run(executable, program, padding).block_until_ready()
+            self.programs[program] = executable
         self._leave_gaps()
 
-    def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
+    def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
         self._recover()
-        self._drawn = self._run(self.programs[bucket], bucket, packed, self._drawn)
-        tokens, logprobs = self._copy_out(self._drawn)
-        tokens.copy_to_host_async()
-        logprobs.copy_to_host_async()
-        return lambda: (tokens.tolist(), logprobs.tolist())
+        results = self._run(self.programs[program], program, packed)
+        results.copy_to_host_async()
+        return partial(np.asarray, results)
+
+    def release(self) -> None:
+        for array in jax.tree.leaves(self._held):
+            if not array.is_deleted():
+                array.block_until_ready().delete()
+
+    def allocate(self) -> None:
+        self.release()  # There may be no room for a second set.
+        self._held = self._new_held()
 
     def cache_addresses(self) -> list[int]:
-        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(jax.block_until_ready(self._held))]
+        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(jax.block_until_ready(self._held.caches))]
 
-    def _run(self, program: jax.stages.Compiled, bucket: Bucket, packed: Packed, drawn: Drawn) -> Drawn:
-        staged = self._copy_in[bucket](self._input(bucket), packed)
-        self._held, self._inputs[bucket], drawn = program(self.params, self._held, staged, drawn)
-        return drawn
+    def _run(self, executable: jax.stages.Compiled, program: Program, packed: Packed) -> jax.Array:
+        staged = self._copy_in[program](self._input(program), packed)
+        self._held, self._inputs[program] = executable(self.params, self._held, staged)
+        results = self._held.results_of(program)
+        return self._copy_out[results.shape](results)
+
+    def _executables(self, programs: Sequence[Program], pool: ThreadPoolExecutor) -> dict[Program, jax.stages.Compiled]:
+        """From the disk, or else compiled and put there. A bridge's kernels exist only in the process that traced."""
+        options = COMPILER_OPTIONS.get(self._device.handle.platform)
+        arguments = {program: (self.params, self._held, self._input(program)) for program in programs}
+        settings = {program: (program, self._limits.block_size, self._dtypes) for program in programs}
+        entries = {
+            program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, each[1:])
+            for program, each in arguments.items()
+            if self.ops.kernels is pallas_kernels
+        }
+        found = dict(zip(entries, pool.map(compile_cache.Entry.load, entries.values()), strict=True))
+        # Lowering is Python, and reads this thread's settings. XLA lets go of the interpreter, so it gets the others.
+        with jax.default_device(self._device.handle):
+            compiling = {
+                program: pool.submit(_packed_run.lower(self.ops, *settings[program], *each).compile, options)
+                for program, each in arguments.items()
+                if not found.get(program)
+            }
+        for program in compiling.keys() & entries.keys():
+            entries[program].save(compiling[program].result())
+        return {program: found.get(program) or compiling[program].result() for program in programs}
 
     def _leave_gaps(self) -> None:
         """Free some blocks the size of each copy that comes and goes, between others that stay.
@@ -205,23 +255,16 @@ class JaxRunner:
         XLA's allocator takes the tightest gap. Without these, the copies would push the step's scratch memory about.
         """
         self._fences = []
-        sizes = {self._most_sequences, *map(packed_size, self.programs)}
+        sizes = {self._held.drawn.size, self._held.scores.size, *(layout_of(each).size for each in self.programs)}
         blocks = [self._device.put(np.zeros(size, np.int32)) for size in sizes for _ in range(2 * _GAPS)]
         self._fences = blocks[1::2]
 
-    def _lower(self, bucket: Bucket) -> jax.stages.Lowered:
-        self._recover()
-        with jax.default_device(self._device.handle):
-            return _packed_step.lower(
-                self.ops, bucket, self._dtypes, self.params, self._held, self._input(bucket), self._drawn
-            )
+    def _input(self, program: Program) -> jax.Array:
+        if program not in self._inputs or self._inputs[program].is_deleted():
+            self._inputs[program] = self._device.put(layout_of(program).padding())
+        return self._inputs[program]
 
-    def _input(self, bucket: Bucket) -> jax.Array:
-        if bucket not in self._inputs or self._inputs[bucket].is_deleted():
-            self._inputs[bucket] = self._device.put(padding(bucket))
-        return self._inputs[bucket]
-
-    def _allocate(self) -> None:
+    def _new_held(self) -> Held:
         zeros = partial(jnp.zeros, device=self._device.handle)
 
         def pages(shape: tuple[int, ...], dtype: str) -> jax.Array:
@@ -232,14 +275,13 @@ class JaxRunner:
             return jnp.copy(self._device.put(scales))
 
         dtype = self.params.embedding.dtype.name
-        self._held = allocate_caches(self.params.config, dtype, self._limits, self._coding, pages, copy)
-        self._drawn = Drawn(zeros(self._most_sequences, jnp.int32), zeros(self._most_sequences, jnp.float32))
+        caches = allocate_caches(self.params.config, dtype, self._limits, self._coding, pages, copy)
+        return Held.around(caches, self.params, self._limits, zeros)
 
     def _recover(self) -> None:
         # Ctrl-C can land after a step has consumed its buffers and before its results are stored.
-        if not self._held or self._held[0][0].is_deleted() or self._drawn.tokens.is_deleted():
-            self._held = []  # There may be no room for a second set.
-            self._allocate()
+        if self._held.drawn.is_deleted():
+            self.allocate()
 
 
 def _viewed(caches: list[AnyCache], dtypes: Sequence[str]) -> list[AnyCache]:
@@ -254,28 +296,27 @@ def _viewed(caches: list[AnyCache], dtypes: Sequence[str]) -> list[AnyCache]:
     ]
 
 
-@partial(
-    jax.jit, static_argnames=("ops", "bucket", "dtypes"), donate_argnames=("held", "packed", "drawn"), keep_unused=True
-)
-def _packed_step(
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnames=("held", "packed"), keep_unused=True)
+def _packed_run(
     ops: ModelOps,
-    bucket: Bucket,
+    program: Program,
+    block_size: int,
     dtypes: tuple[str, ...],
     params: Params,
-    held: list[AnyCache],
+    held: Held,
     packed: jax.Array,
-    drawn: Drawn,
-) -> tuple[list[AnyCache], jax.Array, Drawn]:
-    batch = unpack(bucket, packed, packed.view(jnp.float32))
-    tokens, logprobs, caches = step(ops, params, _viewed(held, dtypes), batch, drawn.tokens)
-    held = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), caches, held)
-    unused = (0, len(drawn.tokens) - len(tokens))
-    return held, packed, Drawn(jnp.pad(tokens, unused), jnp.pad(logprobs, unused))
+) -> tuple[Held, jax.Array]:
+    viewed = held._replace(caches=_viewed(held.caches, dtypes))
+    after = run(ops, program, block_size, params, viewed, packed, packed.view(jnp.float32))
+    return jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held), packed
 
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)
-def _overwrite(buffer: jax.Array, values: Packed) -> jax.Array:
-    return buffer.at[:].set(values)
+def _overwrite(buffer: jax.Array, values: Any) -> jax.Array:
+    return buffer.at[...].set(values)
+
+
+_copy = jax.jit(jnp.copy)
 
 
 @jax.jit

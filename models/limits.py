@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..interop.contracts.attention import PAGE_MULTIPLE
+from ..interop.contracts.indexer import MAX_K
 from .checks import expect_int
 from .config import ModelConfig
 
@@ -13,6 +14,9 @@ DEFAULT_MAX_MODEL_LEN = 8192
 SMALLEST_PREFILL = 64
 # Attention sizes its tiles by tokens per sequence, so a lone prompt must not be padded to a full batch.
 FEW_SEQUENCES = 4
+# A scoring holds several float32 copies of its rows' logits, so more rows than the last take turns.
+SCORED_ROWS = (8, 128)
+MAX_LOGPROBS = 20
 
 
 class Bucket(NamedTuple):
@@ -21,6 +25,18 @@ class Bucket(NamedTuple):
     tokens: int
     sequences: int
     table_width: int
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The padded shape of a second look at some of a step's rows. It finds the `top` likeliest tokens of each."""
+
+    rows: int
+    table_width: int
+    top: int
+
+
+type Program = Bucket | Scoring
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,7 @@ class Limits:
     pages: int
     # The tokens and sequences of each bucket, for a known workload that needs fewer than the usual ones.
     shapes: tuple[tuple[int, int], ...] = ()
+    max_logprobs: int = MAX_LOGPROBS
 
     def pages_for(self, tokens: int) -> int:
         """How many pages a sequence of that length fills."""
@@ -52,6 +69,12 @@ class Limits:
         ]
         return [Bucket(*shape, self.pages_for(self.max_model_len)) for shape in dict.fromkeys(self.shapes or shapes)]
 
+    @cached_property
+    def scorings(self) -> list[Scoring]:
+        """Every shape that a scoring can take, from the smallest."""
+        sizes = {min(rows, self.max_num_batched_tokens) for rows in SCORED_ROWS}
+        return [Scoring(rows, self.pages_for(self.max_model_len), self.max_logprobs) for rows in sorted(sizes)]
+
     def bucket_for(self, tokens: int, sequences: int) -> Bucket:
         """The smallest bucket that holds a step, preferring one of its own kind: decoding alone, or not."""
         return min(
@@ -62,6 +85,7 @@ class Limits:
 
 def choose_limits(
     config: ModelConfig,
+    draft: ModelConfig | None = None,
     *,
     max_model_len: int | None,
     max_num_seqs: int,
@@ -69,15 +93,19 @@ def choose_limits(
     block_size: int,
     pages: int | None,
     affordable_tokens: int,
+    max_logprobs: int = MAX_LOGPROBS,
 ) -> Limits:
     """Check the caller's limits against the model and each other. A default cache holds `affordable_tokens`."""
     max_num_seqs = expect_int("max_num_seqs", max_num_seqs, 1)
     budget = expect_int("max_num_batched_tokens", max_num_batched_tokens, 1)
     block_size = expect_int("block_size", block_size, 1)
+    if expect_int("max_logprobs", max_logprobs, 1) > MAX_K:
+        raise ValueError(f"max_logprobs must be at most {MAX_K}, got {max_logprobs}")
     if block_size % PAGE_MULTIPLE:
         raise ValueError(f"block_size must be a multiple of {PAGE_MULTIPLE}, got {block_size}")
 
-    ceilings = {config.rope.context: "the model's context"}
+    ceilings = {draft.rope.context: "the draft model's context"} if draft else {}
+    ceilings[config.rope.context] = "the model's context"
     if pages is not None and config.paged_layers:
         pages = expect_int("num_gpu_blocks_override", pages, 1)
         ceilings[pages * block_size] = "what the pages of num_gpu_blocks_override hold"
@@ -94,7 +122,7 @@ def choose_limits(
         per_sequence = math.ceil(max_model_len / block_size)
         pages = max(per_sequence, min(per_sequence * max_num_seqs, affordable_tokens // block_size))
     budget = min(budget, max_num_seqs * max_model_len)
-    return Limits(max_model_len, min(max_num_seqs, budget), budget, block_size, pages)
+    return Limits(max_model_len, min(max_num_seqs, budget), budget, block_size, pages, max_logprobs=int(max_logprobs))
 
 
 def _doublings(first: int, last: int) -> list[int]:

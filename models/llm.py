@@ -2,37 +2,34 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import random
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from ..interop.contracts.checks import FLOATS, expect_choice
-from .architectures import read_model_config
 from .backends import KERNELS, default_backend, open_device
 from .calibration import warm_up_ranges
 from .chat import ChatFormat, Conversation
-from .checkpoint import NUMPY_DTYPES
+from .checks import expect_flag
 from .config import read_generation_config
 from .engine import Engine
-from .folder import Folder
-from .kv_cache import CacheType, choose_cache_type, expect_pages
+from .invariance import expect_invariant
+from .kv_cache import choose_cache_type, expect_pages
 from .kv_scales import ScalesFile, stored_ranges
-from .layer_cache import States
-from .limits import choose_limits
-from .loading import dummy_params, load_params, weight_bytes
-from .quantization import read_quantization
-from .request import Request
+from .launcher import Launcher
+from .limits import MAX_LOGPROBS, choose_limits
+from .memory import Budget
+from .prompts import Prompt, Prompter, as_list, tokenizer_eos
+from .request_queue import OnText, Queue
 from .sampling import Completion, SamplingParams
+from .source import Source
+from .speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
 from .tokenizer import TOKENIZER_FILE, Tokenizer
+from .updating import Weights, update_weights
 
-type Prompt = str | Sequence[int]
 type Sampling = SamplingParams | Sequence[SamplingParams] | None
-type OnText = Callable[[int, str], None]
-
-# A default cache takes this share of what the weights leave free, or these bytes where that is not known.
-CACHE_SHARE = 0.25
-CACHE_BYTES = 2**29
 
 
 class LLM:
@@ -58,8 +55,18 @@ class LLM:
         max_num_seqs: the most prompts that run at once. The others wait. A recurrent layer holds a state for each.
         max_num_batched_tokens: the most tokens in a step. Longer prompts are read in chunks.
         block_size: the tokens in a page of the cache, a multiple of 16.
-        num_gpu_blocks_override: the pages in the cache, on any device. None takes up to a quarter of the free
-            memory (512 MiB on a CPU), and at least what `max_model_len` needs.
+        gpu_memory_utilization: the share of the device's free memory that the weights and the cache may take. Steps
+            need some of the rest.
+        kv_cache_memory_bytes: the most that the cache may take, on any device.
+        num_gpu_blocks_override: the pages in the cache. With none of these three, it takes up to a quarter of what
+            the weights leave free (512 MiB on a CPU), and at least what `max_model_len` needs.
+        enable_prefix_caching: reuse the pages of tokens that an earlier request began with. None does so unless the
+            model has recurrent layers.
+        max_logprobs: the most that `logprobs` and `prompt_logprobs` may ask for.
+        batch_invariant: give a request's tokens and logprobs the same bits in any batch, at some cost in speed.
+        speculative_config: draft tokens, and check several in a step. `{"method": "ngram"}` looks them up in the
+            request, by its last `prompt_lookup_min` (2) to `prompt_lookup_max` (4) tokens. `{"model": ...}` asks a
+            smaller model with the same vocabulary, at an optional `revision`. Both take `num_speculative_tokens` (4).
 
     Attributes:
         backend: the backend in use.
@@ -84,24 +91,39 @@ class LLM:
         max_num_seqs: int = 64,
         max_num_batched_tokens: int = 2048,
         block_size: int = 16,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_memory_bytes: int | None = None,
         num_gpu_blocks_override: int | None = None,
+        enable_prefix_caching: bool | None = None,
+        max_logprobs: int = MAX_LOGPROBS,
+        batch_invariant: bool = False,
+        speculative_config: Mapping[str, Any] | None = None,
     ) -> None:
         expect_choice("dtype", dtype, ("auto", *FLOATS))
         expect_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
+        expect_flag("batch_invariant", batch_invariant)
+        budget = Budget(gpu_memory_utilization, kv_cache_memory_bytes, num_gpu_blocks_override)
+        speculation = None if speculative_config is None else Speculation.read(speculative_config)
         cache_type = choose_cache_type(kv_cache_dtype, has_file=kv_scales is not None, calculates=calculate_kv_scales)
         if kv_scales is not None and load_format == "dummy":
             raise ValueError("kv_scales belong to a checkpoint's weights, which load_format 'dummy' does not read")
         scales_file = None if kv_scales is None else ScalesFile.read(kv_scales)
-        self.folder = folder = Folder.locate(model, revision)
-        self.config = config = read_model_config(folder)
+
+        self.source = source = Source.locate(model, revision, quantization, is_dummy=load_format == "dummy")
+        self.folder, self.config = folder, config = source.folder, source.config
         if cache_type:
             expect_pages(config, "kv_cache_dtype")
-        scheme = read_quantization(folder, quantization)
+        if batch_invariant:
+            expect_invariant(config, source.scheme, cache_type)
+        if enable_prefix_caching is None:
+            enable_prefix_caching = config.paged_layers == config.layers
+        if expect_flag("enable_prefix_caching", enable_prefix_caching):
+            source.expect_only_pages("enable_prefix_caching")
+        draft = speculation and speculation.locate_draft(source)
         generation = read_generation_config(folder)
         self.default_sampling_params = generation.sampling
         self.tokenizer = Tokenizer(folder) if folder.has(TOKENIZER_FILE) else None
         self.chat_format = ChatFormat(folder)
-        self._eos_token_ids = generation.eos_token_ids | self._tokenizer_eos()
 
         self.backend = backend if backend is not None else KERNELS.get(kernels or "") or default_backend()
         self.device = device = open_device(self.backend, kernels)
@@ -109,42 +131,41 @@ class LLM:
             dtype = config.dtype if config.dtype in FLOATS and not device.is_cpu else "float32"
         self.dtype = dtype
 
-        itemsize = np.dtype(NUMPY_DTYPES[dtype]).itemsize
-        params_bytes = weight_bytes(config, scheme, itemsize)
-        token_bytes = (cache_type or CacheType(dtype)).token_bytes(config)
-        slot_bytes, free = States.slot_bytes(config, dtype), device.free_bytes()
-        room = CACHE_BYTES if free is None else CACHE_SHARE * (free - params_bytes)
+        footprint, free = source.footprint(dtype, cache_type), device.free_bytes()
+        if draft:
+            footprint += draft.footprint(dtype, None)
         limits = choose_limits(
             config,
+            draft.config if draft else None,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             block_size=block_size,
             pages=num_gpu_blocks_override,
-            affordable_tokens=int(room) // max(token_bytes, 1),
+            affordable_tokens=budget.affordable_tokens(footprint, free, max_num_seqs),
+            max_logprobs=max_logprobs,
         )
-        cache_bytes = limits.pages * limits.block_size * token_bytes + limits.max_num_seqs * slot_bytes
-        if free is not None and params_bytes + cache_bytes > free:
-            kind = dtype if scheme is None else "quantized"
-            needed = f"{params_bytes / 2**30:.1f} GiB of {kind} weights and {cache_bytes / 2**30:.1f} GiB of cache"
-            raise MemoryError(f"{needed} do not fit in the {free / 2**30:.1f} GiB free on {device.name}")
+        budget.expect_fit(footprint, free, limits, kind="quantized" if source.scheme else dtype, device=device.name)
+        eos_token_ids = generation.eos_token_ids | tokenizer_eos(self.tokenizer, self.chat_format)
+        seeds = random.Random(secrets.randbits(31))
+        self.prompter = Prompter(self.tokenizer, self.chat_format, eos_token_ids, config.vocabulary, limits, seeds)
 
         ranges = None
         if scales_file:
             ranges = scales_file.ranges_for(folder, config)
-        elif cache_type and cache_type.reach and not calculate_kv_scales and load_format != "dummy":
+        elif cache_type and cache_type.reach and not calculate_kv_scales and not source.is_dummy:
             ranges = stored_ranges(folder, config)
-
-        if load_format == "dummy":
-            params = dummy_params(config, scheme, device, dtype)
-        else:
-            params = load_params(folder, config, scheme, device, dtype)
-        if config.rope.size:
-            params = params._replace(rope_table=device.put(config.rope.table(limits.max_model_len)))
+        params = source.load(device, dtype, limits.max_model_len)
         if calculate_kv_scales:
             ranges = warm_up_ranges(params, device, limits)
         coding = cache_type.coding(ranges) if cache_type else None
-        self.engine = Engine(device.runner(params, limits, coding), limits)
+
+        drafter: Drafter | None = speculation and NgramDrafter(speculation)
+        if speculation and draft:
+            draft_runner = device.runner(draft.load(device, dtype, limits.max_model_len), limits)
+            drafter = ModelDrafter(speculation, Launcher(draft_runner, limits))
+        runner = device.runner(params, limits, coding, batch_invariant=batch_invariant)
+        self.engine = Engine(runner, limits, shares_prefixes=enable_prefix_caching, drafter=drafter)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, on_text: OnText | None = None
@@ -154,15 +175,15 @@ class LLM:
         Args:
             prompts: strings or lists of token ids, or a single one.
             sampling_params: one for all prompts, or one for each. None means `default_sampling_params`.
-            on_text: called with a prompt's index and each new piece of its text, as soon as that is settled.
+            on_text: called with a completion's index and each new piece of its text, as soon as that is settled.
 
         Returns:
-            A completion for each prompt, in order.
+            The `n` completions of each prompt, one prompt after another.
         """
-        listed = [prompts] if isinstance(prompts, str) else _as_list("prompts", prompts, "strings or token id lists")
+        listed = [prompts] if isinstance(prompts, str) else as_list("prompts", prompts, "strings or token id lists")
         if listed and isinstance(listed[0], numbers.Integral):
             listed = [listed]
-        return self._complete([self._encode_prompt(prompt) for prompt in listed], sampling_params, on_text)
+        return self._complete(listed, sampling_params, on_text)
 
     def chat(
         self,
@@ -187,93 +208,67 @@ class LLM:
             on_text: as in `generate`.
 
         Returns:
-            A completion for each conversation, in order.
+            The `n` completions of each conversation, one conversation after another.
         """
-        conversations = _as_list("messages", messages, "conversations")
+        conversations = as_list("messages", messages, "conversations")
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
         variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
         prompts = [
-            self._encode_chat(f"conversation {index}", conversation, chat_template, variables)
+            self.prompter.encode_chat(f"conversation {index}", conversation, chat_template, variables)
             for index, conversation in enumerate(conversations)
         ]
         return self._complete(prompts, sampling_params, on_text)
 
+    @contextmanager
+    def queue(self, *, on_text: OnText | None = None) -> Iterator[Queue]:
+        """Open a queue, to add and cancel requests while others run. Those unfinished at its end are cancelled.
+
+        Args:
+            on_text: called with a completion's number and each new piece of its text.
+        """
+        with self.engine.turn():
+            queue = Queue(self.engine, self.prompter, self.default_sampling_params, on_text)
+            try:
+                yield queue
+            finally:
+                queue._close()
+
     def warmup(self) -> None:
         """Compile every step size now, so that no later call compiles. Otherwise each is compiled when first needed."""
         self.engine.warmup()
+
+    def update_weights(self, weights: Weights) -> None:
+        """Overwrite some or all of the weights, compiling nothing, and clear the prefix cache.
+
+        Args:
+            weights: JAX, torch or NumPy arrays by their names in transformers, in memory or on disk, as a mapping or
+                as pairs. They are copied. If any is refused, none is used.
+        """
+        with self.engine.turn(needs_cache=False):
+            self.engine.forget()
+            update_weights(self.engine.runner, self.source, self.device, self.dtype, weights)
+
+    def release_cache(self) -> None:
+        """Free the cache's memory, for a trainer say. The weights stay, and may be updated."""
+        self.engine.release()
+
+    def restore_cache(self) -> None:
+        """Take back the memory that `release_cache` freed. Nothing can be generated until then."""
+        self.engine.restore()
 
     def _complete(self, prompts: list[Any], sampling_params: Sampling, on_text: OnText | None) -> list[Completion]:
         shared = self.default_sampling_params if sampling_params is None else sampling_params
         if isinstance(shared, SamplingParams):
             each = [shared] * len(prompts)
         else:
-            each = _as_list("sampling_params", shared, "SamplingParams (or just one)")
+            each = as_list("sampling_params", shared, "SamplingParams (or just one)")
         if len(each) != len(prompts) or not all(isinstance(params, SamplingParams) for params in each):
             raise ValueError(f"sampling_params must be one SamplingParams, or one for each of {len(prompts)} prompts")
 
-        indices = {self._request(f"prompt {i}", prompt, each[i]): i for i, prompt in enumerate(prompts)}
-        self.engine.run(list(indices), lambda request, text: on_text(indices[request], text) if on_text else None)
-        return [request.completion() for request in indices]
-
-    def _request(self, name: str, prompt: Any, params: SamplingParams) -> Request:
-        token_ids = _as_list(name, prompt, "token ids (or a string)")
-        if not token_ids:
-            raise ValueError(f"{name} is empty")
-        limit, vocabulary = self.engine.limits.max_model_len, self.config.vocabulary
-        if (length := len(token_ids)) >= limit:
-            raise ValueError(f"{name} has {length} tokens, but max_model_len is {limit}, reply included")
-        for token in token_ids:
-            if not (isinstance(token, int | np.integer) and 0 <= token < vocabulary):
-                raise ValueError(f"{name} must hold token ids from 0 to {vocabulary - 1}, got {token!r}")
-        if params.stop and self.tokenizer is None:
-            raise ValueError(f"stop strings need a {TOKENIZER_FILE}, which the model lacks; use stop_token_ids")
-        return Request(
-            list(map(int, token_ids)),
-            params,
-            max_model_len=limit,
-            eos_token_ids=self._eos_token_ids,
-            tokenizer=self.tokenizer,
-        )
-
-    def _encode_prompt(self, prompt: Any) -> Any:
-        return self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
-
-    def _encode_chat(
-        self, name: str, conversation: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        turns = _as_list(name, conversation, "messages")
-        if not turns or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
-            raise ValueError(f"{name} must be one or more dicts, each with a role and a content")
-        variables = variables or {"add_generation_prompt": True}
-        text = self.chat_format.render([_as_text(turn) for turn in turns], template, variables)
-        return self._encode(text, add_special_tokens=False)
-
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if self.tokenizer is None:
-            raise ValueError(f"text prompts need a {TOKENIZER_FILE}, which the model lacks; pass token ids")
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    def _tokenizer_eos(self) -> set[int]:
-        """Fine-tuned models often name the token that ends a turn only in the tokenizer's settings."""
-        token = self.chat_format.special_tokens.get("eos_token")
-        token_id = self.tokenizer.token_id(token) if self.tokenizer and token else None
-        return set() if token_id is None else {token_id}
-
-
-def _as_text(turn: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Join a content that is a list of text parts, which most templates would print as Python."""
-    parts = turn.get("content")
-    if isinstance(parts, str) or (parts is None and turn.get("tool_calls")):
-        return turn
-    if not isinstance(parts, list) or not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
-        raise ValueError(f"the content of a {turn['role']} message must be a string or a list of text parts")
-    return {**turn, "content": "\n".join(part["text"] for part in parts)}
-
-
-def _as_list(name: str, values: Any, items: str) -> list[Any]:
-    """A list, a tuple or any framework's array, as a list."""
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
-        raise TypeError(f"{name} must be a list of {items}, got {type(values).__name__}")
-    return list(values)
+        requests = [self.prompter.requests(f"prompt {i}", prompt, each[i]) for i, prompt in enumerate(prompts)]
+        with self.queue(on_text=on_text) as queue:
+            for samples in requests:
+                queue._add(samples)
+            finished = dict(queue)
+        return [finished[number] for number in range(len(finished))]

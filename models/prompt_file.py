@@ -21,8 +21,8 @@ class Line(NamedTuple):
     text: str
     is_json: bool
 
-    def request(self, llm: LLM, defaults: SamplingParams, *, raw: bool) -> tuple[Request, dict[str, Any]]:
-        """Its request, and the keys that mean nothing to Gemel. Raises `ValueError` or `TypeError` if it is bad."""
+    def requests(self, llm: LLM, defaults: SamplingParams, *, raw: bool) -> tuple[list[Request], dict[str, Any]]:
+        """Its `n` requests, and the keys that mean nothing to Gemel. A bad one raises `ValueError` or `TypeError`."""
         entry = self._entry()
         prompt, messages = entry.pop("prompt", None), entry.pop("messages", None)
         if (prompt is None) == (messages is None):
@@ -34,8 +34,8 @@ class Line(NamedTuple):
             raise ValueError("prompt is empty")
         if isinstance(prompt, str) and not raw and llm.chat_format.templates:
             messages = [{"role": "user", "content": prompt}]
-        encoded = llm._encode_prompt(prompt) if messages is None else llm._encode_chat("messages", messages)
-        return llm._request("prompt", encoded, params), entry
+        prompt = prompt if messages is None else llm.prompter.encode_chat("messages", messages)
+        return llm.prompter.requests("prompt", prompt, params), entry
 
     def _entry(self) -> dict[str, Any]:
         if not self.is_json:

@@ -1,4 +1,4 @@
-"""Steps on PyTorch: one CUDA graph per bucket, or plain calls where there is no GPU."""
+"""Steps on PyTorch: one CUDA graph per program, or plain calls where there is no GPU."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +13,29 @@ from numpy.typing import NDArray
 from .. import torch_kernels
 from ..interop.contracts import Ops
 from ..interop.contracts.checks import dtype_name
-from .batch import Packed, packed_size, padding, unpack
 from .decoder import Params
 from .kv_cache import CacheType, Coding
-from .layer_cache import allocate_caches
-from .limits import Bucket, Limits
-from .runner import ModelOps, Sampled
-from .step import step
+from .layer_cache import AnyCache, allocate_caches
+from .limits import Limits, Program
+from .model_ops import ModelOps
+from .packing import Packed
+from .step import Held, layout_of, run
 
 
-def model_ops(kernels: Ops = torch_kernels, *, on_gpu: bool) -> ModelOps:
+def _assign(x: torch.Tensor, index: Any, values: torch.Tensor) -> torch.Tensor:
+    x[index] = values
+    return x
+
+
+def _tally(ids: torch.Tensor, ends: torch.Tensor, width: int) -> torch.Tensor:
+    columns = torch.arange(ids.shape[1], device=ids.device)
+    counted = columns < ends[:, None]
+    # The others add zeros, spread out so that they do not queue at one address.
+    spread = torch.where(counted, ids, columns % width)
+    return ids.new_zeros(len(ids), width, dtype=torch.float32).scatter_add_(1, spread, counted.float())
+
+
+def model_ops(kernels: Ops = torch_kernels, *, on_gpu: bool, batch_invariant: bool = False) -> ModelOps:
     """What an architecture calls in this framework."""
     return ModelOps(
         kernels,
@@ -36,6 +49,11 @@ def model_ops(kernels: Ops = torch_kernels, *, on_gpu: bool) -> ModelOps:
         trace_once=lambda layer: layer,
         soft_cap=lambda x, cap: (x.float() / cap).tanh_().mul_(cap).to(x.dtype),
         sigmoid_gate=lambda x, gate: x * gate.sigmoid(),
+        assign=_assign,
+        in_float32=torch.Tensor.float,
+        row_peaks=lambda x: x.amax(1, keepdim=True),
+        tally=_tally,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -49,6 +67,7 @@ class TorchDevice:
         self.handle = torch.device("cpu") if self.is_cpu else torch.device("cuda", torch.cuda.current_device())
         self.name = "CPU" if self.is_cpu else torch.cuda.get_device_name(self.handle)
         self.target = torch_kernels.current_target()
+        self.captures = not bridged
         if bridged:
             from .. import pallas_kernels
             from ..interop import for_torch
@@ -68,6 +87,15 @@ class TorchDevice:
     def get(self, array: torch.Tensor) -> NDArray[Any]:
         return array.flatten().view(torch.uint8).cpu().numpy().view(dtype_name(array)).reshape(array.shape)
 
+    def overwrite(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        # Steps run on a stream of their own.
+        wait = tuple if self.is_cpu else partial(torch.cuda.synchronize, self.handle)
+        wait()
+        with torch.inference_mode():
+            old.copy_(new)
+        wait()
+        return old
+
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> torch.Tensor:
         values = torch.empty(shape, dtype=getattr(torch, dtype), device=self.handle)
         return values.uniform_(-bound, bound, generator=torch.Generator(self.handle).manual_seed(seed))
@@ -75,114 +103,120 @@ class TorchDevice:
     def peaks(self, pages: torch.Tensor) -> NDArray[np.float32]:
         return self.get(pages.abs().amax((0, 1, 3)).float())
 
-    def runner(self, params: Params, limits: Limits, coding: Coding | None = None) -> "EagerRunner":
+    def runner(
+        self, params: Params, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False
+    ) -> "EagerRunner":
+        ops = model_ops(self.kernels, on_gpu=not self.is_cpu, batch_invariant=batch_invariant)
         coding = coding or Coding(CacheType(dtype_name(params.embedding)))
-        # Buffers made in a caller's inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            captures = not self.is_cpu and self.kernels is torch_kernels
-            return (GraphRunner if captures else EagerRunner)(self.kernels, params, limits, coding)
+        captures = not self.is_cpu and self.captures
+        return (GraphRunner if captures else EagerRunner)(ops, params, limits, coding)
 
 
 class EagerRunner:
-    """Runs each step at once, from one input buffer into one result buffer. See `Runner`."""
+    """Runs each program at once, from one input buffer. See `Runner`."""
 
-    def __init__(self, kernels: Ops, params: Params, limits: Limits, coding: Coding) -> None:
-        self.ops = model_ops(kernels, on_gpu=params.embedding.is_cuda)
+    _held: Held
+
+    def __init__(self, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+        self.ops = ops
         self.params = params
-        self.programs: dict[Bucket, Any] = {}
-        zeros = partial(torch.zeros, device=params.embedding.device)
-        copy = partial(torch.tensor, device=params.embedding.device)
+        self.programs: dict[Program, Any] = {}
+        self._device = params.embedding.device
+        self._limits = limits
+        self._coding = coding
+        self._packed = self._zeros((max(layout_of(p).size for p in (*limits.buckets, *limits.scorings)),), "int32")
+        self.allocate()
 
-        def pages(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-            return zeros(shape, dtype=getattr(torch, dtype))
+    @property
+    def caches(self) -> list[AnyCache]:
+        return self._held.caches
 
-        self.caches = allocate_caches(params.config, dtype_name(params.embedding), limits, coding, pages, copy)
-        self._packed = zeros(max(map(packed_size, limits.buckets)), dtype=torch.int32)
-        # The tokens, then the bits of their logprobs.
-        self._sampled = zeros((2, max(bucket.sequences for bucket in limits.buckets)), dtype=torch.int32)
+    def compile(self, programs: Sequence[Program]) -> None:
+        self.programs |= dict.fromkeys(programs)
 
-    def compile(self, buckets: Sequence[Bucket]) -> None:
-        self.programs |= dict.fromkeys(buckets)
-
-    def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
+    def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
         self._packed[: len(packed)].copy_(torch.from_numpy(packed))
-        self._store(*self._step(bucket))
-        return partial(_read, self._sampled.clone())
+        self._run(program)
+        results = self._held.results_of(program).clone()
+        return lambda: results.cpu().numpy()
+
+    def release(self) -> None:
+        vars(self).pop("_held", None)
+        torch.cuda.empty_cache()
+
+    def allocate(self) -> None:
+        if not hasattr(self, "_held"):
+            dtype, copy = dtype_name(self.params.embedding), partial(torch.tensor, device=self._device)
+            caches = allocate_caches(self.params.config, dtype, self._limits, self._coding, self._zeros, copy)
+            self._held = Held.around(caches, self.params, self._limits, self._zeros)
 
     def cache_addresses(self) -> list[int]:
         return [array.data_ptr() for cache in self.caches for array in cache if array is not None]
 
-    def _step(self, bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:
-        batch = unpack(bucket, self._packed, self._packed.view(torch.float32))
-        with torch.no_grad(), torch.autocast(self._packed.device.type, enabled=False), _without_tf32():
-            tokens, logprobs, self.caches = step(self.ops, self.params, self.caches, batch, self._sampled[0])
-        return tokens, logprobs
+    def _zeros(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        # Buffers made in a caller's inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            return torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
 
-    def _store(self, tokens: torch.Tensor, logprobs: torch.Tensor) -> None:
-        self._sampled[0, : len(tokens)].copy_(tokens)
-        self._sampled[1, : len(tokens)].copy_(logprobs.view(torch.int32))
+    def _run(self, program: Program) -> None:
+        inputs = self._packed, self._packed.view(torch.float32)
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), _without_tf32():
+            self._held = run(self.ops, program, self._limits.block_size, self.params, self._held, *inputs)
 
 
 class GraphRunner(EagerRunner):
-    """Records the eager step once per bucket, then replays it between two copies that the host does not wait for."""
+    """Records each eager program once, then replays it between two copies that the host does not wait for."""
 
-    def __init__(self, kernels: Ops, params: Params, limits: Limits, coding: Coding) -> None:
-        super().__init__(kernels, params, limits, coding)
-        self._device = self._packed.device
+    def __init__(self, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
         # Steps stay in order on a stream of their own, whichever stream the caller is on from call to call.
-        self._stream = torch.cuda.Stream(self._device)
-        self._stagings = [_Staging(self._packed, self._sampled) for _ in range(2)]
-        torch.cuda.synchronize(self._device)
+        self._stream = torch.cuda.Stream(params.embedding.device)
+        super().__init__(ops, params, limits, coding)
 
     def __del__(self) -> None:
         # A step launched past the last stop may still be using memory that the allocator is about to hand on.
         if hasattr(self, "_stream"):
             self._stream.synchronize()
 
-    def compile(self, buckets: Sequence[Bucket]) -> None:
-        for bucket in buckets:
-            self._capture(bucket)
+    def compile(self, programs: Sequence[Program]) -> None:
+        for program in programs:
+            self._capture(program)
 
-    def _capture(self, bucket: Bucket) -> None:
-        graph = torch.cuda.CUDAGraph()
+    def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            # Pinned blocks come from a pool, which hands none on before its copy has run.
+            staged = torch.empty(len(packed), dtype=torch.int32, device="cpu", pin_memory=True)
+            staged.numpy()[:] = packed
+            self._packed[: len(packed)].copy_(staged, non_blocking=True)
+            self.programs[program].replay()
+            results = self._held.results_of(program).to("cpu", non_blocking=True)
+            done = self._stream.record_event()
+
+        def read() -> Packed:
+            done.synchronize()
+            return results.numpy()
+
+        return read
+
+    def release(self) -> None:
+        self._stream.synchronize()
+        self.programs.clear()
+        super().release()
+
+    def allocate(self) -> None:
+        super().allocate()
+        torch.cuda.synchronize(self._device)
+
+    def _capture(self, program: Program) -> None:
+        graph, padding = torch.cuda.CUDAGraph(), torch.from_numpy(layout_of(program).padding())
         # Graphs never run together and leave their results outside the pool, so they all share one.
         pool = next((earlier.pool() for earlier in self.programs.values()), None)
         with torch.inference_mode(False), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             # Triton and cuBLAS do their one-off work in a first run, which must not be recorded.
-            self._packed[: packed_size(bucket)].copy_(torch.from_numpy(padding(bucket)))
-            self._step(bucket)
+            self._packed[: len(padding)].copy_(padding)
+            self._run(program)
             with _without_gc(), torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                self._store(*self._step(bucket))
-        self.programs[bucket] = graph
-
-    def launch(self, bucket: Bucket, packed: Packed) -> Callable[[], Sampled]:
-        self._stagings.reverse()
-        staging = self._stagings[0]
-        staging.done.synchronize()
-        staging.packed.numpy()[: len(packed)] = packed
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            self._packed[: len(packed)].copy_(staging.packed[: len(packed)], non_blocking=True)
-            self.programs[bucket].replay()
-            staging.sampled.copy_(self._sampled, non_blocking=True)
-            staging.done.record(self._stream)
-        return staging.read
-
-
-class _Staging:
-    """Pinned host memory for one step's inputs and results. Two take turns: one is filled while the other is in use."""
-
-    def __init__(self, packed: torch.Tensor, sampled: torch.Tensor) -> None:
-        self.packed = torch.zeros(packed.shape, dtype=packed.dtype, device="cpu", pin_memory=True)
-        self.sampled = torch.zeros(sampled.shape, dtype=sampled.dtype, device="cpu", pin_memory=True)
-        self.done = torch.cuda.Event()
-
-    def read(self) -> Sampled:
-        self.done.synchronize()
-        return _read(self.sampled)
-
-
-def _read(sampled: torch.Tensor) -> Sampled:
-    return sampled[0].tolist(), sampled[1].view(torch.float32).tolist()
+                self._run(program)
+        self.programs[program] = graph
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import pytest
 
 # Both frameworks, and every xdist worker, share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Code that one run compiled must not stand in for what a later test has patched.
+os.environ["GEMEL_CACHE_DIR"] = ""
 pytest.register_assert_rewrite("cases", "ops.harness", "vllm_ops.harness")
 
 

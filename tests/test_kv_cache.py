@@ -142,7 +142,7 @@ def test_jax_keeps_its_scales_when_an_interrupt_loses_the_cache(scaled):
     [("auto", 256), ("fp8", 64), ("fp8_e5m2", 64), ("int8_per_token_head", 68), ("nvfp4", 36)],
 )
 def test_a_smaller_type_fits_more_tokens_in_the_same_bytes(plain, monkeypatch, cache_type, head_bytes):
-    monkeypatch.setattr("gemel.models.llm.CACHE_BYTES", 2**20)
+    monkeypatch.setattr("gemel.models.memory.CACHE_BYTES", 2**20)
     llm = coding_llm(plain, kv_cache_dtype=cache_type)
     page_bytes = 16 * SCALES.size * head_bytes
     assert llm.engine.limits.pages == 2**20 // page_bytes

@@ -121,7 +121,7 @@ def test_a_warm_model_generates_without_compiling_or_moving_its_cache(checkpoint
         completions = llm.generate(prompts, [greedy(4), greedy(2), greedy(4)])
     Oracle(checkpoint("qwen3")).assert_greedy(prompts, completions)
     assert not seen
-    assert runner.programs == programs and len(programs) == 3
+    assert runner.programs == programs and len(programs) == 3 + len(llm.engine.limits.scorings)
     assert runner.cache_addresses() == addresses
 
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints written by transformers, and a NumPy device that runs them quickly."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -21,10 +22,11 @@ from gemel.models.batch import pack, unpack
 from gemel.models.checkpoint import NUMPY_DTYPES
 from gemel.models.kv_cache import CacheType, Coding
 from gemel.models.layer_cache import allocate_caches
+from gemel.models.limits import Bucket
+from gemel.models.model_ops import ModelOps
 from gemel.models.request import Request
-from gemel.models.runner import ModelOps
 from gemel.models.scheduler import Scheduler
-from gemel.models.step import step
+from gemel.models.step import Held, run
 
 BOS, EOS, VOCABULARY = 256, 257, 261
 TEMPLATE = (
@@ -152,14 +154,28 @@ class ReferenceDevice:
     def get(self, array):
         return array
 
+    def overwrite(self, old, new):
+        return new.copy()
+
     def uniform(self, shape, dtype, bound, seed):
         return np.random.default_rng(seed).uniform(-bound, bound, shape).astype(NUMPY_DTYPES[dtype])
 
     def peaks(self, pages):
         return np.fmax.reduce(np.abs(pages), axis=(0, 1, 3))
 
-    def runner(self, params, limits, coding=None):
-        return ReferenceRunner(params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
+    def runner(self, params, limits, coding=None, *, batch_invariant=False):
+        runner = ReferenceRunner(params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
+        runner.ops = dataclasses.replace(runner.ops, batch_invariant=batch_invariant)
+        return runner
+
+
+def assign(x, index, values):
+    x[index] = values
+    return x
+
+
+def tally(ids, ends, width):
+    return np.array([np.bincount(row[:end], minlength=width) for row, end in zip(ids, ends, strict=True)], np.float32)
 
 
 class ReferenceRunner:
@@ -177,27 +193,43 @@ class ReferenceRunner:
         trace_once=lambda layer: layer,
         soft_cap=lambda x, cap: (cap * np.tanh(x.astype(np.float32) / cap)).astype(x.dtype),
         sigmoid_gate=lambda x, gate: (x / (1 + np.exp(-gate.astype(np.float32)))).astype(x.dtype),
+        assign=assign,
+        in_float32=lambda x: x.astype(np.float32),
+        row_peaks=lambda x: x.max(1, keepdims=True),
+        tally=tally,
     )
 
     def __init__(self, params, limits, coding):
-        self.params = params
-        self.caches = allocate_caches(params.config, params.embedding.dtype.name, limits, coding, poison, np.array)
-        self.tokens = np.zeros(max(bucket.sequences for bucket in limits.buckets), np.int32)
+        self.params, self.limits, self.coding = params, limits, coding
         self.programs, self.batches, self.events = {}, [], []
+        self.allocate()
 
-    def compile(self, buckets):
-        self.programs |= dict.fromkeys(buckets)
+    @property
+    def caches(self):
+        return self.held.caches
 
-    def launch(self, bucket, packed):
-        batch = unpack(bucket, packed, packed.view(np.float32))
-        tokens, logprobs, self.caches = step(self.ops, self.params, self.caches, batch, self.tokens)
-        self.tokens[: len(tokens)] = tokens
-        self.batches.append(batch)
+    def allocate(self):
+        params, limits = self.params, self.limits
+        caches = allocate_caches(params.config, params.embedding.dtype.name, limits, self.coding, poison, np.array)
+        self.held = Held.around(caches, params, limits, np.zeros)
+
+    def release(self):
+        self.held = None
+
+    def compile(self, programs):
+        self.programs |= dict.fromkeys(programs)
+
+    def launch(self, program, packed):
+        inputs = packed, packed.view(np.float32)
+        self.held = run(self.ops, program, self.limits.block_size, self.params, self.held, *inputs)
+        results = self.held.results_of(program).copy()
+        if isinstance(program, Bucket):
+            self.batches.append(unpack(program, *inputs))
         self.events.append("launch")
 
         def read():
             self.events.append("read")
-            return tokens.tolist(), logprobs.tolist()
+            return results
 
         return read
 
@@ -215,14 +247,16 @@ def assert_refused(folder, message, **options):
 
 def logits_of_every_token(llm, prompts):
     limits, runner = llm.engine.limits, llm.engine.runner
-    chunks = Scheduler(limits, [Request(p, greedy(1), max_model_len=48) for p in prompts]).next_step()
+    scheduler = Scheduler(limits)
+    scheduler.waiting += [Request(prompt, greedy(1), max_model_len=48) for prompt in prompts]
+    chunks = scheduler.next_step()
     tokens = sum(map(len, prompts))
     bucket = limits.bucket_for(tokens, len(prompts))
     packed = pack(bucket, chunks, limits.block_size)
     batch = unpack(bucket, llm.device.put(packed), llm.device.put(packed.view(np.float32)))
 
-    def run(params, caches, batch):
+    def forward(params, caches, batch):
         return decoder.logits(runner.ops, params, decoder.forward(runner.ops, params, caches, batch)[0])
 
-    logits = (jax.jit(run) if llm.backend == "jax" else run)(runner.params, runner.caches, batch)
+    logits = (jax.jit(forward) if llm.backend == "jax" else forward)(runner.params, runner.caches, batch)
     return np.array(logits.tolist())[:tokens]

@@ -1,0 +1,79 @@
+"""All that an architecture or a step calls, whichever framework runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..interop.contracts import Ops
+from ..interop.contracts.activation import Formula
+from ..interop.contracts.checks import Array
+from .quantized import Quantized, SideBySide, quantized_linear
+
+# On a GPU, `skinny_matmul` takes a product that has at most this many rows, or this many elements in its result.
+SKINNY_ROWS = 2
+SKINNY_RESULTS = 8192
+
+
+@dataclass(frozen=True)
+class ModelOps:
+    """A backend's kernels, and the little that an architecture takes from the framework itself.
+
+    Attributes:
+        on_gpu: whether the kernels run on a GPU.
+        matmul: `(x, weight, bias)` gives `x @ weight.T + bias`, where `bias` may be None.
+        einsum: as NumPy's, for two operands.
+        multiply: `(x, factor)` gives their product, computed in float32 and rounded to the dtype of `x`.
+        where: as NumPy's.
+        hstack: as NumPy's.
+        take_along_rows: `(x, indices)` gives NumPy's `take_along_axis` on axis 1.
+        trace_once: marks a function that is called many times with the same shapes, for a compiler's benefit.
+        soft_cap: `(x, cap)` gives `cap * tanh(x / cap)`, rounded as by `multiply`.
+        sigmoid_gate: `(x, gate)` gives `x * sigmoid(gate)`.
+        assign: `(x, index, values)` gives `x` after `x[index] = values`. Use only what comes back.
+        in_float32: gives an array's values in float32.
+        row_peaks: gives the largest of each row, as `[rows, 1]`.
+        tally: `(ids, ends, width)` gives float32 `[rows, width]`: how often each id is in a row of `ids`, before that
+            row's entry of `ends`.
+        batch_invariant: a token's results must have the same bits in any batch.
+    """
+
+    kernels: Ops
+    on_gpu: bool
+    matmul: Callable[[Array, Array, Array | None], Array]
+    einsum: Callable[[str, Array, Array], Array]
+    multiply: Callable[[Array, float], Array]
+    where: Callable[[Array, Array, Array], Array]
+    hstack: Callable[[list[Array]], Array]
+    take_along_rows: Callable[[Array, Array], Array]
+    trace_once: Callable[[Callable[..., Any]], Callable[..., Any]]
+    soft_cap: Callable[[Array, float], Array]
+    sigmoid_gate: Callable[[Array, Array], Array]
+    assign: Callable[[Array, Any, Array], Array]
+    in_float32: Callable[[Array], Array]
+    row_peaks: Callable[[Array], Array]
+    tally: Callable[[Array, Array, int], Array]
+    batch_invariant: bool = False
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""
+        if isinstance(weight, Quantized):
+            return quantized_linear(self.kernels, x, weight, bias)
+        if isinstance(weight, SideBySide):
+            product = self.hstack([self.linear(x, part) for part in weight.parts])
+            return product if bias is None else product + bias[None]
+        if self.on_gpu and (len(x) <= SKINNY_ROWS or len(x) * len(weight) <= SKINNY_RESULTS):
+            return self.kernels.skinny_matmul(x, weight, bias)
+        return self.matmul(x, weight, bias)
+
+    def gated_linear(self, x: Array, weight: Array, bias: Array | None, activation: Formula) -> Array:
+        """`linear` of `gated_activation(x)`. The activation's kernel also quantizes, if the product needs that."""
+        if isinstance(weight, Quantized):
+            return quantized_linear(self.kernels, x, weight, bias, activation)
+        return self.linear(self.kernels.gated_activation(x, **activation._asdict()), weight, bias)
+
+    def scaled(self, x: Array, factor: float) -> Array:
+        """`x * factor`, which launches nothing if the factor is 1."""
+        return x if factor == 1 else self.multiply(x, factor)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return getattr(self.kernels, name)

@@ -1,0 +1,60 @@
+"""A model before it is loaded: its files, and what they say of it."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from .architectures import read_model_config
+from .checkpoint import NUMPY_DTYPES
+from .config import ModelConfig
+from .decoder import Params
+from .folder import Folder
+from .kv_cache import CacheType
+from .layer_cache import States
+from .loading import dummy_params, load_params, weight_bytes
+from .memory import Footprint
+from .quantization import read_quantization
+from .quantization.scheme import Quantization
+from .runner import Device
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's weights come from, and how they are to be quantized."""
+
+    folder: Folder
+    config: ModelConfig
+    scheme: Quantization | str | None
+    is_dummy: bool
+
+    @staticmethod
+    def locate(
+        model: str | os.PathLike[str], revision: str | None, quantization: str | None, *, is_dummy: bool
+    ) -> "Source":
+        """Read a model's settings, and none of its weights."""
+        folder = Folder.locate(model, revision)
+        return Source(folder, read_model_config(folder), read_quantization(folder, quantization), is_dummy)
+
+    def expect_only_pages(self, what: str) -> None:
+        """Refuse something that goes back to an earlier token, for a model that has forgotten it."""
+        if self.config.paged_layers < self.config.layers:
+            reason = f"the recurrent layers of this {self.config.model_type} keep only their latest state"
+            raise ValueError(f"{what} needs a cache of every token, but {reason}")
+
+    def footprint(self, dtype: str, cache_type: CacheType | None) -> Footprint:
+        """What it will take of the device."""
+        return Footprint(
+            weight_bytes(self.config, self.scheme, np.dtype(NUMPY_DTYPES[dtype]).itemsize),
+            (cache_type or CacheType(dtype)).token_bytes(self.config),
+            States.slot_bytes(self.config, dtype),
+        )
+
+    def load(self, device: Device, dtype: str, max_model_len: int) -> Params:
+        """Put its parameters on the device."""
+        if self.is_dummy:
+            params = dummy_params(self.config, self.scheme, device, dtype)
+        else:
+            params = load_params(self.folder, self.config, self.scheme, device, dtype)
+        rope = self.config.rope
+        return params._replace(rope_table=device.put(rope.table(max_model_len))) if rope.size else params
