@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gemel.interop.contracts import CONTRACTS
+from gemel.interop.contracts import COLLECTIVES, CONTRACTS
 from gemel.interop.vllm import REPLACES, VllmOps
 from gemel.interop.vllm.operators import OPERATORS
 
@@ -57,9 +57,6 @@ ABSENT = {
         init_custom_ar dispose meta_size allocate_shared_buffer_and_handle open_mem_handle free_shared_buffer
         register_buffer get_graph_buffer_ipc_meta register_graph_buffers init_shm_manager join_shm_manager
         shm_send_tensor_list shm_recv_tensor_list""",
-    "Gemel runs on one device": """
-        all_reduce custom_all_gather custom_reduce_scatter mnnvl_lamport_all_gather mnnvl_lamport_reduce_scatter
-        mnnvl_multimem_reduce_scatter minimax_allreduce_rms_qk""",
     "Private to FlashAttention and FlashMLA, whose Python functions are above": """
         fwd dense_decode_fwd dense_prefill_fwd sparse_decode_fwd sparse_prefill_fwd""",
     "An earlier release's name for `marlin_gemm`": "gptq_marlin_gemm",
@@ -73,7 +70,7 @@ def names_page() -> str:
     namespaces = {name: f"`{namespace}`" for namespace, names in OPERATORS.items() for name in names}
 
     def row(name: str) -> list[str]:
-        ops = ", ".join(f"[`{op}`](ops.md#{op})" for op in CONTRACTS if name in REPLACES.get(op, ()))
+        ops = ", ".join(f"[`{op}`](ops.md#{op})" for op in CONTRACTS | COLLECTIVES if name in REPLACES.get(op, ()))
         return [f"`{name}`", namespaces.get(name, ""), ops or "None: it only makes a view"]
 
     methods = sorted((name for name in dir(VllmOps) if name[0] != "_" and name != "register"), key=str.lower)
@@ -96,8 +93,9 @@ def page() -> str:
         "## Support",
         table(["Op", "Replaces in vLLM", *TARGETS], support),
         table(["Word", "Meaning"], EVIDENCE.items()),
+        "The [collectives](#family-collectives) have [their own account](collectives.md#what-has-run) of what has run.",
     ]
-    for module, contracts in itertools.groupby(CONTRACTS.values(), lambda contract: contract.__module__):
+    for module, contracts in itertools.groupby((CONTRACTS | COLLECTIVES).values(), lambda op: op.__module__):
         blocks.append(f"## Family: {module.rpartition('.')[2]}")
         blocks.extend(map(op_section, contracts))
         # What a family's docstring says after its summary holds for all its ops.

@@ -48,6 +48,7 @@ from .rope import apply_rope, qk_norm_rope, rope_and_cache
 from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
 from .sampling import sample
+from .sharded_norm import sharded_qk_norm
 from .sorting import align_batches, align_routes, describe_groups, sort_routes
 from .targets import current_target
 from .tokens import embed, hash_ngrams, penalize_repeats
@@ -116,6 +117,7 @@ __all__ = [
     "select_top_k",
     "selective_scan",
     "selective_step",
+    "sharded_qk_norm",
     "skinny_matmul",
     "sort_routes",
     "sparse_latent_attention",

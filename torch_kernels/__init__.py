@@ -49,6 +49,7 @@ from .routing import route
 from .rows import combine_rows, gather_rows, scatter_rows
 from .runtime import current_target
 from .sampling import sample
+from .sharded_norm import sharded_qk_norm
 from .sorting import align_batches, align_routes, describe_groups, sort_routes
 from .tokens import embed, hash_ngrams, penalize_repeats
 from .warming import warm_up
@@ -116,6 +117,7 @@ __all__ = [
     "select_top_k",
     "selective_scan",
     "selective_step",
+    "sharded_qk_norm",
     "skinny_matmul",
     "sort_routes",
     "sparse_latent_attention",

@@ -11,6 +11,7 @@ from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
 from .checks import Results
+from .collectives import all_gather, all_reduce, reduce_scatter, sharded_qk_norm
 from .convolution import causal_conv
 from .copies import convert_cache, copy_pages
 from .delta_chunks import chunked_delta_rule, prepare_delta_chunks, walk_delta_chunks
@@ -113,6 +114,10 @@ CONTRACTS: dict[str, Callable[..., Results]] = {
         dequantize,
     )
 }
+# A group of ranks belongs to one framework, so these cross no bridge.
+COLLECTIVES: dict[str, Callable[..., Results]] = {
+    contract.__name__: contract for contract in (all_reduce, all_gather, reduce_scatter, sharded_qk_norm)
+}
 
 
 class Ops(Protocol):
@@ -121,4 +126,4 @@ class Ops(Protocol):
     def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
-__all__ = ["CONTRACTS", "Ops"]
+__all__ = ["COLLECTIVES", "CONTRACTS", "Ops"]

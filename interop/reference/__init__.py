@@ -7,6 +7,7 @@ overwritten, the reference returns a new array with what the buffer would then h
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
 from .cache import write_cache, write_transposed_cache
+from .collectives import all_gather, all_reduce, reduce_scatter, sharded_qk_norm
 from .convolution import causal_conv
 from .copies import convert_cache, copy_pages
 from .delta_chunks import chunked_delta_rule, prepare_delta_chunks, walk_delta_chunks
@@ -43,6 +44,8 @@ __all__ = [
     "add_rms_norm",
     "align_batches",
     "align_routes",
+    "all_gather",
+    "all_reduce",
     "apply_rope",
     "attend_residuals",
     "causal_conv",
@@ -86,6 +89,7 @@ __all__ = [
     "quantize",
     "quantized_matmul",
     "ragged_attention",
+    "reduce_scatter",
     "repack",
     "resolve_residency",
     "rms_norm",
@@ -96,6 +100,7 @@ __all__ = [
     "select_top_k",
     "selective_scan",
     "selective_step",
+    "sharded_qk_norm",
     "skinny_matmul",
     "sort_routes",
     "sparse_latent_attention",

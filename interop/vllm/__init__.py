@@ -5,6 +5,7 @@ from . import (
     aliases,
     attention,
     cache,
+    collectives,
     convolution,
     deepseek_v4,
     delta_chunks,
@@ -66,6 +67,7 @@ _FAMILIES = (
     repacking,
     quantized_products,
     tokens,
+    collectives,
 )
 # Each Gemel op, with the vLLM names that run on it.
 REPLACES: dict[str, tuple[str, ...]] = {
@@ -76,6 +78,7 @@ REPLACES: dict[str, tuple[str, ...]] = {
 
 
 class VllmOps(
+    collectives.CollectiveOps,
     norm.NormOps,
     rope.RopeOps,
     activation.ActivationOps,
@@ -110,13 +113,15 @@ class VllmOps(
 ):
     """vLLM 0.35's ops, with its names, argument order, defaults and in-place writes.
 
+    The collectives run over `group`, or without it over all the processes.
+
     Example:
         >>> ops = VllmOps(torch_kernels)  # or VllmOps(for_torch(pallas_kernels))
         >>> ops.rms_norm(out, x, weight, 1e-6)
     """
 
     def register(self) -> Registration:
-        """Define vLLM's compiled ops under `torch.ops._C`, `_C_cache_ops` and `_moe_C`, to run on this backend.
+        """Define vLLM's compiled ops under `torch.ops._C` and its other namespaces, to run on this backend.
 
         Raises:
             RuntimeError: if any of them is defined already, by vLLM or by an earlier call. Nothing is then added.

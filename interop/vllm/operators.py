@@ -73,6 +73,7 @@ OPERATORS = {
         "masked_moe_activation": "out",
         "masked_situ_and_mul": "out",
         "merge_attn_states": "output output_lse",
+        "minimax_allreduce_rms_qk": "",
         "mul_and_silu": "out",
         "mxfp4_experts_quant": "output output_scale",
         "mxfp4_experts_quant_supported": "",
@@ -137,6 +138,14 @@ OPERATORS = {
         "reshape_and_cache_flash": "key_cache value_cache",
         "swap_blocks": "dst",
         "swap_blocks_batch": "",
+    },
+    "_C_custom_ar": {
+        "all_reduce": "out",
+        "custom_all_gather": "out",
+        "custom_reduce_scatter": "out",
+        "mnnvl_lamport_all_gather": "out",
+        "mnnvl_lamport_reduce_scatter": "out",
+        "mnnvl_multimem_reduce_scatter": "out",
     },
     "_moe_C": {
         "batched_moe_align_block_size": "sorted_token_ids experts_ids num_tokens_post_pad",

@@ -12,9 +12,11 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.config import _check_vma
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
+from jax.sharding import ManualAxisType
 
 from ...interop.contracts.checks import Results, no_gradient
 from . import ahead
@@ -90,8 +92,19 @@ def _call(*leaves: jax.Array, target: str, kernel: Callable[..., Any], tree: Any
 
 def _lower(platform: str, context: Any, *operands: Any, results: Results, forced: str | None, **call: Any) -> Any:
     traced = functools.partial(_call, target=forced or _target_of(platform), **call)
-    with jax.enable_x64(False):
-        return mlir.lower_fun(traced, multiple_results=True)(context, *operands)
+    # A kernel sees one device's arrays. What varies over a `shard_map`'s axes was settled by `_describe`.
+    local = context.replace(avals_in=[each.update(manual_axis_type=ManualAxisType()) for each in context.avals_in])
+    with jax.enable_x64(False), _check_vma(False):
+        return mlir.lower_fun(traced, multiple_results=True)(local, *operands)
+
+
+def _describe(*leaves: Any, results: Results, **_: Any) -> list[Any]:
+    """The results' types. Inside `jax.shard_map`, each varies over every mesh axis that an operand varies over."""
+    described = [jax.core.ShapedArray(result.shape, jnp.dtype(result.dtype)) for result in results if result]
+    if varying := frozenset().union(*(leaf.manual_axis_type.varying for leaf in leaves)):
+        local = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+        return [each.update(sharding=local, manual_axis_type=ManualAxisType(varying=varying)) for each in described]
+    return described
 
 
 def _target_of(platform: str) -> str:
@@ -121,9 +134,7 @@ def _differentiate(*_: Any, kernel: Callable[..., Any], **params: Any) -> NoRetu
 _kernel_p = Primitive("gemel_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_run_unjitted)
-_kernel_p.def_abstract_eval(
-    lambda *leaves, results, **params: [jax.core.ShapedArray(r.shape, jnp.dtype(r.dtype)) for r in results]
-)
+_kernel_p.def_abstract_eval(_describe)
 ad.primitive_jvps[_kernel_p] = _differentiate
 for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)

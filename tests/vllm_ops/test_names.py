@@ -14,6 +14,7 @@ from . import (
     test_aliases,
     test_attention,
     test_cache,
+    test_collectives,
     test_convolution,
     test_core,
     test_delta_chunks,
@@ -61,6 +62,7 @@ FAMILIES = (
     test_repacking,
     test_quantized_products,
     test_tokens,
+    test_collectives,
     test_aliases,
 )
 SCHEMAS = [torch._C.parse_schema(schema) for family in FAMILIES for schema in family.SCHEMAS]

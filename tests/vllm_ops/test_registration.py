@@ -1,4 +1,4 @@
-"""`VllmOps` as the operators of `torch.ops._C`, `_C_cache_ops` and `_moe_C`."""
+"""`VllmOps` as the operators of `torch.ops._C`, `_C_cache_ops`, `_C_custom_ar` and `_moe_C`."""
 
 import types
 
