@@ -23,7 +23,6 @@ _LOCK = threading.Lock()
 _patch_language = interpreter._patch_lang
 _cast = interpreter.InterpreterBuilder.cast_impl
 _binary_op = interpreter.InterpreterBuilder.binary_op
-_dot = interpreter.InterpreterBuilder.create_dot
 _convert = interpreter.InterpreterBuilder.create_fp_to_fp
 # The floats that the interpreter holds as integers, by Triton's names.
 _NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
@@ -110,8 +109,11 @@ def _bfloat16_constant(builder: Any, value: float) -> Any:
     return _cast_rounding(builder, builder.get_fp32(value), tl.bfloat16)
 
 
-def _dot_widening(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    return _dot(builder, _widened(a), _widened(b), *rest)
+def _dot_widening(builder: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
+    """Sums each element alike, as a GPU does. With NumPy's `matmul`, its bits would depend on its place in a tile."""
+    rows, columns = (np.ascontiguousarray(x, total.data.dtype) for x in (_widened(a).data, _widened(b).data.mT))
+    products = np.vecdot(rows[..., None, :], columns[..., None, :, :])
+    return interpreter.TensorHandle(products + total.data, total.dtype.scalar)
 
 
 def _fma_rounding_once(builder: Any, a: Any, b: Any, c: Any) -> Any:
