@@ -30,8 +30,8 @@ def default_backend() -> str:
     return installed[0]
 
 
-def open_device(backend: str, kernels: str | None = None) -> Device:
-    """Import a backend and start its default device. Without `kernels`, it runs its own."""
+def open_device(backend: str, kernels: str | None = None, ranks: int = 1) -> Device:
+    """Import a backend and start its default device, or as many as `ranks`. Without `kernels`, it runs its own."""
     expect_choice("backend", backend, tuple(BACKENDS))
     _expect_installed(f"the {backend} backend", backend)
     bridged = False
@@ -39,16 +39,20 @@ def open_device(backend: str, kernels: str | None = None) -> Device:
         expect_choice("kernels", kernels, tuple(KERNELS))
         _expect_installed(f"kernels={kernels!r}", KERNELS[kernels])
         if bridged := KERNELS[kernels] != backend:
+            if ranks > 1:
+                raise ValueError(f"tensor_parallel_size {ranks} needs the backend's own kernels, got {kernels!r}")
             share_gpu_memory()
     if backend == "torch":
+        from .torch_group import GroupDevice
         from .torch_runner import TorchDevice
 
-        return TorchDevice(bridged)
+        return TorchDevice(bridged) if ranks == 1 else GroupDevice(ranks)
 
+    from .jax_mesh import MeshDevice
     from .jax_runner import JaxDevice
 
     share_if_mixed()
-    return JaxDevice(bridged)
+    return JaxDevice(bridged) if ranks == 1 else MeshDevice(ranks)
 
 
 def _expect_installed(subject: str, backend: str) -> None:

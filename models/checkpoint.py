@@ -1,14 +1,16 @@
-"""Reading weights from safetensors files, one tensor at a time."""
+"""Reading weights, or one rank's share of them, from safetensors files, one tensor at a time."""
 
 import functools
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
@@ -17,14 +19,14 @@ from safetensors import SafetensorError, safe_open
 
 from .checks import first_line
 from .folder import Folder
+from .sharding import Span, Split
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-# Importing ml_dtypes is also what lets safetensors hand out bfloat16 without a framework.
 NUMPY_DTYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 FLOAT_DTYPES = ("F64", "F32", "BF16", "F16")
-_STORED_DTYPES: dict[str, Any] = {
+STORED_DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "BF16": ml_dtypes.bfloat16,
@@ -60,9 +62,10 @@ class Weight:
         dtype: that on the device, if not the model's.
         offset: added to what is stored.
         is_transposed: its floats are stored with their last two axes swapped, unlike the shapes of `spellings`.
-        row_order: for each of its first rows, the row of its first tensor that goes there.
-        convert: makes of it the array that the model holds, or a named tuple of them. Those are floats, however it
-            was stored.
+        split: how the ranks share it out, if they do not each hold all of it.
+        row_order: for each of the first rows of a rank's share, the row of its first tensor's share that goes there.
+        convert: makes of a rank's share the array that the model holds, or a named tuple of them. Those are floats,
+            however it was stored.
     """
 
     shape: tuple[int, ...]
@@ -71,19 +74,42 @@ class Weight:
     dtype: str | None = None
     offset: float = 0.0
     is_transposed: bool = False
+    split: Split | None = None
     row_order: NDArray[np.intp] | None = None
     convert: Callable[[NDArray[Any]], Any] | None = None
 
     @classmethod
-    def joined(cls, parts: Parts) -> "Weight":
+    def joined(cls, parts: Parts, split: Split | None = None) -> Self:
         """An array with one spelling: the rows of `parts`."""
         shapes = list(parts.values())
-        return cls((sum(shape[0] for shape in shapes), *shapes[0][1:]), [parts])
+        return cls((sum(shape[0] for shape in shapes), *shapes[0][1:]), [parts], split=split)
 
     @property
     def size(self) -> int:
         """Its number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """That of a rank's share."""
+        if self.split is None:
+            return self.shape
+        return _resized(self.shape, self.split.axis, sum(cut.share for cut in self.split.cuts))
+
+    def shares(self, parts: Parts, rank: int) -> Iterator[tuple[str, int, list[Span]]]:
+        """The tensors of an expanded spelling that a rank needs, each with an axis and what the rank holds along it."""
+        offset = 0
+        for name, shape in parts.items():
+            axis, spans = 0, [Span(0, shape[0])]
+            if self.split:
+                start = int(np.unravel_index(offset, self.shape)[self.split.axis])
+                if (own_axis := self.split.axis - len(self.shape) + len(shape)) >= 0:
+                    axis, spans = own_axis, list(self.split.spans(rank, start, shape[own_axis]))
+                elif not any(self.split.spans(rank, start, 1)):  # It is one expert's, and that is held elsewhere.
+                    spans = []
+            if spans:
+                yield name, axis, spans
+            offset += math.prod(shape)
 
     def stored(self, shape: tuple[int, ...]) -> Stored:
         """What is expected of a float tensor that holds a part of this shape."""
@@ -106,6 +132,11 @@ class Matrix(Weight):
 
     is_sensitive: bool = False
     experts: str | None = None
+
+    @property
+    def is_split_by_outputs(self) -> bool:
+        """Whether each rank holds some whole rows of it, or of each expert."""
+        return self.split is not None and self.split.axis == len(self.shape) - 2
 
 
 def map_weights(function: Callable[[Weight], Any], tree: Any) -> Any:
@@ -139,11 +170,101 @@ def list_weights(tree: Any) -> list[Weight]:
     return weights
 
 
-class Checkpoint:
+class Store(ABC):
+    """Named tensors from which weights are read, wherever they lie.
+
+    Args:
+        place: where they lie, for messages.
+    """
+
+    def __init__(self, names: Iterable[str], place: str) -> None:
+        self._names, self.place = dict.fromkeys(names), place
+        self._modules = {name.rpartition(".")[0] for name in self._names}
+
+    @abstractmethod
+    def header(self, name: str) -> tuple[Sequence[int], str]:
+        """A tensor's shape, and its dtype as a key of `STORED_DTYPES`."""
+
+    @abstractmethod
+    def take(self, name: str, shape: Sequence[int] = (-1,), index: tuple[int | slice, ...] = ()) -> NDArray[Any]:
+        """`tensor.reshape(shape)[index]` in host memory, perhaps read-only. Every value is read through this."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def holds_floats(self, name: str) -> bool:
+        """Whether a tensor is stored, and in 16 bits or more."""
+        return name in self and self.header(name)[1] in FLOAT_DTYPES
+
+    def holds_codes(self, name: str) -> bool:
+        """Whether a module's `weight` is stored quantized, under that name or as other tensors."""
+        return self._has_module(name) and not self.holds_floats(name)
+
+    @contextmanager
+    def blame(self, name: str) -> Iterator[None]:
+        """Put the place and a module's name in front of any complaint about its values."""
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{Path(self.place, name)}: {error}") from None
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether both tensors are stored, and `name` is not just a copy of `other`."""
+        if not (self.holds_floats(name) and self.holds_floats(other)):
+            return False
+        return self.header(name)[0] != self.header(other)[0] or not np.array_equal(self.take(name), self.take(other))
+
+    def check(self, tensors: Mapping[str, Stored], *, layers: int, spare: Collection[str]) -> None:
+        """Refuse a tensor that is missing, misshapen or unaccounted for. Those named in `spare` may go unused."""
+        if missing := [name for name, stored in tensors.items() if not (name in self or stored.is_optional)]:
+            raise ValueError(f"the weights in {self.place} lack {_some_of(missing)}")
+        for name in filter(self.__contains__, tensors):
+            (found_shape, found_dtype), (shape, dtypes, _) = self.header(name), tensors[name]
+            if found_dtype not in dtypes:
+                found = f"{name} is {found_dtype}"
+                raise ValueError(f"{self._place_of(name)}: {found}, but config.json implies {' or '.join(dtypes)}")
+            if _squeezed(found_shape) != _squeezed(shape):
+                found = f"{name} has shape {list(found_shape)}"
+                raise ValueError(f"{self._place_of(name)}: {found}, but config.json implies {list(shape)}")
+        if unused := [name for name in self if not (name in tensors or name in spare or _is_extra(name, layers))]:
+            raise ValueError(f"the weights in {self.place} hold {_some_of(unused)}, unexplained by config.json")
+
+    def read(self, weight: Weight, dtype: str, rank: int = 0) -> NDArray[Any]:
+        """Join a rank's share of a weight's parts in host memory, rounded to its own dtype or else to `dtype`."""
+        parts, rounded = self.parts(weight), NUMPY_DTYPES[weight.dtype or dtype]
+        joined = np.zeros(weight.own_shape, rounded)
+        rest = joined.reshape(-1)
+        for name, axis, spans in weight.shares(parts, rank):
+            shape = _resized(parts[name], axis, sum(span.length for span in spans))
+            share, rest = rest[: math.prod(shape)].reshape(shape), rest[math.prod(shape) :]
+            for span, end in zip(spans, itertools.accumulate(span.length for span in spans), strict=True):
+                index = [slice(span.start, span.stop) if i == axis else slice(None) for i in range(len(shape))]
+                if weight.is_transposed:
+                    index[-2:] = index[-1], index[-2]
+                part = self.take(name, weight.stored(parts[name]).shape, tuple(index))
+                place = (*axis * [slice(None)], slice(end - span.length, end - span.padding))
+                share[place] = part.mT if weight.is_transposed else part
+        joined, order = joined + rounded(weight.offset) if weight.offset else joined, weight.row_order
+        return joined if order is None else np.concatenate([joined[order], joined[len(order) :]])
+
+    def parts(self, weight: Weight) -> Parts:
+        """The spelling of which most is stored, so that what it lacks can be named. Of equals, the first."""
+        return max(map(weight.expand, weight.spellings), key=lambda parts: sum(map(self._has_module, parts)))
+
+    def _has_module(self, name: str) -> bool:
+        return name in self or (name.endswith(".weight") and name.removesuffix(".weight") in self._modules)
+
+    def _place_of(self, name: str) -> str:
+        return self.place
+
+
+class Checkpoint(Store):
     """The tensors of a folder. Opening it maps the files and reads only their headers."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
         if folder.has(INDEX_FILE):
             self._file_of = _read_index(folder)
             self._files = {name: _open(folder.file(name)) for name in sorted(set(self._file_of.values()))}
@@ -157,89 +278,25 @@ class Checkpoint:
         for tensor, name in self._file_of.items():
             if (tensor, name) not in stored:
                 raise ValueError(f"{folder.path / name} lacks {tensor}, which {INDEX_FILE} says it holds")
-        self._modules = {tensor.rpartition(".")[0] for tensor in self._file_of}
+        super().__init__(self._file_of, str(folder.path))
         self._maps: dict[str, tuple[dict[str, Any], NDArray[np.uint8]]] = {}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+    def header(self, name: str) -> tuple[Sequence[int], str]:
+        header = self._files[self._file_of[name]].get_slice(name)
+        return header.get_shape(), header.get_dtype()
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._file_of)
-
-    def holds_floats(self, name: str) -> bool:
-        """Whether a tensor is stored, and in 16 bits or more."""
-        return name in self and self._header(name).get_dtype() in FLOAT_DTYPES
-
-    def holds_codes(self, name: str) -> bool:
-        """Whether a module's `weight` is stored quantized, under that name or as other tensors."""
-        return self._has_module(name) and not self.holds_floats(name)
-
-    def blame(self, name: str) -> AbstractContextManager[None]:
-        """Put the folder and a module's name in front of any complaint about its values."""
-        return self._folder.blame(name)
-
-    def differs(self, name: str, other: str) -> bool:
-        """Whether both tensors are stored, and `name` is not just a copy of `other`."""
-        if not (self.holds_floats(name) and self.holds_floats(other)):
-            return False
-        return not np.array_equal(self._tensor(name), self._tensor(other))
-
-    def check(self, tensors: Mapping[str, Stored], *, layers: int, spare: Collection[str]) -> None:
-        """Refuse a tensor that is missing, misshapen or unaccounted for. Those named in `spare` may go unused."""
-        if missing := [name for name, stored in tensors.items() if not (name in self or stored.is_optional)]:
-            raise ValueError(f"the weights in {self._folder.path} lack {_some_of(missing)}")
-        for name in filter(self.__contains__, tensors):
-            header, (shape, dtypes, _) = self._header(name), tensors[name]
-            if header.get_dtype() not in dtypes:
-                found = f"{name} is {header.get_dtype()}"
-                raise ValueError(f"{self._path(name)}: {found}, but config.json implies {' or '.join(dtypes)}")
-            if _squeezed(header.get_shape()) != _squeezed(shape):
-                found = f"{name} has shape {header.get_shape()}"
-                raise ValueError(f"{self._path(name)}: {found}, but config.json implies {list(shape)}")
-        unused = [name for name in self._file_of if not (name in tensors or name in spare or _is_extra(name, layers))]
-        if unused:
-            raise ValueError(f"the weights in {self._folder.path} hold {_some_of(unused)}, unexplained by config.json")
-
-    def read(self, weight: Weight, dtype: str) -> NDArray[Any]:
-        """Join a weight's parts in host memory, rounded to its own dtype or else to `dtype`."""
-        parts, rounded = self.parts(weight), NUMPY_DTYPES[weight.dtype or dtype]
-        if len(parts) == 1 and not weight.is_transposed:
-            joined = self._tensor(*parts).astype(rounded, copy=False)
-        else:
-            joined, start = np.empty(weight.size, rounded), 0
-            for name, shape in parts.items():
-                part = self._tensor(name).reshape(weight.stored(shape).shape)
-                joined[start : start + part.size].reshape(shape)[...] = part.mT if weight.is_transposed else part
-                start += part.size
-        joined = (joined + rounded(weight.offset) if weight.offset else joined).reshape(weight.shape)
-        order = weight.row_order
-        return joined if order is None else np.concatenate([joined[order], joined[len(order) :]])
-
-    def mapped(self, name: str) -> NDArray[Any]:
-        """A read-only view of a tensor in its file. safetensors itself cannot hand out fp8 without a framework."""
+    def take(self, name: str, shape: Sequence[int] = (-1,), index: tuple[int | slice, ...] = ()) -> NDArray[Any]:
+        """A view of the file, so only what is used gets read. safetensors cannot hand out fp8 without a framework."""
         if (file := self._file_of[name]) not in self._maps:
-            data = np.asarray(np.memmap(self._path(name), np.uint8, "r"))
+            data = np.asarray(np.memmap(self._place_of(name), np.uint8, "r"))
             end = 8 + int.from_bytes(data[:8].tobytes(), "little")
             self._maps[file] = json.loads(data[8:end].tobytes()), data[end:]
         headers, data = self._maps[file]
         header = headers[name]
-        return data[slice(*header["data_offsets"])].view(_STORED_DTYPES[header["dtype"]]).reshape(header["shape"])
+        return data[slice(*header["data_offsets"])].view(STORED_DTYPES[header["dtype"]]).reshape(shape)[index]
 
-    def parts(self, weight: Weight) -> Parts:
-        """The spelling of which most is stored, so that what it lacks can be named. Of equals, the first."""
-        return max(map(weight.expand, weight.spellings), key=lambda parts: sum(map(self._has_module, parts)))
-
-    def _has_module(self, name: str) -> bool:
-        return name in self or (name.endswith(".weight") and name.removesuffix(".weight") in self._modules)
-
-    def _path(self, name: str) -> Path:
-        return self._folder.path / self._file_of[name]
-
-    def _header(self, name: str) -> Any:
-        return self._files[self._file_of[name]].get_slice(name)
-
-    def _tensor(self, name: str) -> NDArray[Any]:
-        return self._files[self._file_of[name]].get_tensor(name)
+    def _place_of(self, name: str) -> str:
+        return str(Path(self.place, self._file_of[name]))
 
 
 def _read_index(folder: Folder) -> dict[str, str]:
@@ -267,6 +324,10 @@ def _is_extra(name: str, layers: int) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     is_unused = re.search(r"(^|\.)(rotary_emb|mtp)\.|\.(q|k|v|kv|prob)_(scale|zero_point)$", name)
     return bool(is_unused or (layer and int(layer[1]) >= layers))
+
+
+def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

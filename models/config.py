@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from .checks import expect_float, expect_int
 from .entries import Entries
 from .folder import Folder
 from .sampling import SamplingParams
+from .sharding import Sharding
 
 # Far past any real model. A damaged config is refused before its tensors are listed.
 MAX_LAYERS = 1024
@@ -135,7 +136,10 @@ class Recurrence:
 
 @dataclass(frozen=True, eq=False)
 class ModelConfig:
-    """The sizes and options of a decoder. With `latents`, the cache has one head: a latent and a rotated key."""
+    """The sizes and options of a decoder. With `latents`, the cache has one head: a latent and a rotated key.
+
+    Sizes are those of the whole model, however many ranks share it.
+    """
 
     model_type: str
     dtype: str
@@ -171,6 +175,17 @@ class ModelConfig:
     logit_cap: float | None = None
     embedding_module: str = "model.embed_tokens"
     final_norm_module: str = "model.norm"
+    sharding: Sharding = field(default_factory=Sharding)
+
+    @property
+    def own_q_heads(self) -> int:
+        """How many query heads a rank has."""
+        return self.sharding.even(self.q_heads).share
+
+    @property
+    def own_kv_heads(self) -> int:
+        """How many heads a rank caches."""
+        return self.sharding.even(self.kv_heads).share
 
     def is_recurrent(self, layer: int) -> bool:
         """Whether a layer keeps a state, and no pages."""
@@ -278,10 +293,13 @@ def read_generation_config(folder: Folder) -> GenerationConfig:
             tokens = listed if isinstance(listed, list) else [listed]
             eos_token_ids.update(expect_int("eos_token_id", token) for token in tokens if token is not None)
 
-    suggested = {key: entries[key] for key in ("temperature", "top_k", "top_p") if entries.get(key) is not None}
+    keys = ("temperature", "top_k", "top_p", "min_p")
+    suggested = {key: entries[key] for key in keys if entries.get(key) is not None}
     with folder.blame("generation_config.json"):
         if not entries.flag("do_sample", default=bool(suggested)):
             suggested["temperature"] = 0.0
+        if entries.get("repetition_penalty") is not None:  # It applies to greedy decoding too.
+            suggested["repetition_penalty"] = entries["repetition_penalty"]
         return GenerationConfig(frozenset(eos_token_ids), SamplingParams(**suggested))
 
 

@@ -23,6 +23,7 @@ from .limits import Limits, Program
 from .model_ops import ModelOps
 from .packing import Packed
 from .quantized import Formats
+from .runner import Device
 from .step import Held, layout_of, run
 
 jax.tree_util.register_static(ModelConfig)
@@ -35,6 +36,15 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0},
     # The coarser analysis copies every cache between its write and attention's loop over it.
     "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
+}
+# What a batch-invariant program adds. XLA would drop a rounding wherever it happened to fuse two operations, and on a
+# CPU it would hand the larger sums of a norm to a library that orders them otherwise.
+INVARIANT_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {"xla_allow_excess_precision": False},
+    "cpu": {
+        "xla_allow_excess_precision": False,
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    },
 }
 COMPILER_THREADS = 8
 # Their kernels take fp8 as bytes. Were the cache held as fp8, XLA would copy it to bytes and back in every step.
@@ -78,6 +88,10 @@ def _tally(ids: jax.Array, ends: jax.Array, width: int) -> jax.Array:
     return jnp.zeros((len(ids), width), jnp.float32).at[jnp.arange(len(ids))[:, None], kept].add(1.0, mode="drop")
 
 
+def _arange(count: int, like: jax.Array) -> jax.Array:
+    return jnp.arange(count, dtype=jnp.int32)
+
+
 def _row_peaks(x: jax.Array) -> jax.Array:
     return x.max(1, keepdims=True)
 
@@ -107,20 +121,22 @@ def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool, batch_invariant: b
         in_float32=_in_float32,
         row_peaks=_row_peaks,
         tally=_tally,
+        arange=_arange,
         batch_invariant=batch_invariant,
     )
 
 
-class JaxDevice:
-    """JAX's default device. If `bridged`, it runs the Triton kernels. See `Device`."""
+class JaxDevice(Device):
+    """JAX's default device, or that of `handle`. If `bridged`, it runs the Triton kernels. See `Device`."""
 
     kernels: Ops = pallas_kernels
 
-    def __init__(self, bridged: bool = False) -> None:
+    def __init__(self, bridged: bool = False, handle: Any = None) -> None:
         try:
-            [self.handle] = jax.device_put(0).devices()
+            [self.handle] = jax.device_put(0, handle).devices()
         except (RuntimeError, AssertionError) as error:  # JAX only asserts when no platform that it was told of exists
             raise RuntimeError(f"JAX could not start a device; check JAX_PLATFORMS and the driver. {error}") from error
+        self.placement: Any = self.handle
         self.is_cpu = self.handle.platform == "cpu"
         self.name = "CPU" if self.is_cpu else self.handle.device_kind
         self.target = pallas_kernels.current_target()
@@ -149,6 +165,10 @@ class JaxDevice:
 
     def peaks(self, pages: jax.Array) -> NDArray[np.float32]:
         return self.get(_peaks(pages))
+
+    def spread(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """A rank's program, as one of all the ranks."""
+        return run
 
     def runner(
         self, params: Params, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False
@@ -219,7 +239,8 @@ class JaxRunner:
         self._held = self._new_held()
 
     def cache_addresses(self) -> list[int]:
-        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(jax.block_until_ready(self._held.caches))]
+        arrays = jax.tree.leaves(jax.block_until_ready(self._held.caches))
+        return [shard.data.unsafe_buffer_pointer() for array in arrays for shard in array.addressable_shards]
 
     def _run(self, executable: jax.stages.Compiled, program: Program, packed: Packed) -> jax.Array:
         staged = self._copy_in[program](self._input(program), packed)
@@ -228,20 +249,27 @@ class JaxRunner:
         return self._copy_out[results.shape](results)
 
     def _executables(self, programs: Sequence[Program], pool: ThreadPoolExecutor) -> dict[Program, jax.stages.Compiled]:
-        """From the disk, or else compiled and put there. A bridge's kernels exist only in the process that traced."""
-        options = COMPILER_OPTIONS.get(self._device.handle.platform)
+        """From the disk, or else compiled and put there. A bridge's kernels exist only in the process that traced.
+
+        Nor is a program of several processes kept.
+        """
+        platform = self._device.handle.platform
+        pinned = INVARIANT_OPTIONS.get(platform, {}) if self.ops.batch_invariant else {}
+        options = COMPILER_OPTIONS.get(platform, {}) | pinned
         arguments = {program: (self.params, self._held, self._input(program)) for program in programs}
         settings = {program: (program, self._limits.block_size, self._dtypes) for program in programs}
         entries = {
             program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, each[1:])
             for program, each in arguments.items()
-            if self.ops.kernels is pallas_kernels
+            if self.ops.kernels is pallas_kernels and self._held.drawn.is_fully_addressable
         }
         found = dict(zip(entries, pool.map(compile_cache.Entry.load, entries.values()), strict=True))
         # Lowering is Python, and reads this thread's settings. XLA lets go of the interpreter, so it gets the others.
         with jax.default_device(self._device.handle):
             compiling = {
-                program: pool.submit(_packed_run.lower(self.ops, *settings[program], *each).compile, options)
+                program: pool.submit(
+                    _packed_run.lower(self._device.spread, self.ops, *settings[program], *each).compile, options
+                )
                 for program, each in arguments.items()
                 if not found.get(program)
             }
@@ -265,18 +293,21 @@ class JaxRunner:
         return self._inputs[program]
 
     def _new_held(self) -> Held:
-        zeros = partial(jnp.zeros, device=self._device.handle)
+        def caches(device: Any, rank: int) -> list[AnyCache]:
+            def pages(shape: tuple[int, ...], dtype: str) -> jax.Array:
+                held = "uint8" if "float8" in dtype and device.holds_fp8_as_bytes else dtype
+                return jnp.zeros(shape, held, device=device.handle)
 
-        def pages(shape: tuple[int, ...], dtype: str) -> jax.Array:
-            return zeros(shape, "uint8" if "float8" in dtype and self._device.holds_fp8_as_bytes else dtype)
+            def copy(scales: NDArray[Any]) -> jax.Array:
+                # On a CPU `put` may borrow the host's memory, which cannot be donated.
+                return jnp.copy(device.put(scales))
 
-        def copy(scales: NDArray[Any]) -> jax.Array:
-            # On a CPU `put` may borrow the host's memory, which cannot be donated.
-            return jnp.copy(self._device.put(scales))
+            dtype = self.params.embedding.dtype.name
+            with jax.default_device(device.handle):
+                return allocate_caches(self.params.config, dtype, self._limits, self._coding, pages, copy, rank)
 
-        dtype = self.params.embedding.dtype.name
-        caches = allocate_caches(self.params.config, dtype, self._limits, self._coding, pages, copy)
-        return Held.around(caches, self.params, self._limits, zeros)
+        zeros = partial(jnp.zeros, device=self._device.placement)
+        return Held.around(self._device.each_rank(caches), self.params, self._limits, zeros)
 
     def _recover(self) -> None:
         # Ctrl-C can land after a step has consumed its buffers and before its results are stored.
@@ -296,8 +327,9 @@ def _viewed(caches: list[AnyCache], dtypes: Sequence[str]) -> list[AnyCache]:
     ]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnames=("held", "packed"), keep_unused=True)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), donate_argnames=("held", "packed"), keep_unused=True)
 def _packed_run(
+    spread: Callable[[Callable[..., Any]], Callable[..., Any]],
     ops: ModelOps,
     program: Program,
     block_size: int,
@@ -306,9 +338,14 @@ def _packed_run(
     held: Held,
     packed: jax.Array,
 ) -> tuple[Held, jax.Array]:
-    viewed = held._replace(caches=_viewed(held.caches, dtypes))
-    after = run(ops, program, block_size, params, viewed, packed, packed.view(jnp.float32))
-    return jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held), packed
+    def on_rank(params: Params, held: Held, packed: jax.Array) -> tuple[Held, jax.Array]:
+        viewed = held._replace(caches=_viewed(held.caches, dtypes))
+        after = run(ops, program, block_size, params, viewed, packed, packed.view(jnp.float32))
+        return jax.tree.map(
+            lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held
+        ), packed
+
+    return spread(on_rank)(params, held, packed)
 
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)

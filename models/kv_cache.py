@@ -46,11 +46,11 @@ class CacheType(NamedTuple):
             if width % NVFP4_GROUP:
                 raise ValueError(f"an nvfp4 cache needs a head size that {NVFP4_GROUP} divides, got {width}")
             width, groups = width // 2, width // NVFP4_GROUP
-        scales = [((config.kv_heads, groups), self.scale_dtype)] if self.scale_dtype else []
-        return 2 * [((config.kv_heads, width), self.dtype)] + 2 * scales
+        scales = [((config.own_kv_heads, groups), self.scale_dtype)] if self.scale_dtype else []
+        return 2 * [((config.own_kv_heads, width), self.dtype)] + 2 * scales
 
     def token_bytes(self, config: ModelConfig) -> int:
-        """What a token takes in all layers."""
+        """What a token takes in all layers, on each rank."""
         arrays = self.token_arrays(config)
         return config.paged_layers * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
 

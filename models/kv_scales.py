@@ -93,7 +93,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     """A hash of a few runs of values from every tensor. It takes no time to speak of, and any training changes it."""
     digest = hashlib.sha256()
     for name in sorted(name for name in checkpoint if name.startswith(_FEEDS_THE_CACHE)):
-        values = checkpoint.mapped(name).ravel()
+        values = checkpoint.take(name)
         digest.update(f"{name} {values.size}\n".encode())
         for run in range(_RUNS):
             start = run * values.size // _RUNS
@@ -111,7 +111,7 @@ def stored_ranges(folder: Folder, config: ModelConfig) -> PerHead | None:
     scales = np.ones((config.layers, 2, config.kv_heads))
     # A scale for one side outranks a scale for both.
     for match in sorted(found, key=lambda match: match[2] != "kv"):
-        values = checkpoint.mapped(match[0]).astype(np.float64).ravel()
+        values = checkpoint.take(match[0]).astype(np.float64)
         with checkpoint.blame(match[0]):
             if len(values) not in (1, config.kv_heads):
                 raise ValueError(f"it must hold 1 scale or {config.kv_heads}, one for each head, got {len(values)}")

@@ -1,5 +1,6 @@
 """Latent attention, and the indexer that makes it sparse. They are layers as those of `layers.py` are."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ INNER_EPS = 1e-6
 
 
 class Indexer(NamedTuple):
-    """Scores every earlier token with a few small heads, and picks the best."""
+    """Scores every earlier token with a few small heads, and picks the best. Every rank runs all of it."""
 
     q: Linear
     k: Linear
@@ -81,23 +82,31 @@ class LatentAttention(NamedTuple):
     @staticmethod
     def describe(config: ModelConfig, module: str, window: int | None) -> "LatentAttention":
         assert config.latents and window is None
-        sizes, heads, hidden = config.latents, config.q_heads, config.hidden_size
-        q_size, expanded = (
-            heads * (sizes.plain_size + sizes.rope_size),
-            (heads * (sizes.plain_size + sizes.value_size), sizes.kv_size),
+        sizes, sharding, hidden = config.latents, config.sharding, config.hidden_size
+        queries, expanded, attended = (
+            sharding.even(config.q_heads, size)
+            for size in (sizes.plain_size + sizes.rope_size, sizes.plain_size + sizes.value_size, sizes.value_size)
         )
 
         def by_heads(weight: NDArray[Any]) -> Expansion:
-            return Expansion(*np.split(weight.reshape(heads, -1, sizes.kv_size), [sizes.plain_size], axis=1))
+            heads = weight.reshape(config.own_q_heads, -1, sizes.kv_size)
+            return Expansion(*np.split(heads, [sizes.plain_size], axis=1))
 
-        first = {"q_a_proj": sizes.q_size} if sizes.q_size else {"q_proj": q_size}
+        name, first = ("q_a_proj", sharding.whole(sizes.q_size)) if sizes.q_size else ("q_proj", queries)
+        down = Linear.describe(
+            module, hidden, config.qkv_bias, **{name: first.size}, kv_a_proj_with_mqa=config.head_size
+        )
+        q = Linear.describe(module, sizes.q_size, False, q_b_proj=queries.size) if sizes.q_size else None
+        kv_b = Matrix.joined(
+            {f"{module}.kv_b_proj.weight": (expanded.size, sizes.kv_size)}, sharding.split(0, expanded)
+        )
         return LatentAttention(
-            down=Linear.describe(module, hidden, config.qkv_bias, **first, kv_a_proj_with_mqa=config.head_size),
+            down=down.by_outputs(sharding, first, sharding.whole(config.head_size)),
             q_norm=describe_norm(config, f"{module}.q_a_layernorm", sizes.q_size) if sizes.q_size else None,
             kv_norm=describe_norm(config, f"{module}.kv_a_layernorm", sizes.kv_size),
-            q=Linear.describe(module, sizes.q_size, False, q_b_proj=q_size) if sizes.q_size else None,
-            expansion=Matrix(expanded, [{f"{module}.kv_b_proj.weight": expanded}], is_sensitive=True, convert=by_heads),  # type: ignore[arg-type]
-            o=Linear.describe(module, heads * sizes.value_size, config.o_bias, o_proj=hidden),
+            q=q and q.by_outputs(sharding, queries),
+            expansion=replace(kv_b, is_sensitive=True, convert=by_heads),  # type: ignore[arg-type]
+            o=Linear.describe(module, attended.size, config.o_bias, o_proj=hidden).by_inputs(sharding, attended),
             indexer=Indexer.describe(config, f"{module}.indexer") if config.index else None,
         )
 
@@ -114,9 +123,9 @@ class LatentAttention(NamedTuple):
             if self.indexer:
                 slots, index_keys = self.indexer(context, x, q_latent, cache.index_keys)
                 cache = cache._replace(index_keys=index_keys)
-        q = q.reshape(len(x), config.q_heads, -1)
+        q = q.reshape(len(x), config.own_q_heads, -1)
 
-        if slots is None and batch.has_prompts:
+        if slots is None and batch.has_prompts and not ops.batch_invariant:
             attended, rows = self._with_prompts(context, q, latent, down, cache)
         else:
             q, rows = _store(context, self._absorbed(context, q), q, latent, down, cache)
@@ -127,7 +136,7 @@ class LatentAttention(NamedTuple):
             else:
                 attended = ops.sparse_latent_attention(q, rows, slots, **options)
             attended = self._values(context, attended)
-        return ops.linear(attended.reshape(len(x), -1), *self.o), cache._replace(rows=rows)
+        return context.summed(ops.linear(attended.reshape(len(x), -1), *self.o)), cache._replace(rows=rows)
 
     def _with_prompts(
         self, context: Context, q: Array, latent: Array, down: Array, cache: LatentCache
@@ -158,10 +167,10 @@ class LatentAttention(NamedTuple):
 
     def _absorbed(self, context: Context, q: Array) -> Array:
         keys = self.expansion.keys
-        return context.ops.einsum("thp,hpl->thl", q[:, :, : keys.shape[1]], keys)
+        return context.ops.linear_by_heads(q[:, :, : keys.shape[1]], keys, is_transposed=True)
 
     def _values(self, context: Context, attended: Array) -> Array:
-        return context.ops.einsum("thl,hvl->thv", attended, self.expansion.values)
+        return context.ops.linear_by_heads(attended, self.expansion.values)
 
 
 def _store(

@@ -87,8 +87,10 @@ def allocate_caches(
     coding: Coding,
     zeros: Callable[[tuple[int, ...], str], Array],
     copy: Callable[[NDArray[Any]], Array],
+    rank: int = 0,
 ) -> list[AnyCache]:
-    """Each layer's empty cache, for a model in `dtype`. `zeros` and `copy` each make a new array on the device."""
+    """Each layer's empty cache on a rank, for a model in `dtype`. `zeros` and `copy` each make a new array there."""
+    heads = config.sharding.even(config.kv_heads).start(rank) + np.arange(config.own_kv_heads)
 
     def allocate(layer: int) -> AnyCache:
         if config.is_recurrent(layer):
@@ -98,7 +100,7 @@ def allocate_caches(
             zeros((limits.pages, limits.block_size, *shape), held) for shape, held in coding.type.token_arrays(config)
         )
         sides = () if coding.scales is None else coding.scales[layer]
-        scales = [copy(np.full(config.kv_heads, side)) for side in sides[: 1 if config.latents else 2]]
+        scales = [copy(np.full(config.kv_heads, side)[heads]) for side in sides[: 1 if config.latents else 2]]
         if config.latents:
             return LatentCache(*pages)._replace(**dict(zip(["scale"], scales, strict=False)))
         return Cache(*pages)._replace(**dict(zip(["k_scale", "v_scale"], scales, strict=False)))

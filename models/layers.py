@@ -2,6 +2,8 @@
 
 Each is a named tuple of arrays, and so a tree to JAX. `describe` makes one with a `Weight` in place of each array, and
 calling a loaded one runs it. A `Matrix` may load as a `Quantized` one.
+
+Among several ranks, a layer's first product is split by outputs and its last by inputs, and the results are summed.
 """
 
 from collections.abc import Sequence
@@ -16,8 +18,9 @@ from .batch import Batch
 from .checkpoint import Matrix, Parts, Weight
 from .config import ModelConfig
 from .layer_cache import Cache
+from .model_ops import ModelOps
 from .quantized import Quantized, SideBySide, quantized_experts
-from .runner import ModelOps
+from .sharding import Cut, Sharding, Split
 
 
 class Context(NamedTuple):
@@ -28,6 +31,12 @@ class Context(NamedTuple):
     batch: Batch
     rope_table: Array  # None if nothing rotates
     is_padding: Array | None  # bool [tokens], in a model with experts
+    expert_map: Array | None = None  # As in `fused_experts`, if this rank holds only some experts
+
+    def summed(self, x: Array) -> Array:
+        """The sum of `x` over the ranks. With one rank, it launches nothing."""
+        sharding = self.config.sharding
+        return x if sharding.ranks == 1 else self.ops.all_reduce(x, group=sharding.group)
 
 
 @dataclass(frozen=True)
@@ -55,14 +64,23 @@ class Linear(NamedTuple):
         bias = Weight.joined({f"{module}.{name}.bias": (size,) for name, size in outputs.items()})
         return Linear(weight, bias if has_bias else None)
 
+    def by_outputs(self, sharding: Sharding, *cuts: Cut) -> "Linear":
+        """Of a described one: each rank computes some of the outputs."""
+        return Linear(*(array and replace(array, split=sharding.split(0, *cuts)) for array in self))
+
+    def by_inputs(self, sharding: Sharding, cut: Cut) -> "Linear":
+        """Of a described one: each rank takes some of the inputs, and the ranks' results add up to the whole."""
+        bias = self.bias and replace(self.bias, split=sharding.split(0, sharding.once(self.bias.size)))
+        return Linear(replace(self.weight, split=sharding.split(1, cut)), bias)
+
     def as_sensitive(self) -> "Linear":
         """Of a described one: it stays in floats, unless it was published otherwise."""
         return self._replace(weight=replace(self.weight, is_sensitive=True))
 
     def ungrouped(self, groups: int, sizes: Sequence[int], order: Sequence[int] | None = None) -> "Linear":
-        """Of a described one, whose first tensor has `groups` runs of parts of these `sizes`: each part is gathered.
+        """Of a described one, whose first tensor gives a rank `groups` runs of parts of these `sizes`.
 
-        The gathered parts follow one another in `order`, or else as they did in a run.
+        Each part is gathered. They follow one another in `order`, or else as they did in a run.
         """
         parts = np.split(np.arange(groups * sum(sizes)).reshape(groups, -1), np.cumsum(sizes)[:-1], axis=1)
         rows = np.concatenate([parts[i].ravel() for i in order or range(len(parts))])
@@ -81,23 +99,25 @@ class Attention(NamedTuple):
 
     @staticmethod
     def describe(config: ModelConfig, module: str, window: int | None) -> "Attention":
-        q_size, kv_size = config.q_heads * config.head_size, config.kv_heads * config.head_size
-        hidden, heads = config.hidden_size, (config.q_heads,)
-        sizes = {"q_proj": 2 * q_size if config.gates_attention else q_size, "k_proj": kv_size, "v_proj": kv_size}
-        qkv = Linear.describe(module, hidden, config.qkv_bias, **sizes)
+        sharding, hidden, heads, size = config.sharding, config.hidden_size, config.q_heads, config.head_size
+        q = sharding.even(heads, 2 * size if config.gates_attention else size)
+        kv, attended = sharding.even(config.kv_heads, size), sharding.even(heads, size)
+        qkv = Linear.describe(module, hidden, config.qkv_bias, q_proj=q.size, k_proj=kv.size, v_proj=kv.size)
+        qkv = qkv.by_outputs(sharding, q, kv, kv)
+        sinks = Weight.joined({f"{module}.sinks": (heads,)}, sharding.split(0, sharding.even(heads)))
         return Attention(
-            qkv=qkv.ungrouped(config.q_heads, [config.head_size] * 2, order=(1, 0)) if config.gates_attention else qkv,
+            qkv=qkv.ungrouped(config.own_q_heads, [size] * 2, order=(1, 0)) if config.gates_attention else qkv,
             q_norm=describe_norm(config, f"{module}.q_norm", config.head_size) if config.qk_norm else None,
             k_norm=describe_norm(config, f"{module}.k_norm", config.head_size) if config.qk_norm else None,
-            o=Linear.describe(module, q_size, config.o_bias, o_proj=hidden),
-            sinks=Weight(heads, [{f"{module}.sinks": heads}], dtype="float32") if config.has_sinks else None,
+            o=Linear.describe(module, attended.size, config.o_bias, o_proj=hidden).by_inputs(sharding, attended),
+            sinks=replace(sinks, dtype="float32") if config.has_sinks else None,
             window=None if window is None else Window(window),
         )
 
     def __call__(self, context: Context, x: Array, cache: Cache) -> tuple[Array, Cache]:
-        ops, config, batch = context.ops, context.config, context.batch
+        ops, config, batch, heads = context.ops, context.config, context.batch, context.config.own_q_heads
         qkv = ops.linear(x, *self.qkv).reshape(len(x), -1, config.head_size)
-        gates, qkv = (qkv[:, : config.q_heads], qkv[:, config.q_heads :]) if config.gates_attention else (None, qkv)
+        gates, qkv = (qkv[:, :heads], qkv[:, heads:]) if config.gates_attention else (None, qkv)
         q, cache = cache.write(
             ops, qkv, batch, context.rope_table, q_weight=self.q_norm, k_weight=self.k_norm, eps=config.eps
         )
@@ -108,22 +128,21 @@ class Attention(NamedTuple):
         )
         attended = attended if gates is None else ops.sigmoid_gate(attended, gates)
         projected = ops.linear(attended.reshape(len(x), -1), *self.o)
-        return ops.scaled(projected, config.branch_scale), cache
+        return ops.scaled(context.summed(projected), config.branch_scale), cache
 
 
 class Mlp(NamedTuple):
-    """A gated MLP."""
+    """A gated MLP. Its result has yet to be summed over the ranks, as has that of `Experts`."""
 
     gate_up: Linear
     down: Linear
 
     @staticmethod
     def describe(config: ModelConfig, module: str, size: int | None = None) -> "Mlp":
-        hidden, size = config.hidden_size, size or config.mlp_size
-        return Mlp(
-            gate_up=Linear.describe(module, hidden, config.mlp_bias, gate_proj=size, up_proj=size),
-            down=Linear.describe(module, size, config.mlp_bias, down_proj=hidden),
-        )
+        sharding, hidden, size = config.sharding, config.hidden_size, size or config.mlp_size
+        gate_up = Linear.describe(module, hidden, config.mlp_bias, gate_proj=size, up_proj=size)
+        down, cut = Linear.describe(module, size, config.mlp_bias, down_proj=hidden), sharding.padded(size)
+        return Mlp(gate_up.by_outputs(sharding, cut, cut), down.by_inputs(sharding, cut))
 
     def __call__(self, context: Context, x: Array) -> Array:
         ops, config = context.ops, context.config
@@ -176,20 +195,22 @@ class Experts(NamedTuple):
             matrix = (rows // len(names), columns)
             return {f"{prefix}.{module}.{name}": matrix if "*" in name else (count, *matrix) for name in names}
 
-        def bias(matrices: Sequence[Parts], *shape: int) -> Weight | None:
+        def bias(matrices: Sequence[Parts], *shape: int, split: Split | None = None) -> Weight | None:
             biases = [{_bias_name(name): stored[:-1] for name, stored in each.items()} for each in matrices]
-            return Weight(shape, biases) if config.mlp_bias else None
+            return Weight(shape, biases, split=split) if config.mlp_bias else None
 
         routers: list[Parts] = [{f"{prefix}.{s.module}.{s.router}": (count, hidden)} for s in spellings]
         gate_ups = [parts(s.module, s.gate_up, 2 * size, hidden) for s in spellings]
         downs = [parts(s.module, [s.down], hidden, size) for s in spellings]
+        by_rows, by_columns, once = _expert_splits(config)
+        stack = partial(Matrix, experts=prefix, is_transposed=is_transposed)
         return Experts(
             router=Matrix((count, hidden), routers, is_sensitive=True),
-            gate_up=Matrix((count, 2 * size, hidden), gate_ups, experts=prefix, is_transposed=is_transposed),
-            down=Matrix((count, hidden, size), downs, experts=prefix, is_transposed=is_transposed),
+            gate_up=stack((count, 2 * size, hidden), gate_ups, split=by_rows),
+            down=stack((count, hidden, size), downs, split=by_columns),
             router_bias=bias(routers, count),
-            gate_up_bias=bias(gate_ups, count, 2 * size),
-            down_bias=bias(downs, count, hidden),
+            gate_up_bias=bias(gate_ups, count, 2 * size, split=by_rows),
+            down_bias=bias(downs, count, hidden, split=once),
         )
 
     def __call__(self, context: Context, x: Array) -> Array:
@@ -214,7 +235,8 @@ class Experts(NamedTuple):
         )
         layer = partial(quantized_experts, ops) if isinstance(self.down, Quantized) else ops.fused_experts
         options = {"w1_bias": self.gate_up_bias, "w2_bias": self.down_bias, **config.activation._asdict()}
-        routed = partial(layer, x, self.gate_up, self.down, weights, ids, scale=config.branch_scale, **options)
+        options |= {"scale": config.branch_scale, "expert_map": context.expert_map}
+        routed = partial(layer, x, self.gate_up, self.down, weights, ids, **options)
         if self.shared is None:
             return routed()
         if self.shared_gate is not None:
@@ -223,6 +245,17 @@ class Experts(NamedTuple):
         if isinstance(shared_w1, Quantized | SideBySide) or isinstance(shared_w2, Quantized):
             return routed() + self.shared(context, x)
         return routed(shared_w1=shared_w1, shared_w2=shared_w2)
+
+
+def _expert_splits(config: ModelConfig) -> list[Split | None]:
+    """Those of the first stack and its bias, of the second stack, and of the second's bias."""
+    sharding, mixture = config.sharding, config.mixture
+    assert mixture
+    if sharding.by_experts:
+        return 3 * [sharding.split(0, sharding.even(mixture.experts))]
+    cut = sharding.even(mixture.size)
+    rows = [sharding.even(mixture.size, 2)] if config.activation.gate == "interleaved" else [cut, cut]
+    return [sharding.split(1, *rows), sharding.split(2, cut), sharding.split(1, sharding.once(config.hidden_size))]
 
 
 def _bias_name(matrix: str) -> str:

@@ -33,7 +33,7 @@ type Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A language model on one device, with a paged cache.
+    """A language model on one device or several, with a paged cache.
 
     Args:
         model: a folder, or a name on the Hugging Face Hub.
@@ -67,6 +67,9 @@ class LLM:
         speculative_config: draft tokens, and check several in a step. `{"method": "ngram"}` looks them up in the
             request, by its last `prompt_lookup_min` (2) to `prompt_lookup_max` (4) tokens. `{"model": ...}` asks a
             smaller model with the same vocabulary, at an optional `revision`. Both take `num_speculative_tokens` (4).
+        tensor_parallel_size: how many devices share the model. Where they are in several processes, each process must
+            make the same calls, and gets the same results. The memory arguments are then for each device.
+        enable_expert_parallel: give each of those devices some whole experts, and not a slice of every expert.
 
     Attributes:
         backend: the backend in use.
@@ -98,6 +101,8 @@ class LLM:
         max_logprobs: int = MAX_LOGPROBS,
         batch_invariant: bool = False,
         speculative_config: Mapping[str, Any] | None = None,
+        tensor_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
     ) -> None:
         expect_choice("dtype", dtype, ("auto", *FLOATS))
         expect_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
@@ -109,7 +114,8 @@ class LLM:
             raise ValueError("kv_scales belong to a checkpoint's weights, which load_format 'dummy' does not read")
         scales_file = None if kv_scales is None else ScalesFile.read(kv_scales)
 
-        self.source = source = Source.locate(model, revision, quantization, is_dummy=load_format == "dummy")
+        source = Source.locate(model, revision, quantization, is_dummy=load_format == "dummy")
+        self.source = source = source.sharded(tensor_parallel_size, enable_expert_parallel)
         self.folder, self.config = folder, config = source.folder, source.config
         if cache_type:
             expect_pages(config, "kv_cache_dtype")
@@ -126,7 +132,7 @@ class LLM:
         self.chat_format = ChatFormat(folder)
 
         self.backend = backend if backend is not None else KERNELS.get(kernels or "") or default_backend()
-        self.device = device = open_device(self.backend, kernels)
+        self.device = device = open_device(self.backend, kernels, config.sharding.ranks)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS and not device.is_cpu else "float32"
         self.dtype = dtype
@@ -147,7 +153,7 @@ class LLM:
         )
         budget.expect_fit(footprint, free, limits, kind="quantized" if source.scheme else dtype, device=device.name)
         eos_token_ids = generation.eos_token_ids | tokenizer_eos(self.tokenizer, self.chat_format)
-        seeds = random.Random(secrets.randbits(31))
+        seeds = random.Random(device.least(secrets.randbits(62)))
         self.prompter = Prompter(self.tokenizer, self.chat_format, eos_token_ids, config.vocabulary, limits, seeds)
 
         ranges = None

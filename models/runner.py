@@ -46,15 +46,30 @@ class Runner(Protocol):
 
 
 class Device(Protocol):
-    """A framework's default device."""
+    """A framework's default device, or the devices that share a model. Those are its ranks.
+
+    Where ranks are in several processes, all must make the same calls.
+
+    Attributes:
+        group: the ranks, as the collectives take them.
+    """
 
     name: str
     target: str
     is_cpu: bool
     kernels: Ops
+    group: Any = None
+
+    def each_rank[T](self, make: Callable[["Device", int], T]) -> T:
+        """Call `make(device, rank)` for each rank of this process, and join the trees of arrays that it returns."""
+        return make(self, 0)
+
+    def least(self, value: int) -> int:
+        """The least that any rank's process passes."""
+        return value
 
     def free_bytes(self) -> int | None:
-        """The memory that can still be allocated, or None if the device does not say."""
+        """The memory that every rank can still allocate, or None if the device does not say."""
 
     def put(self, array: NDArray[Any]) -> Array:
         """Move a host array to the device, and wait until it is there."""
@@ -69,7 +84,7 @@ class Device(Protocol):
         """Draw values between `-bound` and `bound` on the device."""
 
     def peaks(self, pages: Array) -> NDArray[np.float32]:
-        """The largest magnitude in each head of a cache of floats, or NaN where it holds one."""
+        """The largest magnitude in each head of a cache of floats, on any rank, or NaN where it holds one."""
 
     def runner(
         self, params: Any, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False

@@ -1,7 +1,7 @@
 """A model before it is loaded: its files, and what they say of it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .kv_cache import CacheType
 from .layer_cache import States
 from .loading import dummy_params, load_params, weight_bytes
 from .memory import Footprint
+from .parallel import shard_config
 from .quantization import read_quantization
 from .quantization.scheme import Quantization
 from .runner import Device
@@ -36,6 +37,10 @@ class Source:
         folder = Folder.locate(model, revision)
         return Source(folder, read_model_config(folder), read_quantization(folder, quantization), is_dummy)
 
+    def sharded(self, ranks: int, by_experts: bool) -> "Source":
+        """As that many ranks share it. Otherwise each holds all of it."""
+        return replace(self, config=shard_config(self.config, self.scheme, ranks, by_experts))
+
     def expect_only_pages(self, what: str) -> None:
         """Refuse something that goes back to an earlier token, for a model that has forgotten it."""
         if self.config.paged_layers < self.config.layers:
@@ -43,7 +48,7 @@ class Source:
             raise ValueError(f"{what} needs a cache of every token, but {reason}")
 
     def footprint(self, dtype: str, cache_type: CacheType | None) -> Footprint:
-        """What it will take of the device."""
+        """What it will take of each rank's device."""
         return Footprint(
             weight_bytes(self.config, self.scheme, np.dtype(NUMPY_DTYPES[dtype]).itemsize),
             (cache_type or CacheType(dtype)).token_bytes(self.config),
@@ -51,10 +56,15 @@ class Source:
         )
 
     def load(self, device: Device, dtype: str, max_model_len: int) -> Params:
-        """Put its parameters on the device."""
-        if self.is_dummy:
-            params = dummy_params(self.config, self.scheme, device, dtype)
-        else:
-            params = load_params(self.folder, self.config, self.scheme, device, dtype)
-        rope = self.config.rope
-        return params._replace(rope_table=device.put(rope.table(max_model_len))) if rope.size else params
+        """Put its parameters on the device, or each rank's share on its own."""
+        config = replace(self.config, sharding=replace(self.config.sharding, group=device.group))
+
+        def share(device: Device, rank: int) -> Params:
+            if self.is_dummy:
+                params = dummy_params(config, self.scheme, device, dtype, rank)
+            else:
+                params = load_params(self.folder, config, self.scheme, device, dtype, rank)
+            rope = config.rope
+            return params._replace(rope_table=device.put(rope.table(max_model_len))) if rope.size else params
+
+        return device.each_rank(share)

@@ -19,6 +19,7 @@ from .layer_cache import AnyCache, allocate_caches
 from .limits import Limits, Program
 from .model_ops import ModelOps
 from .packing import Packed
+from .runner import Device
 from .step import Held, layout_of, run
 
 
@@ -53,11 +54,12 @@ def model_ops(kernels: Ops = torch_kernels, *, on_gpu: bool, batch_invariant: bo
         in_float32=torch.Tensor.float,
         row_peaks=lambda x: x.amax(1, keepdim=True),
         tally=_tally,
+        arange=lambda count, like: torch.arange(count, dtype=torch.int32, device=like.device),
         batch_invariant=batch_invariant,
     )
 
 
-class TorchDevice:
+class TorchDevice(Device):
     """The current CUDA device, or else the CPU. If `bridged`, it runs the Pallas kernels. See `Device`."""
 
     kernels: Ops = torch_kernels
@@ -103,13 +105,17 @@ class TorchDevice:
     def peaks(self, pages: torch.Tensor) -> NDArray[np.float32]:
         return self.get(pages.abs().amax((0, 1, 3)).float())
 
+    def wait(self, event: torch.cuda.Event) -> None:
+        """Return once the GPU has reached an event."""
+        event.synchronize()
+
     def runner(
         self, params: Params, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False
     ) -> "EagerRunner":
         ops = model_ops(self.kernels, on_gpu=not self.is_cpu, batch_invariant=batch_invariant)
         coding = coding or Coding(CacheType(dtype_name(params.embedding)))
         captures = not self.is_cpu and self.captures
-        return (GraphRunner if captures else EagerRunner)(ops, params, limits, coding)
+        return (GraphRunner if captures else EagerRunner)(self, ops, params, limits, coding)
 
 
 class EagerRunner:
@@ -117,11 +123,12 @@ class EagerRunner:
 
     _held: Held
 
-    def __init__(self, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+    def __init__(self, device: TorchDevice, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
         self.ops = ops
         self.params = params
         self.programs: dict[Program, Any] = {}
         self._device = params.embedding.device
+        self._each_rank = device.each_rank
         self._limits = limits
         self._coding = coding
         self._packed = self._zeros((max(layout_of(p).size for p in (*limits.buckets, *limits.scorings)),), "int32")
@@ -147,7 +154,10 @@ class EagerRunner:
     def allocate(self) -> None:
         if not hasattr(self, "_held"):
             dtype, copy = dtype_name(self.params.embedding), partial(torch.tensor, device=self._device)
-            caches = allocate_caches(self.params.config, dtype, self._limits, self._coding, self._zeros, copy)
+            allocate = partial(
+                allocate_caches, self.params.config, dtype, self._limits, self._coding, self._zeros, copy
+            )
+            caches = self._each_rank(lambda _, rank: allocate(rank))
             self._held = Held.around(caches, self.params, self._limits, self._zeros)
 
     def cache_addresses(self) -> list[int]:
@@ -167,15 +177,16 @@ class EagerRunner:
 class GraphRunner(EagerRunner):
     """Records each eager program once, then replays it between two copies that the host does not wait for."""
 
-    def __init__(self, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+    def __init__(self, device: TorchDevice, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+        self._wait = device.wait
         # Steps stay in order on a stream of their own, whichever stream the caller is on from call to call.
         self._stream = torch.cuda.Stream(params.embedding.device)
-        super().__init__(ops, params, limits, coding)
+        super().__init__(device, ops, params, limits, coding)
 
     def __del__(self) -> None:
         # A step launched past the last stop may still be using memory that the allocator is about to hand on.
         if hasattr(self, "_stream"):
-            self._stream.synchronize()
+            self._wait(self._stream.record_event())
 
     def compile(self, programs: Sequence[Program]) -> None:
         for program in programs:
@@ -192,13 +203,13 @@ class GraphRunner(EagerRunner):
             done = self._stream.record_event()
 
         def read() -> Packed:
-            done.synchronize()
+            self._wait(done)
             return results.numpy()
 
         return read
 
     def release(self) -> None:
-        self._stream.synchronize()
+        self._wait(self._stream.record_event())
         self.programs.clear()
         super().release()
 

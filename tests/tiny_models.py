@@ -25,6 +25,7 @@ from gemel.models.layer_cache import allocate_caches
 from gemel.models.limits import Bucket
 from gemel.models.model_ops import ModelOps
 from gemel.models.request import Request
+from gemel.models.runner import Device
 from gemel.models.scheduler import Scheduler
 from gemel.models.step import Held, run
 
@@ -141,9 +142,9 @@ class Oracle:
             np.testing.assert_allclose(done.logprobs, expected.max(-1), atol=atol, rtol=0)
 
 
-class ReferenceDevice:
+class ReferenceDevice(Device):
     name, target, is_cpu, free = "NumPy", "reference", True, None
-    kernels = reference
+    kernels, rank = reference, 0
 
     def free_bytes(self):
         return self.free
@@ -164,7 +165,7 @@ class ReferenceDevice:
         return np.fmax.reduce(np.abs(pages), axis=(0, 1, 3))
 
     def runner(self, params, limits, coding=None, *, batch_invariant=False):
-        runner = ReferenceRunner(params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
+        runner = ReferenceRunner(params, limits, coding or Coding(CacheType(params.embedding.dtype.name)), self.rank)
         runner.ops = dataclasses.replace(runner.ops, batch_invariant=batch_invariant)
         return runner
 
@@ -197,10 +198,11 @@ class ReferenceRunner:
         in_float32=lambda x: x.astype(np.float32),
         row_peaks=lambda x: x.max(1, keepdims=True),
         tally=tally,
+        arange=lambda count, like: np.arange(count, dtype=np.int32),
     )
 
-    def __init__(self, params, limits, coding):
-        self.params, self.limits, self.coding = params, limits, coding
+    def __init__(self, params, limits, coding, rank):
+        self.params, self.limits, self.coding, self.rank = params, limits, coding, rank
         self.programs, self.batches, self.events = {}, [], []
         self.allocate()
 
@@ -209,8 +211,8 @@ class ReferenceRunner:
         return self.held.caches
 
     def allocate(self):
-        params, limits = self.params, self.limits
-        caches = allocate_caches(params.config, params.embedding.dtype.name, limits, self.coding, poison, np.array)
+        params, limits, dtype = self.params, self.limits, self.params.embedding.dtype.name
+        caches = allocate_caches(params.config, dtype, limits, self.coding, poison, np.array, self.rank)
         self.held = Held.around(caches, params, limits, np.zeros)
 
     def release(self):

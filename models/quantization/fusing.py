@@ -26,7 +26,7 @@ def fuse(parts: Sequence[Quantized | NDArray[Any]]) -> Quantized | SideBySide:
         or not _share_order(quantized)
     ):
         return SideBySide([fuse([part]) if isinstance(part, Quantized) else part for part in parts])
-    return concatenate(quantized if _blocks_line_up(quantized) else [_with_row_scales(part) for part in quantized])
+    return concatenate(quantized if _blocks_line_up(quantized) else [with_row_scales(part) for part in quantized])
 
 
 def stack_experts(ups: Sequence[Sequence[Quantized]], downs: Sequence[Quantized]) -> tuple[Quantized, Quantized]:
@@ -34,7 +34,7 @@ def stack_experts(ups: Sequence[Sequence[Quantized]], downs: Sequence[Quantized]
     if not all(map(_share_order, ups)):
         raise ValueError("an expert's gate and up projections must have the same g_idx")
     if not all(_blocks_line_up([*parts, downs[0]], ends=2) for parts in ups) or len({d.formats for d in downs}) > 1:
-        ups, downs = [list(map(_with_row_scales, parts)) for parts in ups], list(map(_with_row_scales, downs))
+        ups, downs = [list(map(with_row_scales, parts)) for parts in ups], list(map(with_row_scales, downs))
     joined = [_feeding(concatenate(parts), down.order) for parts, down in zip(ups, downs, strict=True)]
     return _stack(joined), _stack([down._replace(order=None) for down in downs])
 
@@ -65,7 +65,7 @@ def reordered(matrix: Quantized | NDArray[Any], rows: NDArray[Any]) -> Quantized
     size = parse(matrix.formats.weight).rows or len(rows)
     blocks = rows[::size] // size
     if not np.array_equal(rows // size, blocks.repeat(size)):
-        matrix, blocks = _with_row_scales(matrix), rows
+        matrix, blocks = with_row_scales(matrix), rows
     picks = {"codes": rows, "output_scales": rows, "scales": blocks, "zeros": blocks}
     moved = {field: array[picks[field]] for field in picks if (array := getattr(matrix, field)) is not None}
     return matrix._replace(**moved)
@@ -88,7 +88,8 @@ def _blocks_line_up(parts: Sequence[Quantized], ends: int = 1) -> bool:
     return is_whole and len({part.formats for part in parts}) == 1
 
 
-def _with_row_scales(matrix: Quantized) -> Quantized:
+def with_row_scales(matrix: Quantized) -> Quantized:
+    """The same matrix, in a format in which no scale is shared between rows."""
     rows = len(matrix.codes)
     block = np.arange(rows) // (parse(matrix.formats.weight).rows or rows)
     zeros = None if matrix.zeros is None else matrix.zeros[block]

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...interop.formats import parse
-from ..checkpoint import Checkpoint, Matrix, Stored, Weight
+from ..checkpoint import Matrix, Store, Stored, Weight
 from ..quantized import Formats, Quantized, SideBySide
+from ..sharding import Span
 from . import mxfp4
 from .fusing import by_rows, fuse, reordered, stack_experts
+from .gptq import Gptq
 from .on_load import OnLoad
 from .scheme import Quantization, Scheme
 
@@ -30,6 +32,7 @@ class Piece(NamedTuple):
         place: where it is along those.
         scheme: None if it stays in floats.
         is_transposed: as in `Weight`.
+        span: what a rank holds of it along `axis`, if the ranks share it out.
     """
 
     name: str
@@ -38,6 +41,21 @@ class Piece(NamedTuple):
     place: tuple[int, ...]
     scheme: Scheme | OnLoad | None
     is_transposed: bool
+    axis: int = 0
+    span: Span | None = None
+
+    @property
+    def own_shape(self) -> tuple[int, int]:
+        """That of what a rank holds."""
+        if self.span is None:
+            return self.shape
+        return (self.shape[0], self.span.length) if self.axis else (self.span.length, self.shape[1])
+
+    @property
+    def granule(self) -> int:
+        """Its inputs can be cut only at multiples of this."""
+        formats = (self.scheme.formats.weight, self.scheme.formats.x) if self.scheme else ()
+        return math.lcm(*(parse(name).columns or parse(name).element.per_byte for name in formats if name))
 
     @property
     def module(self) -> str:
@@ -59,10 +77,10 @@ class Piece(NamedTuple):
     def nbytes(self, itemsize: int) -> int:
         """About how much of the device it takes."""
         if self.scheme is None:
-            return math.prod(self.shape) * itemsize
-        form = parse(self.scheme.formats.weight)
+            return math.prod(self.own_shape) * itemsize
+        form, shape = parse(self.scheme.formats.weight), self.own_shape
         block_bytes = (1 if form.element.scale_dtype else itemsize) + form.has_zeros
-        return math.prod(form.codes_shape(*self.shape)) + math.prod(form.scales_shape(*self.shape)) * block_bytes
+        return math.prod(form.codes_shape(*shape)) + math.prod(form.scales_shape(*shape)) * block_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +100,14 @@ class Unit:
         """What it may hold besides."""
         return {piece.tensor_name(field) for piece in self if isinstance(piece.scheme, Scheme) for field in _SPARE}
 
+    def kinds(self) -> list[Piece]:
+        """The first piece with each scheme."""
+        return list({piece.scheme: piece for piece in reversed(list(self))}.values())
+
+    def share(self, rank: int) -> "Unit":
+        """What a rank holds of it."""
+        return Unit({m: list(_share(m, pieces, rank)) if m.split else pieces for m, pieces in self.pieces.items()})
+
     def build(self, read: Callable[[Piece], Any]) -> dict[Weight, Quantized | SideBySide]:
         """Join the pieces, each of which `read` gives as a `Quantized` or a float array in host memory."""
         read_pieces = [list(map(read, pieces)) for pieces in self.pieces.values()]
@@ -97,9 +123,7 @@ class Unit:
         return dict(zip(self.pieces, stacks, strict=True))
 
 
-def plan(
-    weights: Sequence[Weight], quantization: Quantization | str | None, checkpoint: Checkpoint | None
-) -> list[Unit]:
+def plan(weights: Sequence[Weight], quantization: Quantization | str | None, checkpoint: Store | None) -> list[Unit]:
     """The units that have something quantized in them.
 
     Publishers' skip lists follow no one rule, so with a `checkpoint`, whatever it stores in floats stays in floats.
@@ -114,7 +138,20 @@ def plan(
     return [unit for unit in units if any(piece.scheme for piece in unit)]
 
 
-def _unit(matrices: Sequence[Matrix], quantization: Quantization | str, checkpoint: Checkpoint | None) -> Unit:
+def expect_whole_groups(units: Sequence[Unit]) -> None:
+    """Refuse to share out a matrix in a way that would part the inputs that have one scale."""
+    for matrix, pieces in (each for unit in units for each in unit.pieces.items()):
+        if matrix.split is None or matrix.is_split_by_outputs:
+            continue
+        for piece in Unit({matrix: pieces}).kinds():
+            if isinstance(piece.scheme, Gptq) and piece.scheme.is_reordered:
+                raise ValueError(f"desc_act scatters the groups of {piece.module}, so ranks cannot share it")
+            if matrix.split.axis and matrix.own_shape[-1] % piece.granule:
+                share = f"{matrix.own_shape[-1]} of the {matrix.shape[-1]} inputs of {piece.module}"
+                raise ValueError(f"a rank would hold {share}, which is quantized in groups of {piece.granule}")
+
+
+def _unit(matrices: Sequence[Matrix], quantization: Quantization | str, checkpoint: Store | None) -> Unit:
     widths, is_sensitive = [matrix.shape[-1] for matrix in matrices], matrices[0].is_sensitive
 
     def scheme_of(name: str) -> Scheme | OnLoad | None:
@@ -145,6 +182,18 @@ def _unit(matrices: Sequence[Matrix], quantization: Quantization | str, checkpoi
             found = " and ".join(f"{module} is {kind.weight if kind else 'float'}" for kind, module in kinds.items())
             raise ValueError(f"a layer's experts must all be quantized alike, but {found}")
     return unit
+
+
+def _share(matrix: Matrix, pieces: Sequence[Piece], rank: int) -> Iterator[Piece]:
+    parts = {piece.name: (*piece.stack, *piece.shape) for piece in pieces}
+    shares = {name: (axis, spans) for name, axis, spans in matrix.shares(parts, rank)}
+    for piece in pieces:
+        axis, spans = shares.get(piece.name, (0, []))
+        for span in spans:
+            if axis < len(piece.stack):
+                yield from [piece] * (span.start <= piece.place[axis] < span.stop)
+            else:
+                yield piece._replace(axis=axis - len(piece.stack), span=span)
 
 
 @functools.cache
