@@ -149,7 +149,7 @@ def measure(model: Model, backend: str, batches: Sequence[int], peer_folder: Pat
     if peer_folder:
         peer.load(peer_folder)
     llm = load(model, backend, batches)
-    llm.warmup()
+    llm.engine.launcher.compile(sorted(llm.engine.launcher.limits.buckets, reverse=True))
     print(f"{model.label} on {backend} warmed up in {llm.engine.compile_seconds:.0f} s", flush=True)
     runner = llm.engine.runner
     addresses = runner.cache_addresses()
@@ -172,22 +172,20 @@ def measure(model: Model, backend: str, batches: Sequence[int], peer_folder: Pat
     return measurements
 
 
-def load(model: Model, backend: str, batches: Sequence[int]) -> LLM:
+def dummy_llm(model: Model, backend: str, **options: Any) -> LLM:
     """The model with random weights, and a tokenizer, so that turning tokens into text is timed too."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model.config))
         words = tokenizers.models.WordLevel({f"w{token}": token for token in range(model.config["vocab_size"])}, "w0")
         tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
-        llm = LLM(
-            folder,
-            backend=backend,
-            dtype="bfloat16",
-            quantization=model.quantization,
-            load_format="dummy",
-            max_model_len=PROMPT + REPLY,
-            max_num_seqs=max(BATCHES),
-            num_gpu_blocks_override=max(BATCHES) * (PROMPT + REPLY) // PAGE_SIZE,
-        )
+        options |= {"dtype": "bfloat16", "quantization": model.quantization, "load_format": "dummy"}
+        return LLM(folder, backend=backend, **options)
+
+
+def load(model: Model, backend: str, batches: Sequence[int], **options: Any) -> LLM:
+    """With room for the largest of `BATCHES`, and few buckets."""
+    options |= {"max_model_len": PROMPT + REPLY, "max_num_seqs": max(BATCHES)}
+    llm = dummy_llm(model, backend, num_gpu_blocks_override=max(BATCHES) * (PROMPT + REPLY) // PAGE_SIZE, **options)
     # The timed steps keep their usual buckets. All the others fit in the largest.
     limits = llm.engine.limits
     shapes = (*((batch, batch) for batch in batches), (limits.max_num_batched_tokens, limits.max_num_seqs))
@@ -213,11 +211,11 @@ def in_torch(tree: Any) -> Any:
 
 def check_against_peer(params: Params, caches: list[AnyCache], run: Run, tolerance: float) -> None:
     """The peer, reading a whole text, must give its reply the same logprobs. With mismatched MLPs, it must not."""
-    text = torch.tensor(run.texts[-1], device=params.embedding.device)
+    text, reply = torch.tensor(run.texts[-1], device=params.embedding.device), len(run.logprobs)
 
     def error_of(params: Params) -> float:
-        logits = PeerStep(params, caches, text[None, :-1], len(text) - 1)()[PROMPT - 1 :]
-        expected = logits.float().log_softmax(1).gather(1, text[PROMPT:, None])[:, 0].cpu()
+        logits = PeerStep(params, caches, text[None, :-1], len(text) - 1)()[-reply:]
+        expected = logits.float().log_softmax(1).gather(1, text[-reply:, None])[:, 0].cpu()
         return float((torch.tensor(run.logprobs) - expected).abs().mean())
 
     mismatched = [

@@ -14,12 +14,9 @@ import typer
 from numpy.typing import NDArray
 
 from gemel.interop.preallocation import share_gpu_memory
-from gemel.models import LLM, SamplingParams, cli, decoder
-from gemel.models.batch import pack, unpack
+from gemel.models import LLM, SamplingParams, cli
 from gemel.models.kv_cache import CACHE_TYPES
 from gemel.models.quantization.on_load import SCHEMES
-from gemel.models.request import Request
-from gemel.models.scheduler import Scheduler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_suffix(".txt")
@@ -28,19 +25,9 @@ MAX_TOKENS = 1024
 
 
 def logprobs(llm: LLM, token_ids: list[int]) -> NDArray[np.float64]:
-    """The log-probability of each token but the first, from one step over the whole text."""
-    limits, runner, device = llm.engine.limits, llm.engine.runner, llm.device
-    request = Request(token_ids, SamplingParams(max_tokens=1), max_model_len=limits.max_model_len)
-    bucket = limits.bucket_for(len(token_ids), 1)
-    packed = pack(bucket, Scheduler(limits, [request]).next_step(), limits.block_size)
-    batch = unpack(bucket, device.put(packed), device.put(packed.view(np.float32)))
-
-    def run(params, caches, batch):
-        return decoder.logits(runner.ops, params, decoder.forward(runner.ops, params, caches, batch)[0])
-
-    logits = device.get((jax.jit(run) if llm.backend == "jax" else run)(runner.params, runner.caches, batch))
-    logits = logits[: len(token_ids) - 1].astype(np.float64)
-    return logits[np.arange(len(logits)), token_ids[1:]] - np.logaddexp.reduce(logits, axis=1)
+    """The log-probability of each token but the first."""
+    [done] = llm.generate(token_ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    return np.array(done.prompt_logprobs[1:])
 
 
 def score(model: str, backend: str, **options: Any) -> tuple[LLM, NDArray[np.float64]]:

@@ -66,3 +66,8 @@ MAX_WINDOW_GROWTH = 1.2
 MAX_WARM_UP_SECONDS = 20
 # Peak device memory during generation, over weights plus cache.
 MAX_MEMORY_RATIO = 1.1
+# A thousand requests: tokens a second over each peer's, and the share of the time that the GPU works.
+THROUGHPUT_RATIOS = {"vllm": 1.0, "transformers": 1.5}
+MIN_BUSY_SHARE = 0.92
+# Compiling or capturing every program, with the compiled code on disk.
+MAX_WARM_START_SECONDS = 15

@@ -156,8 +156,7 @@ assert not {{"{other}", "transformers"}} & sys.modules.keys()
 
 
 @pytest.mark.hub
-def test_smollm2_answers_a_question(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+def test_smollm2_answers_a_question():
     question = "What is the capital of France?"
     run = python(MAIN, "generate", "HuggingFaceTB/SmolLM2-135M-Instruct", question, "--backend", "jax")
     assert run.stdout == "The capital of France is Paris.\n", run.stderr

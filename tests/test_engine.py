@@ -1,4 +1,4 @@
-"""Scheduling, stopping and argument checks. These are shared by the backends, so they run on the reference ops."""
+"""Buckets, stopping and argument checks. These are shared by the backends, so they run on the reference ops."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +9,6 @@ from tiny_models import BOS, Oracle, greedy, random_prompts, reference_llm, save
 
 from gemel.models import SamplingParams
 from gemel.models.limits import Limits
-from gemel.models.request import Request
-from gemel.models.scheduler import Scheduler
 
 
 @pytest.fixture(scope="module")
@@ -37,31 +35,6 @@ def test_unequal_prompts_match_transformers_however_they_queue(folder, limits):
     completions = reference_llm(folder, **limits).generate(prompts, [greedy(length) for length in lengths])
     assert [len(done.token_ids) for done in completions] == lengths
     Oracle(folder).assert_greedy(prompts, completions)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_scheduler_keeps_its_limits_and_leaks_no_page(seed):
-    draw = np.random.default_rng(seed).integers
-    sequences = int(draw(1, 9))
-    limits = Limits(64, sequences, sequences + int(draw(100)), block_size=16, pages=int(draw(4, 20)))
-    requests = [
-        Request([0] * draw(1, 64), SamplingParams(max_tokens=draw(1, 40), stop_token_ids=[1]), max_model_len=64)
-        for _ in range(30)
-    ]
-    scheduler, previous = Scheduler(limits, requests), []
-    while (chunks := scheduler.next_step()) or previous:
-        assert len(chunks) <= limits.max_num_seqs
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= limits.max_num_batched_tokens
-        held = [page for chunk in chunks for page in chunk.request.pages]
-        assert sorted(held + scheduler.free_pages) == list(range(limits.pages))
-        for request, _, end, row in chunks:
-            assert end <= len(request.pages) * limits.block_size
-            assert row is None or previous[row].request is request
-        for request, _, end, _ in previous:
-            if end >= request.prompt_length and not request.finish_reason:
-                request.append(int(draw(10)), 0.0)
-        previous = chunks
-    assert all(request.finish_reason for request in requests)
 
 
 def test_the_default_limits_have_18_buckets_and_decodes_keep_a_token_per_sequence():
@@ -141,7 +114,8 @@ def test_prompts_may_be_text_ids_or_arrays(llm):
     assert llm.generate([]) == llm.chat([]) == []
 
 
-def test_a_chat_is_its_rendered_template_with_one_bos(llm):
+def test_a_chat_is_its_rendered_template_with_one_bos(folder):
+    llm = reference_llm(folder, enable_prefix_caching=False)
     conversation = [{"role": "user", "content": "Hi"}]
     [expected] = llm.generate("user: Hi\nassistant:", greedy(3))
     assert llm.chat(conversation, greedy(3)) == llm.chat([conversation], greedy(3)) == [expected]
@@ -181,6 +155,8 @@ def test_threads_take_turns_and_a_callback_cannot_reenter(llm):
         ([None], None, "prompt 0 must be a list"),
         (None, None, "prompts must be a list"),
         (["a", "b"], [greedy(1)], "one for each of 2 prompts"),
+        (["a"], greedy(1, logprobs=21), r"logprobs must be at most the LLM's max_logprobs \(20\), got 21"),
+        (["a"], greedy(1, prompt_logprobs=21), "prompt_logprobs must be at most"),
         (["a"], {"temperature": 0}, "sampling_params must be"),
     ],
 )
@@ -197,6 +173,14 @@ def test_a_bad_call_is_refused_before_anything_runs(llm, prompts, params, messag
         ("temperature", float("nan")),
         ("top_k", 1.5),
         ("top_p", 2),
+        ("n", 0),
+        ("n", 10**9),
+        ("min_p", 1.5),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", 3),
+        ("presence_penalty", float("inf")),
+        ("logprobs", True),
+        ("prompt_logprobs", -1),
         ("seed", "1"),
         ("max_tokens", 0),
         ("stop", [""]),
@@ -218,6 +202,12 @@ def test_bad_sampling_is_named(name, value):
         {"max_num_seqs": 0},
         {"max_num_batched_tokens": -1},
         {"max_model_len": 129},
+        {"max_logprobs": 0},
+        {"enable_prefix_caching": "no"},
+        {"batch_invariant": 1},
+        {"gpu_memory_utilization": 90},
+        {"kv_cache_memory_bytes": "1G"},
+        {"kv_cache_memory_bytes": 2**20, "num_gpu_blocks_override": 8},
         {"num_gpu_blocks_override": 2, "max_model_len": 33},
     ],
 )

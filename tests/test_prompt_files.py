@@ -116,6 +116,23 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(run, output, monkeypat
     assert run(content)[0] == 0
 
 
+def test_each_sample_has_a_result_of_its_own_and_only_the_missing_are_run_again(run, folder, output):
+    sampling = {"n": 3, "seed": 1, "temperature": 2, "logprobs": 2, "prompt_logprobs": 0}
+    content = jsonl({"prompt": [5, 6], **sampling})
+    run(content)
+    first, _, last = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first + last)
+    assert run(content)[0] == 0
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [(row["sample"], row["n"]) for row in rows] == [(0, 3), (2, 3), (1, 3)]
+    wanted = reference_llm(folder).generate([5, 6], SamplingParams(max_tokens=3, **sampling))
+    for row in rows:
+        done = wanted[row["sample"]]
+        assert row["token_ids"] == done.token_ids
+        assert row["prompt_logprobs"] == [None, pytest.approx(done.prompt_logprobs[1], abs=1e-5)]
+        assert [list(map(int, top)) for top in row["top_logprobs"]] == list(map(list, done.top_logprobs))
+
+
 @pytest.mark.parametrize("kept", [3, 40, -1])
 def test_a_result_that_was_cut_short_is_replaced_or_ended(run, output, kept):
     run(jsonl(*"abc"))
