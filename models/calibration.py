@@ -36,7 +36,7 @@ def measure_peaks(engine: Engine, device: Device, prompts: Sequence[list[int]], 
 
     def peaks_of(cache: AnyCache) -> Sequence[NDArray[np.float32]]:
         if isinstance(cache, States):
-            return [np.zeros(config.kv_heads, np.float32)] * 2
+            return [np.zeros(config.own_kv_heads, np.float32)] * 2
         return list(map(device.peaks, cache.sides()))
 
     for number, prompt in enumerate(prompts, 1):
