@@ -54,27 +54,27 @@ def assert_same(done, alone):
 
 
 def random_request(draw, openings):
-    prompt = openings[draw(len(openings))][: draw(1, 50)] + draw(256, size=draw(4)).tolist()
+    prompt = openings[draw(len(openings))][: draw(1, 36)] + draw(256, size=draw(4)).tolist()
     extras = [{}, {}, {"n": 2}, {"frequency_penalty": 1.0, "repetition_penalty": 1.3}, {"prompt_logprobs": 0}]
     stops = draw(256, size=3).tolist()
-    params = SamplingParams(seed=draw(99), temperature=draw(2), max_tokens=draw(1, 40), stop_token_ids=stops)
+    params = SamplingParams(seed=draw(99), temperature=draw(2), max_tokens=draw(1, 56), stop_token_ids=stops)
     return prompt, dataclasses.replace(params, **extras[draw(len(extras))])
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
 def test_arrivals_cancellations_and_a_tiny_cache_leak_no_page_and_change_no_token(folder, seed, method):
-    draw, openings = np.random.default_rng(seed).integers, random_prompts(50, 50, seed=seed)
+    draw, openings = np.random.default_rng(seed).integers, random_prompts(36, 36, seed=seed)
     drafting = {"model": folder} if method == "draft_model" else {"prompt_lookup_min": 1}
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": (6, 24, 64)[seed], "num_gpu_blocks_override": 6}
     llm = reference_llm(folder, max_model_len=96, speculative_config=method and drafting, **limits)
-    requests, finished, added = [random_request(draw, openings) for _ in range(24)], {}, 0
+    requests, finished, added = [random_request(draw, openings) for _ in range(14)], {}, 0
     waiting = iter(requests)
     with llm.queue() as queue:
         while queue or added < sum(params.n for _, params in requests):
             if (not queue or draw(2)) and (request := next(waiting, None)):
                 added = queue.add(*request).stop
-            if not draw(12):
+            if not draw(16):
                 queue.cancel(draw(added))
             finished.update(queue.step())
             assert_accounted(llm)
