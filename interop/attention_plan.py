@@ -16,6 +16,9 @@ sequence among short ones. Where that could cost more than a launch, a small ker
     schedule[tokens + program]  `tile * MAX_SPLITS + split`, for each of the `leading` programs
 
 Those programs start first, and take the sequences that have splits. The usual programs take the rest, whole.
+
+Blocks of keys start at multiples of their size, and one that a row does not see leaves its sums as they were. So with
+one tiling and no splits, a row's bits depend on nothing but its own query and keys.
 """
 
 import math
@@ -24,6 +27,8 @@ from typing import NamedTuple
 from .contracts.attention import Options, Tables
 
 MAX_SPLITS = 64
+# A batch-invariant call is tiled as if each sequence had this many rows: one warpgroup's, which suits decodes too.
+_INVARIANT_ROWS = 64
 # A scale of 0 would turn a masked score into NaN.
 LEAST_SCALE = 1e-30
 # Below this context, merging costs more than splitting saves.
@@ -54,7 +59,10 @@ class AttentionPlan(NamedTuple):
 def plan_attention(
     *, tokens: int, sequences: int, group: int, kv_heads: int, max_keys: int, rows: int, resident_programs: int
 ) -> AttentionPlan:
-    """Plan tiles of `rows` rows. Keys are split only as far as it takes to give the device `resident_programs`."""
+    """Plan tiles of `rows` rows. Keys are split only as far as it takes to give the device `resident_programs`.
+
+    With a `max_keys` of 0, they never are.
+    """
     if tokens == 0:
         return AttentionPlan(group, rows, slack=0, tiles=0, splits=1)
     slack = rows - math.gcd(rows, group)
@@ -68,6 +76,11 @@ def plan_attention(
     if could_be_uneven and max(tokens, sequences) <= MAX_BALANCED:
         return AttentionPlan(group, rows, slack, tiles, most_splits, leading=lanes)
     return AttentionPlan(group, rows, slack, tiles, splits)
+
+
+def rows_to_tile_for(tokens: int, sequences: int, group: int, batch_invariant: bool) -> int:
+    """The packed rows of a typical sequence, from which a backend chooses its tiling."""
+    return _INVARIANT_ROWS if batch_invariant else tokens * group // max(sequences, 1)
 
 
 def most_keys_seen(capacity: int, options: Options, tables: Tables) -> int:

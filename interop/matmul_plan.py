@@ -1,6 +1,9 @@
 """How both backends schedule a product on a GPU. `docs/kernels.md` has the reasons.
 
 The vector kernel needs no tensor cores and no sorting, but reads a weight again for each route, or each few rows.
+
+The block kernel never splits a sum, so a batch-invariant product always takes it. Tensor cores add a fixed run of
+inputs to an element at a time, whatever the tile's shape. XLA on a CPU promises no such thing, so it gets one shape.
 """
 
 VECTOR_ROWS = 4

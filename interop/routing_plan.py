@@ -89,11 +89,11 @@ class RoutingPlan:
         return min(self.rows * self.lanes // _WARP, 16)
 
 
-def plan_routing(tokens: int, experts: int, rule: Rule, processors: int) -> RoutingPlan:
-    """The plan for a GPU."""
+def plan_routing(tokens: int, experts: int, rule: Rule, processors: int, batch_invariant: bool) -> RoutingPlan:
+    """The plan for a GPU. The number of lanes decides the order of a softmax's sum."""
     groups, choices = _next_power_of_2(rule.groups or 1), _next_power_of_2(rule.top_k)
     lanes = max(_next_power_of_2(-(-experts // _SHARED_DEPTH)), 2)
-    if tokens <= _FEW_TOKENS * processors or lanes > _MAX_SHARED_LANES:
+    if batch_invariant or tokens <= _FEW_TOKENS * processors or lanes > _MAX_SHARED_LANES:
         lanes = _WARP
     lanes = max(lanes, groups, choices)
     group_size, group_lanes = experts // (rule.groups or 1), lanes // groups

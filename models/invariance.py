@@ -1,4 +1,4 @@
-"""Which models can give the same bits in any batch."""
+"""Which models can give the same bits in any batch. `docs/reproducibility.md` has the reasons."""
 
 from .config import ModelConfig
 from .kv_cache import CacheType
@@ -6,5 +6,13 @@ from .quantization.scheme import Quantization
 
 
 def expect_invariant(config: ModelConfig, scheme: Quantization | str | None, cache_type: CacheType | None) -> None:
-    """Refuse a model that cannot."""
-    raise NotImplementedError
+    """Refuse a model that cannot. Every scheme and type of cache can, since no scale of theirs follows the batch."""
+    if config.paged_layers < config.layers:
+        raise ValueError(
+            f"batch_invariant is not supported for {config.model_type}: its recurrent layers round a prompt's chunks "
+            "and single tokens differently"
+        )
+    if config.index:
+        raise ValueError(
+            f"batch_invariant is not supported for {config.model_type}: its sparse attention is scheduled by the batch"
+        )

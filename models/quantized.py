@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..interop.contracts import Ops
 from ..interop.contracts.activation import Formula
 from ..interop.contracts.checks import Array, dtype_name
+
+if TYPE_CHECKING:
+    from .model_ops import ModelOps
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,16 @@ class Formats:
 
     Attributes:
         x: None if the activations stay floats.
-        float_rows: up to this many rows of them stay floats even so.
+        float_rows: up to this many rows of them stay floats even so, unless results must not depend on the batch.
     """
 
     weight: str
     x: str | None = None
     float_rows: int = 0
 
-    def of_x(self, x: Array) -> str | None:
+    def of_x(self, x: Array, batch_invariant: bool) -> str | None:
         """What to quantize these activations to, if anything."""
-        return self.x if len(x) > self.float_rows else None
+        return self.x if batch_invariant or len(x) > self.float_rows else None
 
 
 class Quantized(NamedTuple):
@@ -49,9 +51,11 @@ class SideBySide(NamedTuple):
     parts: list[Quantized | Array]
 
 
-def quantized_linear(ops: Ops, x: Array, weight: Quantized, bias: Array | None, gated: Formula | None = None) -> Array:
+def quantized_linear(
+    ops: "ModelOps", x: Array, weight: Quantized, bias: Array | None, gated: Formula | None = None
+) -> Array:
     """`x @ weight.T + bias`, in the dtype of `x`. With `gated`, `x` first goes through that `gated_activation`."""
-    dtype, x_format, x_scales = dtype_name(x), weight.formats.of_x(x), None
+    dtype, x_format, x_scales = dtype_name(x), weight.formats.of_x(x, ops.batch_invariant), None
     if x_format and gated:
         x, x_scales = ops.activate_and_quantize(x, weight.x_scale, format=x_format, **gated._asdict())
     elif x_format:
@@ -74,7 +78,7 @@ def quantized_linear(ops: Ops, x: Array, weight: Quantized, bias: Array | None, 
 
 
 def quantized_experts(
-    ops: Ops, x: Array, up: Quantized, down: Quantized, weights: Array, ids: Array, **options: Any
+    ops: "ModelOps", x: Array, up: Quantized, down: Quantized, weights: Array, ids: Array, **options: Any
 ) -> Array:
     """As `fused_experts`. The order of the inputs of `down` has been folded into the rows of `up`."""
     if up.order is not None:
@@ -82,7 +86,9 @@ def quantized_experts(
         routed = ops.take_along_rows(x, up.order[ids].reshape(len(x), -1)).reshape(-1, x.shape[1])
         routes = weights.reshape(-1, 1), ids.reshape(-1, 1)
         results = quantized_experts(ops, routed, up._replace(order=None), down, *routes, **options)
-        return results.reshape(*ids.shape, -1).sum(1)
+        results = results.reshape(*ids.shape, -1)
+        # A framework picks the order of a sum by its shape.
+        return ops.combine_rows(results) if ops.batch_invariant else results.sum(1)
     return ops.fused_experts(
         x,
         up.codes,
@@ -96,7 +102,7 @@ def quantized_experts(
         w2_zeros=down.zeros,
         w1_output_scales=up.output_scales,
         w2_output_scales=down.output_scales,
-        x_format=up.formats.of_x(x),
+        x_format=up.formats.of_x(x, ops.batch_invariant),
         x_scale=up.x_scale,
         inner_scale=down.x_scale,
         **options,

@@ -1,5 +1,7 @@
 """The expert layer: two products, with the activation inside the first."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
@@ -45,6 +47,7 @@ def fused_experts(
     x_format: str | None = None,
     x_scale: Array | None = None,
     inner_scale: Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """Sum the experts' results for float `[tokens, hidden]`, by routes `[tokens, top_k]`. Overwrites only `out`."""
@@ -60,6 +63,7 @@ def fused_experts(
         formula=formula(activation, gate, limit, alpha, beta),
         weight_on_input=bool(weight_on_input),
         scale=float(scale),
+        batch_invariant=batch_invariant,
     )
 
 
@@ -84,6 +88,7 @@ def _fused_experts(
     formula: Formula,
     weight_on_input: bool,
     scale: float,
+    batch_invariant: bool,
 ) -> Array:
     (tokens, top_k), (experts, hidden, _), routes = ids.shape, w2.shape, ids.size
     if tokens == 0:
@@ -98,12 +103,13 @@ def _fused_experts(
     inner: Buffer = scratch(routes, w1.shape[1] // (2 if formula.gate else 1))
     if x_format and down_scales[1] is None and parse(x_format).rows is None:
         inner = jnp.zeros_like(inner)  # The rows of dropped routes are not written, and must not enter the scale.
+    projection = functools.partial(Projection, batch_invariant=batch_invariant)
     before, after = (weights, None) if weight_on_input else (None, weights)
-    up = encoded(Projection(x, w1, inner, w1_bias, before, formula=formula, divisor=top_k), *up_scales)
-    down = Projection(up.out, w2, scratch(routes, hidden), w2_bias, after, scale=scale)
+    up = encoded(projection(x, w1, inner, w1_bias, before, formula=formula, divisor=top_k), *up_scales)
+    down = projection(up.out, w2, scratch(routes, hidden), w2_bias, after, scale=scale)
     routed_out = out if shared_w1 is None else None
 
-    if target.is_gpu and experts_by_vectors(tokens, top_k, experts):
+    if target.is_gpu and not batch_invariant and experts_by_vectors(tokens, top_k, experts):
         activated = vectors.project(target, up, vectors.Routing(ids, expert_map, terms=1))
         down = down._replace(x=activated, out=output_buffer(routed_out, x.shape, x.dtype))
         routed = vectors.project(target, encoded(down, *down_scales), vectors.Routing(ids, expert_map, terms=top_k))
@@ -119,10 +125,10 @@ def _fused_experts(
 
     if shared_w1 is None or shared_w2 is None:
         return routed
-    shared_up = Projection(x, shared_w1[None], scratch(tokens, shared_w2.shape[1]), formula=formula)
+    shared_up = projection(x, shared_w1[None], scratch(tokens, shared_w2.shape[1]), formula=formula)
     activated = project_dense(target, shared_up)
     return project_dense(
-        target, Projection(activated, shared_w2[None], output_buffer(out, x.shape, x.dtype), addend=routed)
+        target, projection(activated, shared_w2[None], output_buffer(out, x.shape, x.dtype), addend=routed)
     )
 
 

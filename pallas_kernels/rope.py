@@ -77,6 +77,7 @@ def rope_and_cache(
     layout: Layout = "NHD",
     swizzled_v_scales: bool = False,
     four_over_six: bool = False,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> tuple[Array, ...]:
     """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""

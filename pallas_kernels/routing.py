@@ -18,6 +18,7 @@ from .targets.lanes import load_columns, reduce_lanes, take_columns, take_rows
 
 # More groups than this are ranked in a loop.
 _UNROLLED_GROUPS = 32
+_INVARIANT_ROWS = 16
 
 
 def route(
@@ -38,6 +39,7 @@ def route(
     image_bias: Array | None = None,
     first_image_id: int | None = None,
     last_image_id: int | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_ids: Array | None = None,
     out_places: Array | None = None,
@@ -68,7 +70,7 @@ def route(
         top_k, scoring, logit_scale, groups, kept_groups, renormalize, eps, scale, first_image_id, last_image_id
     )
     arrays = (logits, bias, is_padding, input_ids, expert_table, image_bias, out, out_ids, out_places)
-    return dispatch(_route, results, *arrays, rule=rule)
+    return dispatch(_route, results, *arrays, rule=rule, batch_invariant=batch_invariant)
 
 
 def _route(
@@ -84,13 +86,16 @@ def _route(
     out_places: Array | None,
     *,
     rule: Rule,
+    batch_invariant: bool,
 ) -> list[Array | None]:
     tokens, experts = logits.shape
     listed_ids = None
     if target.is_gpu:
-        plan = plan_routing(tokens, experts, rule, target.processors)
+        plan = plan_routing(tokens, experts, rule, target.processors, batch_invariant)
     else:
-        group_size, rows = experts // (rule.groups or 1), target.rows_per_program(tokens, max(experts, 128))
+        # XLA picks the order of a sum by the tile's size.
+        rows = _INVARIANT_ROWS if batch_invariant else target.rows_per_program(tokens, max(experts, 128))
+        group_size = experts // (rule.groups or 1)
         plan = RoutingPlan(
             experts, group_size, rows, lanes=experts, group_lanes=group_size, choice_lanes=experts, sorts=False
         )

@@ -1,5 +1,7 @@
 """The expert layer: two products, with the activation inside the first."""
 
+import functools
+
 from torch import Tensor
 
 from ..interop.contracts import moe as contracts
@@ -46,6 +48,7 @@ def fused_experts(
     x_format: str | None = None,
     x_scale: Tensor | None = None,
     inner_scale: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Sum the experts' results for float `[tokens, hidden]`, by routes `[tokens, top_k]`. Overwrites only `out`."""
@@ -77,12 +80,13 @@ def fused_experts(
         x_format=x_format,
         x_scale=x_scale,
         inner_scale=inner_scale,
+        batch_invariant=batch_invariant,
         out=out,
     )
     out = allocate(total, out, x)
     arrays = (x, w1, w2, weights, ids, w1_bias, w2_bias, expert_map, shared_w1, shared_w2)
     scaling = (w1_scales, w2_scales, w1_zeros, w2_zeros, w1_output_scales, w2_output_scales, x_scale, inner_scale)
-    options = (activation, gate, limit, alpha, beta, bool(weight_on_input), scale)
+    options = (activation, gate, limit, alpha, beta, bool(weight_on_input), scale, bool(batch_invariant))
     _fused_experts(*arrays, *scaling, weight_format, x_format, *options, out)
     return out
 
@@ -116,6 +120,7 @@ def _fused_experts(
     beta: float,
     weight_on_input: bool,
     scale: float,
+    batch_invariant: bool,
     out: Tensor,
 ) -> None:
     (tokens, top_k), (experts, hidden, _), routes = ids.shape, w2.shape, ids.numel()
@@ -127,15 +132,16 @@ def _fused_experts(
     inner = x.new_empty(routes, w1.shape[1] // (2 if gate else 1))
     if x_format and inner_scale is None and parse(x_format).rows is None:
         inner.zero_()  # The rows of dropped routes are not written, and must not enter the scale.
-    up = Projection(x, w1, inner, w1_bias, before, formula=function, divisor=top_k)
-    down = Projection(up.out, w2, routed, w2_bias, after, scale=scale)
+    projection = functools.partial(Projection, batch_invariant=batch_invariant)
+    up = projection(x, w1, inner, w1_bias, before, formula=function, divisor=top_k)
+    down = projection(up.out, w2, routed, w2_bias, after, scale=scale)
 
     def encoded(job: Projection, scaling: Scaling, x_scale: Tensor | None) -> Projection:
         return job if weight_format is None else _quantize_input(job, weight_format, scaling, x_format, x_scale)
 
     up = encoded(up, Scaling(w1_scales, w1_zeros, w1_output_scales), x_scale)
     down_scaling = Scaling(w2_scales, w2_zeros, w2_output_scales)
-    if experts_by_vectors(tokens, top_k, experts):
+    if not batch_invariant and experts_by_vectors(tokens, top_k, experts):
         vectors.project(up, vectors.Routing(ids, expert_map, terms=1))
         vectors.project(encoded(down, down_scaling, inner_scale), vectors.Routing(ids, expert_map, terms=top_k))
     else:
@@ -147,9 +153,9 @@ def _fused_experts(
         sum_routes(down.out.view(tokens, top_k, hidden), ids, expert_map, routed, experts=experts)
 
     if shared_w1 is not None and shared_w2 is not None:
-        shared_up = Projection(x, shared_w1[None], x.new_empty(tokens, shared_w2.shape[1]), formula=function)
+        shared_up = projection(x, shared_w1[None], x.new_empty(tokens, shared_w2.shape[1]), formula=function)
         project_dense(shared_up)
-        project_dense(Projection(shared_up.out, shared_w2[None], out, addend=routed))
+        project_dense(projection(shared_up.out, shared_w2[None], out, addend=routed))
 
 
 def _quantize_input(

@@ -85,6 +85,7 @@ def rope_and_cache(
     layout: Layout = "NHD",
     swizzled_v_scales: bool = False,
     four_over_six: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Norm and rotate float `qkv` `[tokens, heads, head_size]`, overwriting `out` with q and the caches at `slots`."""
@@ -96,7 +97,7 @@ def rope_and_cache(
     )  # fmt: skip
     out = allocate(q, out, qkv)
     _rope_and_cache(
-        qkv, positions, slots, table, q_weight, k_weight, out, eps, interleaved,
+        qkv, positions, slots, table, q_weight, k_weight, out, eps, interleaved, bool(batch_invariant),
         k_cache, v_cache, k_scale, v_scale, k_scale_cache, v_scale_cache, layout, swizzled_v_scales, four_over_six,
     )  # fmt: skip
     return out, *[cache for cache in (k_cache, v_cache, k_scale_cache, v_scale_cache) if cache is not None]
@@ -154,6 +155,7 @@ def _rope_and_cache(
     out: Tensor,
     eps: float,
     interleaved: bool,
+    batch_invariant: bool,
     k_cache: Tensor,
     v_cache: Tensor,
     k_scale: Tensor | None,
@@ -169,7 +171,10 @@ def _rope_and_cache(
     caches = (k_cache, v_cache, k_scale, v_scale, k_scale_cache, v_scale_cache)
     cached = cache_arguments(*caches, layout, swizzled_v_scales, four_over_six)
     cached |= {"v": strided(v), "slots": strided(slots), "q_out": strided(out)}
-    _launch(q, k, positions, table, interleaved, weights=(q_weight, k_weight), eps=eps, cached=cached)
+    weights = q_weight, k_weight
+    _launch(
+        q, k, positions, table, interleaved, weights=weights, eps=eps, cached=cached, batch_invariant=batch_invariant
+    )
 
 
 def _launch(
@@ -184,6 +189,7 @@ def _launch(
     weights: tuple[Tensor | None, Tensor | None] = (None, None),
     eps: float = 0.0,
     cached: dict[str, Any] | None = None,
+    batch_invariant: bool = False,
 ) -> None:
     """Rotate `q` and `k` in place, unless the kernel's arguments in `cached` send them elsewhere."""
     in_place = {"q_out": strided(q), "k_cache": strided(k), **_NO_CACHE}
@@ -192,8 +198,8 @@ def _launch(
     max_positions, rotary_size = table.shape
     # In place and without a norm, the elements that do not rotate need not be touched.
     rest = head_size - rotary_size if cached or weights[0] is not None else 0
-    # With a processor to itself, a token is bound by latency, and more threads shorten it.
-    per_thread = 8 if tokens <= device_of(q).processors else 32
+    # With a processor to itself, a token is bound by latency, and more threads shorten it. They also reorder a norm.
+    per_thread = 8 if tokens <= device_of(q).processors and not batch_invariant else 32
     launch(
         _rope_kernel,
         (tokens,),

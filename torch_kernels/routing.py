@@ -50,6 +50,7 @@ def route(
     image_bias: Tensor | None = None,
     first_image_id: int | None = None,
     last_image_id: int | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     out_ids: Tensor | None = None,
     out_places: Tensor | None = None,
@@ -78,7 +79,8 @@ def route(
     )
     out, out_ids = allocate(weights, out, logits), allocate(ids, out_ids, logits)
     arrays = (logits, bias, is_padding, input_ids, expert_table, image_bias, out, out_ids, out_places)
-    _route(*arrays, scoring, logit_scale, groups, kept_groups, renormalize, eps, scale, first_image_id, last_image_id)
+    options = (scoring, logit_scale, groups, kept_groups, renormalize, eps, scale, first_image_id, last_image_id)
+    _route(*arrays, *options, bool(batch_invariant))
     return (out, out_ids) if out_places is None else (out, out_ids, out_places)
 
 
@@ -102,12 +104,13 @@ def _route(
     scale: float,
     first_image_id: int | None,
     last_image_id: int | None,
+    batch_invariant: bool,
 ) -> None:
     (tokens, experts), top_k = logits.shape, out.shape[1]
     rule = Rule(
         top_k, scoring, logit_scale, groups, kept_groups, renormalize, eps, scale, first_image_id, last_image_id
     )
-    plan = plan_routing(tokens, experts, rule, device_of(logits).processors)
+    plan = plan_routing(tokens, experts, rule, device_of(logits).processors, batch_invariant)
     launch(
         _route_kernel,
         (triton.cdiv(tokens, plan.rows),),

@@ -115,6 +115,7 @@ def paged_attention(
     return_lse: bool = False,
     out_scale: Array | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Results:
     """Attention of a ragged batch over a paged cache. Decodes and prefill chunks mix in any order.
@@ -159,6 +160,8 @@ def paged_attention(
         return_lse: also return the natural log of each softmax's denominator, the sink included.
         out_scale: float32 with one element. The result is multiplied by its reciprocal, and saturates to float8_e4m3fn.
         out_dtype: a float dtype for the result of fp8 queries. None means that of `out`, or else bfloat16.
+        batch_invariant: a query's result has the same bits in any batch, as a decode or in any chunk of a prefill.
+            Keys are then never split among programs, which is slower for a few long sequences.
         out: overwritten with the result, except for its padding rows.
 
     Returns:

@@ -116,6 +116,7 @@ def latent_rope_and_cache(
     q_factor: Array | None = None,
     k_factor: Array | None = None,
     v_factor: Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_k: Array | None = None,
     out_v: Array | None = None,
@@ -147,6 +148,7 @@ def latent_rope_and_cache(
         q_factor: one float32. If given, the queries are multiplied by it and come as saturated float8_e4m3fn.
         k_factor: likewise for the keys.
         v_factor: likewise for the values.
+        batch_invariant: as in `rope_and_cache`.
         out: overwritten with the queries. Any further heads or columns that it has are filled with 0. It may be `q`.
         out_k: overwritten with the keys.
         out_v: overwritten with the values' codes.

@@ -6,7 +6,13 @@ MAX_GROUPS = 1024
 
 
 def skinny_matmul(
-    x: Array, weight: Array, bias: Array | None = None, *, out_dtype: str | None = None, out: Array | None = None
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: str | None = None,
+    batch_invariant: bool = False,
+    out: Array | None = None,
 ) -> Results:
     """Compute `x @ weight.T + bias` for few rows, where reading the weight is the cost.
 
@@ -17,6 +23,8 @@ def skinny_matmul(
         weight: `[outputs, inputs]`, in the dtype of `x` or in float32. Products in float32 keep all its bits.
         bias: float `[outputs]` or `[rows, outputs]`.
         out_dtype: "float32", "bfloat16" or "float16". The weight's, if not given.
+        batch_invariant: a row's result has the same bits whatever the other rows are, and however many. A few rows
+            are then slower.
         out: overwritten with the result. It must not overlap `x`.
 
     Returns:
@@ -32,7 +40,13 @@ def skinny_matmul(
 
 
 def grouped_matmul(
-    x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    bias: Array | None = None,
+    *,
+    batch_invariant: bool = False,
+    out: Array | None = None,
 ) -> Results:
     """Multiply each group of rows by its own weight: `x[group] @ weight[g].T + bias[g]`.
 
@@ -42,6 +56,7 @@ def grouped_matmul(
         offsets: int `[groups + 1]`, ascending, as `sort_routes` gives them. Group `g` is the rows from `offsets[g]` up
             to `offsets[g + 1]`, and may be empty. An offset outside the rows counts as their nearer end.
         bias: float `[groups, outputs]`.
+        batch_invariant: as in `skinny_matmul`.
         out: overwritten in the rows that belong to a group. Without it, the other rows are 0. It must not overlap `x`.
 
     Returns:

@@ -29,6 +29,7 @@ def latent_attention(
     q_scale: Array | None = None,
     cache_scale: Array | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_lse: Array | None = None,
 ) -> Results:
@@ -53,6 +54,7 @@ def latent_attention(
         q_scale: float32 with one element, the positive scale of fp8 queries. None is 1.
         cache_scale: likewise, of an fp8 cache. It scales both the keys and the values.
         return_lse: also return the natural log of each softmax's denominator.
+        batch_invariant: as in `paged_attention`.
         out: overwritten with the result, except for its padding rows.
         out_lse: a buffer for the log-sum-exp, which implies `return_lse`.
 

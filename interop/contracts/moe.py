@@ -36,6 +36,7 @@ def fused_experts(
     x_format: str | None = None,
     x_scale: Array | None = None,
     inner_scale: Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Results:
     """Run each token through its experts and sum the results: a whole mixture-of-experts layer after its router.
@@ -77,6 +78,7 @@ def fused_experts(
         x_scale: float32 `[1, 1]`, the scale of the first product's input if `x_format` is by "tensor". For nvfp4 it is
             the global scale, which divides, and is required.
         inner_scale: the same for the second product. It comes with `x_scale`.
+        batch_invariant: as in `skinny_matmul`. An `x_format` by "tensor" then needs `x_scale`.
         out: overwritten with the result. It may be `x`.
 
     Returns:
@@ -99,6 +101,8 @@ def fused_experts(
         expect_scales("w1", w1_scales, w1_zeros, w1_output_scales, (experts, parts * inner, hidden), form)
         expect_scales("w2", w2_scales, w2_zeros, w2_output_scales, (experts, hidden, inner), form)
         _expect_input_scales(x_form, x_scale, inner_scale, hidden, inner)
+        if batch_invariant and x_form and x_form.rows is None and x_scale is None:
+            raise ValueError(f"batch_invariant needs x_scale with x_format {x_format!r}, whose scale follows the batch")
     _, top_k = expect("weights", weights, (tokens, "top_k"), ("float32",))
     if top_k == 0:
         raise ValueError(f"weights must have at least one route for each token, got shape {[tokens, top_k]}")

@@ -26,6 +26,7 @@ def quantized_matmul(
     ids: Array | None = None,
     factors: Array | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Results:
     """Compute `x @ weight.T * output_scales + bias` from quantized weights, which are decoded inside the kernel.
@@ -58,6 +59,7 @@ def quantized_matmul(
             whose id names no weight belongs to no group.
         factors: float32, shaped as `ids`. Each multiplies its route's result, bias included.
         out_dtype: "float32", "bfloat16" or "float16". If not given, that of a float `x`, or else bfloat16.
+        batch_invariant: as in `skinny_matmul`.
         out: overwritten in the rows that belong to a group. Without it, the other rows are 0. It must not overlap `x`.
 
     Returns:

@@ -94,6 +94,7 @@ def rope_and_cache(
     layout: Layout = "NHD",
     swizzled_v_scales: bool = False,
     four_over_six: bool = False,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Results:
     """Do all that lies between the QKV projection and attention in one launch: norm, rotate, encode and store.
@@ -116,6 +117,7 @@ def rope_and_cache(
         layout: as in `write_cache`.
         swizzled_v_scales: as in `write_cache`.
         four_over_six: as in `write_cache`.
+        batch_invariant: a token's results have the same bits however many tokens there are.
         out: overwritten with the queries.
 
     Returns:

@@ -28,6 +28,7 @@ def route(
     image_bias: Array | None = None,
     first_image_id: int | None = None,
     last_image_id: int | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_ids: Array | None = None,
     out_places: Array | None = None,
@@ -61,6 +62,7 @@ def route(
         image_bias: float `[experts]`. Image tokens choose with it, in place of `bias` or `expert_table`.
         first_image_id: with `last_image_id`, the range of `input_ids` that are image tokens.
         last_image_id: it is part of the range.
+        batch_invariant: a token's results have the same bits however many tokens there are.
         out: overwritten with the weights.
         out_ids: overwritten with the ids.
         out_places: int32 `[tokens, top_k]`, overwritten with each route's place in column-major order,

@@ -47,6 +47,7 @@ def paged_attention(
     return_lse: bool = False,
     out_scale: Array | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
     """See `contracts.attention.paged_attention`."""

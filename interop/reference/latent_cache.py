@@ -57,6 +57,7 @@ def latent_rope_and_cache(
     q_factor: Array | None = None,
     k_factor: Array | None = None,
     v_factor: Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_k: Array | None = None,
     out_v: Array | None = None,

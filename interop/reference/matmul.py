@@ -9,7 +9,13 @@ from .precision import Array, rounded, widened
 
 
 def skinny_matmul(
-    x: Array, weight: Array, bias: Array | None = None, *, out_dtype: str | None = None, out: Array | None = None
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: str | None = None,
+    batch_invariant: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """See `contracts.matmul.skinny_matmul`."""
     contract.skinny_matmul(x, weight, bias, out_dtype=out_dtype, out=out)
@@ -17,7 +23,13 @@ def skinny_matmul(
 
 
 def grouped_matmul(
-    x: Array, weight: Array, offsets: Array, bias: Array | None = None, *, out: Array | None = None
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    bias: Array | None = None,
+    *,
+    batch_invariant: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """See `contracts.matmul.grouped_matmul`."""
     contract.grouped_matmul(x, weight, offsets, bias, out=out)

@@ -25,6 +25,7 @@ def latent_attention(
     q_scale: Array | None = None,
     cache_scale: Array | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_lse: Array | None = None,
 ) -> Array | tuple[Array, Array]:

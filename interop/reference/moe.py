@@ -41,6 +41,7 @@ def fused_experts(
     x_format: str | None = None,
     x_scale: Array | None = None,
     inner_scale: Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """See `contracts.moe.fused_experts`."""

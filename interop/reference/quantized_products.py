@@ -67,6 +67,7 @@ def quantized_matmul(
     ids: Array | None = None,
     factors: Array | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """See `contracts.quantized_products.quantized_matmul`."""

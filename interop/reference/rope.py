@@ -75,6 +75,7 @@ def rope_and_cache(
     layout: Layout = "NHD",
     swizzled_v_scales: bool = False,
     four_over_six: bool = False,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> tuple[Array, ...]:
     """See `contracts.rope.rope_and_cache`."""

@@ -26,6 +26,7 @@ def route(
     image_bias: Array | None = None,
     first_image_id: int | None = None,
     last_image_id: int | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_ids: Array | None = None,
     out_places: Array | None = None,

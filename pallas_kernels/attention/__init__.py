@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.attention_plan import most_keys_seen, plan_attention, signed_scale
+from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale
 from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import PAGE_MULTIPLE, Options, Tables, operand_dtype
 from ...interop.contracts.cache import CacheShape, Layout, head_size_of
@@ -58,6 +58,7 @@ def paged_attention(
     return_lse: bool = False,
     out_scale: Array | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
     """Attend from ragged `q` `[tokens, heads, head_size]` to paged caches, float or quantized. Overwrites only `out`.
@@ -111,7 +112,8 @@ def _attend(
 ) -> Array | tuple[Array, Array]:
     results, options = contract(**arguments), Options(*Options.values_in(arguments))
     batch = (arguments["q"], k, v, table, arguments["query_starts"], kv_bounds, Tables.of(arguments), arguments["out"])
-    return dispatch(_attention, results, *batch, scale=arguments["scale"], options=options, described=results)
+    settings = {"scale": arguments["scale"], "batch_invariant": arguments.get("batch_invariant", False)}
+    return dispatch(_attention, results, *batch, **settings, options=options, described=results)
 
 
 def _attention(
@@ -126,6 +128,7 @@ def _attention(
     out: Array | None,
     *,
     scale: float | None,
+    batch_invariant: bool,
     options: Options,
     described: tuple[Result, ...],
 ) -> tuple[Array, Array | None]:
@@ -135,7 +138,7 @@ def _attention(
     (tokens, q_heads, head_size), sequences, value_size = q.shape, len(query_starts) - 1, head_size_of(v)
     _, page_size, kv_heads, _ = CacheShape.of(k, options.layout)
     group, stored, operands = q_heads // kv_heads, k.dtype.name, operand_dtype(q, k, tables)
-    rows_per_sequence, value_width = tokens * group // max(sequences, 1), value_size
+    rows_per_sequence, value_width = rows_to_tile_for(tokens, sequences, group, batch_invariant), value_size
     if isinstance(target, MosaicGpu) and value_size > hopper.WGMMA_COLUMNS:
         value_width = 16 * pl.cdiv(value_size, 32)  # Two programs share the sums, which would not fit in registers.
     if isinstance(target, MosaicGpu) and hopper.supports(operands, stored, head_size, value_size, value_width):
@@ -154,7 +157,7 @@ def _attention(
         sequences=sequences,
         group=group,
         kv_heads=kv_heads,
-        max_keys=most_keys,
+        max_keys=0 if batch_invariant else most_keys,
         rows=rows,
         resident_programs=target.processors * resident // column_parts,
     )

@@ -52,10 +52,12 @@ def run_tasks(
     scalars: Mapping[str, Array | None],
     inputs: Mapping[str, Array | None],
     outputs: Mapping[str, Buffer | None],
+    batch_invariant: bool = False,
 ) -> dict[str, Array]:
     """Launch `tasks` as one kernel, whose bodies find their refs by name. An operand that is empty has none."""
     tasks = [task for task in tasks if task.tokens * task.heads * task.width]
-    elements = sum(task.tokens * task.heads * task.width for task in tasks)
+    # The tile decides the order of a norm's sum, so a batch-invariant call always has that of a small one.
+    elements = 0 if batch_invariant else sum(task.tokens * task.heads * task.width for task in tasks)
     tiles = [_tile(target, task, elements) for task in tasks]
     counts = [pl.cdiv(task.tokens * task.heads, rows) for task, (rows, _) in zip(tasks, tiles, strict=True)]
 

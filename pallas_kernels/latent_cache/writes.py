@@ -15,7 +15,7 @@ from .bodies import Source, Storing, heads_task, zeros_task
 from .records import Packing
 from .tasks import run_tasks
 
-_OPTIONS = ("interleaved", "rotate_q", "q_eps", "update_k_rope", "scaling", "record")
+_OPTIONS = ("interleaved", "rotate_q", "q_eps", "update_k_rope", "scaling", "record", "batch_invariant")
 
 
 def write_latent_cache(
@@ -54,6 +54,7 @@ def latent_rope_and_cache(
     q_factor: Array | None = None,
     k_factor: Array | None = None,
     v_factor: Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_k: Array | None = None,
     out_v: Array | None = None,
@@ -114,6 +115,7 @@ def _latent_rope_and_cache(
     update_k_rope: bool,
     scaling: str,
     record: str | None,
+    batch_invariant: bool,
 ) -> list[Array]:
     q, q_rope, k, v = (arrays[name] for name in ("q", "q_rope", "k", "v"))
     latent, k_rope, cache, slots, table = (arrays[name] for name in ("latent", "k_rope", "cache", "slots", "table"))
@@ -144,7 +146,15 @@ def _latent_rope_and_cache(
     inputs |= {name: _numbers(arrays[name]) for name in ("scale", "q_factor", "k_factor", "v_factor")}
     (outputs if update_k_rope else inputs)["k_rope"] = _rows(k_rope)
     scalars = {"slots": slots, "positions": arrays["positions"]}
-    written = run_tasks(target, "latent_rope_and_cache_kernel", tasks, scalars=scalars, inputs=inputs, outputs=outputs)
+    written = run_tasks(
+        target,
+        "latent_rope_and_cache_kernel",
+        tasks,
+        scalars=scalars,
+        inputs=inputs,
+        outputs=outputs,
+        batch_invariant=batch_invariant,
+    )
     return [array.reshape(result.shape) for array, result in zip(written.values(), described, strict=True) if result]
 
 

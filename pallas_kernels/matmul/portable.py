@@ -16,9 +16,11 @@ _GPU_ROWS, _GPU_COLUMNS, _GPU_DEPTH = 64, 64, 32
 _TPU_LANES, _TPU_BLOCK_BYTES = 128, 4 << 20
 
 
-def block_size(target: Target, routes_per_expert: float) -> int:
+def block_size(target: Target, routes_per_expert: float, batch_invariant: bool) -> int:
     """The routes that a program should take."""
-    return _GPU_ROWS if target.is_gpu else 8 if routes_per_expert <= 8 else 32 if routes_per_expert <= 64 else 128
+    if target.is_gpu:
+        return _GPU_ROWS
+    return 32 if batch_invariant or 8 < routes_per_expert <= 64 else 8 if routes_per_expert <= 8 else 128
 
 
 def project(target: Target, job: Projection, blocks: Blocks) -> Array:

@@ -34,6 +34,7 @@ def quantized_matmul(
     ids: Array | None = None,
     factors: Array | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """Multiply `[rows, inputs]`, float or quantized, by the codes of `[outputs, inputs]`. Overwrites only `out`."""
@@ -52,6 +53,7 @@ def quantized_matmul(
         *(offsets, counts, ids, factors, out),
         formats=(weight_format, x_format),
         product=jax.ShapeDtypeStruct(product.shape, product.dtype),
+        batch_invariant=batch_invariant,
     )
 
 
@@ -84,6 +86,7 @@ def _quantized_matmul(
     *,
     formats: tuple[str, str | None],
     product: jax.ShapeDtypeStruct,
+    batch_invariant: bool,
 ) -> Array:
     if len(x) == 0:
         return jnp.zeros_like(product)
@@ -93,6 +96,7 @@ def _quantized_matmul(
     buffer = out if out is not None else product if is_dense else jnp.zeros_like(product)
     quantization = Quantization.of(*formats, x, scaling, x_scaling)
     job = Projection(x, weight, buffer, bias, factors, divisor=product.shape[0] // len(x), quantization=quantization)
+    job = job._replace(batch_invariant=batch_invariant)
     if is_dense:
         return project_dense(target, job)
     size = block_size(target, product.shape[0], job)

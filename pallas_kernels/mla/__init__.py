@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...interop import latent_plan
+from ...interop.attention_plan import rows_to_tile_for
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.attention import Options, Tables
 from ...interop.contracts.checks import Result
@@ -38,6 +39,7 @@ def latent_attention(
     q_scale: Array | None = None,
     cache_scale: Array | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     out: Array | None = None,
     out_lse: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -48,7 +50,7 @@ def latent_attention(
     results = contracts.latent_attention(**locals())
     arrays = (q, q_rope, [cache], [block_table], [kv_lengths, None], query_starts, [q_scale, cache_scale], None, out)
     options = {"scale": float(scale), "record": record, "causal": causal, "return_lse": len(results) > 1}
-    return dispatch(_latent_attention, results, *arrays, result=results[0], **options)
+    return dispatch(_latent_attention, results, *arrays, result=results[0], batch_invariant=batch_invariant, **options)
 
 
 def sparse_latent_attention(
@@ -100,6 +102,7 @@ def _latent_attention(
     record: str | None,
     return_lse: bool,
     causal: bool = False,
+    batch_invariant: bool = False,
     return_max: bool = False,
     empty_lse: float = -math.inf,
 ) -> list[Array | None]:
@@ -119,14 +122,15 @@ def _latent_attention(
         launcher: Target = dataclasses.replace(target, warpgroups=hopper.WARPGROUPS, reduction_bytes=0)
         body = hopper.body
     else:
-        rows, keys, widest = portable.choose_tile(target, tokens // max(sequences, 1), heads)
+        tokens_per_sequence = rows_to_tile_for(tokens, sequences, heads, batch_invariant) // heads
+        rows, keys, widest = portable.choose_tile(target, tokens_per_sequence, heads)
         pieces, resident = latent_plan.cut_row(layout, stored, width, value_size, widest), 2 * target.processors
         launcher, body = target, portable.body
     plan = latent_plan.plan_tiles(
         tokens=tokens,
         sequences=None if sparse else sequences,
         heads=heads,
-        max_keys=0 if return_max else sum(capacities),
+        max_keys=0 if return_max or batch_invariant else sum(capacities),
         rows=rows,
         resident_programs=resident,
     )

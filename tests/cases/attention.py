@@ -4,7 +4,7 @@ import numpy as np
 
 from .attention_inputs import E4M3, E5M2, attention
 from .cache import FAR_PAGES
-from .case import BadCall, Huge, Sweep, edited, on_gpu, thorough, with_out, zeros
+from .case import BadCall, Huge, Sweep, batch_invariant, edited, on_gpu, thorough, with_out, zeros
 from .data import BF16, F16, F32
 
 
@@ -169,7 +169,8 @@ REAL_SHAPES = [
     attention("latent", [(700, 1300), (3, 0), (60, 60)], (3, 3), 192, BF16, page_size=None, value_size=128, **LSE),
     attention("latent", [(500, 900), (1, 70)], (4, 2), 192, F16, value_size=128, window=300, scale=-0.05, **LSE),
 ]
-CASES = [*PLAIN, *UNEVEN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *map(on_gpu, REAL_SHAPES)]
+INVARIANT = [batch_invariant(attention("long", LONG, (4, 2), 64, BF16, cache=E4M3, **LSE))]
+CASES = [*PLAIN, *UNEVEN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *INVARIANT, *map(on_gpu, REAL_SHAPES)]
 
 FEW = attention("few", [(1, 37), (6, 20), (1, 16)], (16, 8), 128, BF16)
 HUGE = [

@@ -91,6 +91,10 @@ def edited(name, case, edit):
     return replace(case, name=f"{case.name}-{name}", build=build)
 
 
+def batch_invariant(case):
+    return edited("batch_invariant", case, lambda arguments: arguments.update(batch_invariant=True))
+
+
 def with_out(case):
     """The case with its first result going to a poisoned buffer."""
 

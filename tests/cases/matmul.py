@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
+from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import summed
 from .data import BF16, F16, F32, normal
 
@@ -66,6 +66,8 @@ CASES = [
     edited("wild_ends", grouped([4, 9], 16, 64, BF16), wild_ends),
     grouped([0, 0], 16, 64, BF16),
     on_gpu(grouped([0, 1, 63, 64, 65, 127, 128, 129, 1000] * 4, 1536, 2048, BF16)),
+    batch_invariant(skinny(1, 40, 128, BF16, bias_axes=1)),
+    batch_invariant(grouped([1, 0, 2], 16, 64, BF16)),
 ]
 
 HUGE = [

@@ -6,7 +6,7 @@ from gemel.interop.records import RECORDS
 from gemel.interop.reference import records
 
 from .attention_inputs import ATTENDED, E4M3, LSE, paged
-from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
+from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import within
 from .data import BF16, F16, F32, INT32_MAX, normal, poison
 
@@ -174,7 +174,8 @@ REAL_SHAPES = [
     ),
     sparse("v4", 70, 500, 72, V4, BF16, counted=True, extra=(200, 16), sinks=True),
 ]
-CASES = [*DENSE, *SPARSE, *map(on_gpu, REAL_SHAPES)]
+INVARIANT = [batch_invariant(dense("long", [(1, 600), (3, 20)], 2, V3, BF16))]
+CASES = [*DENSE, *SPARSE, *INVARIANT, *map(on_gpu, REAL_SHAPES)]
 
 # Past 2^31 elements of rows, and past 2^32 bytes of records.
 HUGE = [

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
+from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .codes import encoded
 from .compare import requantized, summed_twice
 from .data import BF16, F16, F32, INT32_MAX, normal
@@ -127,6 +127,7 @@ CASES = [
     # Enough blocks that each program takes several tiles.
     on_gpu(roughed(8192, 8, 16, 1536, 512, BF16, biases=True)),
     on_gpu(layer(500, 4, 4, 2880, 2880, BF16, **GPT_OSS)),
+    batch_invariant(roughed(1, 4, 6, 128, 64, BF16, shared=64)),
 ]
 
 HUGE = [
@@ -154,6 +155,7 @@ BAD_CALLS = [
     BadCall(GOOD, {"x_format": "fp8:row"}, ValueError, "need a weight_format"),
     BadCall(CODED, {"w2_scales": zeros(4, 32, 1)}, ValueError, "w2_scales must have shape [4, 16, 1]"),
     BadCall(CODED, {"x_format": "int8:32"}, ValueError, "groups of 32 must divide"),
+    BadCall(CODED, {"x_format": "int8:tensor", "batch_invariant": True}, ValueError, "batch_invariant needs x_scale"),
     BadCall(CODED, {"x_scale": zeros(1, 1)}, ValueError, "need an x_format that is by tensor"),
     BadCall(GOOD, {"scale": float("nan")}, ValueError, "scale must be finite"),
 ]

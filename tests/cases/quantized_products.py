@@ -4,7 +4,7 @@ import numpy as np
 
 from gemel.interop.formats import FP8
 
-from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
+from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .codes import encoded
 from .compare import rounded_once, summed, summed_in_fp8, summed_twice
 from .data import BF16, F16, F32, INT32_MAX, normal
@@ -164,6 +164,7 @@ CASES = [
     edited("every_code", decode(5, 128, "nvfp4", F32), every_code),
     decode(3, 96, "mxfp4", BF16),
     decode(9, 6, "int4:tensor", BF16),
+    batch_invariant(product(1, 72, 256, "uint4:128:asymmetric")),
 ]
 
 HUGE = [

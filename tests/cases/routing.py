@@ -4,7 +4,7 @@ import numpy as np
 
 from gemel.interop import reference
 
-from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, zeros
+from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, zeros
 from .compare import same_bits, within
 from .data import BF16, F16, F32, INT32_MAX, normal, poison
 
@@ -137,6 +137,7 @@ CASES = [
     on_gpu(routed(1203, 60, 4, BF16, bias=F32, padding=True, out=True)),
     on_gpu(routed(2051, 8, 2, BF16, renormalize=True)),
     on_gpu(routed(1100, 16, 2, F32, **grouped(4, 2, bias=F32))),
+    batch_invariant(routed(5, 40, 4, BF16, padding=True)),
 ]
 
 HUGE = [Huge("past_2^31", routed(8, 512, 4, BF16), filler={"logits": 2**22})]

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...interop.attention_plan import most_keys_seen, plan_attention, signed_scale
+from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale
 from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import Options, Tables, operand_dtype
 from ...interop.contracts.cache import Layout, head_size_of
@@ -75,6 +75,7 @@ def paged_attention(
     return_lse: bool = False,
     out_scale: Tensor | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from ragged `q` `[tokens, heads, head_size]` to paged caches, float or quantized. Overwrites only `out`.
@@ -90,7 +91,7 @@ def paged_attention(
         alibi_slopes=alibi_slopes, alibi_sqrt=alibi_sqrt, tree_bias=tree_bias, sinks=sinks, q_scale=q_scale,
         k_scale=k_scale, v_scale=v_scale, k_scale_cache=k_scale_cache, v_scale_cache=v_scale_cache,
         swizzled_v_scales=swizzled_v_scales, layout=layout, return_lse=return_lse, out_scale=out_scale,
-        out_dtype=out_dtype, out=out,
+        out_dtype=out_dtype, batch_invariant=batch_invariant, out=out,
     )  # fmt: skip
     return _attend(contracts.paged_attention, arguments, k_cache, v_cache, block_table, kv_lengths)
 
@@ -175,7 +176,8 @@ def _attend(
     attended = allocate(results[0], out, q)
     lse = allocate(results[1], None, q) if arguments["return_lse"] else None
     batch = (q, k, v, table, arguments["query_starts"], kv_bounds, list(Tables.of(arguments)))
-    _attention(*batch, attended, lse, out is None, arguments["scale"], *Options.values_in(arguments))
+    settings = (out is None, arguments["scale"], bool(arguments.get("batch_invariant")))
+    _attention(*batch, attended, lse, *settings, *Options.values_in(arguments))
     return attended if lse is None else (attended, lse)
 
 
@@ -192,6 +194,7 @@ def _attention(
     lse: Tensor | None,
     zero_padding: bool,
     scale: float | None,
+    batch_invariant: bool,
     causal: bool,
     window: int | None,
     lookahead: int | None,
@@ -211,7 +214,7 @@ def _attention(
     (pages, page_size, kv_heads, _), sequences, value_size = k.shape, len(query_starts) - 1, head_size_of(v)
     max_keys = page_size * (1 if block_table is None else block_table.shape[1])
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
-    rows_per_sequence, paged = tokens * group // max(sequences, 1), block_table is not None
+    rows_per_sequence, paged = rows_to_tile_for(tokens, sequences, group, batch_invariant), block_table is not None
     specialized = (
         hopper.supports(k, v, options, tables, device) and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE[head_size]
     )
@@ -227,7 +230,7 @@ def _attention(
         sequences=sequences,
         group=group,
         kv_heads=kv_heads,
-        max_keys=most_keys,
+        max_keys=0 if batch_invariant else most_keys,
         rows=tiling.rows,
     )
     plan = planned(resident_programs=device.processors * tiling.programs_per_processor)

@@ -60,6 +60,7 @@ def latent_rope_and_cache(
     q_factor: Tensor | None = None,
     k_factor: Tensor | None = None,
     v_factor: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     out_k: Tensor | None = None,
     out_v: Tensor | None = None,
@@ -76,7 +77,7 @@ def latent_rope_and_cache(
     read_rope, updated_rope = (None, k_rope) if update_k_rope else (k_rope, None)
     _latent_rope_and_cache(
         q, q_rope, latent, read_rope, updated_rope, cache, slots, positions, table, k, v, scale, q_factor, k_factor,
-        v_factor, out, out_k, out_v, interleaved, rotate_q, q_eps, scaling, record,
+        v_factor, out, out_k, out_v, interleaved, rotate_q, q_eps, scaling, record, bool(batch_invariant),
     )  # fmt: skip
     return out, cache, *[each for each in (out_k, out_v, updated_rope) if each is not None]
 
@@ -137,11 +138,13 @@ def _latent_rope_and_cache(
     q_eps: float | None,
     scaling: str,
     record: str | None,
+    batch_invariant: bool,
 ) -> None:
     expect_one_device(locals())
     k_rope = k_rope if updated_rope is None else updated_rope
     elements = sum(each.numel() for each in (latent, out, out_k, out_v) if each is not None)
-    work = _Work(latent, len(latent), elements, positions, table, interleaved)
+    # The tile decides the order of a norm's sum, so a batch-invariant call always has that of a small one.
+    work = _Work(latent, len(latent), 0 if batch_invariant else elements, positions, table, interleaved)
     row = contracts.row_split(latent, k_rope, cache, table, record_named(record) if record else None)
     query = contracts.query_split(q, q_rope, row, rotate_q and table is not None)
     work.add_rows(latent, k_rope, cache, slots, scale, record, scaling, updated_rope is not None)

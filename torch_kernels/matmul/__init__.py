@@ -15,23 +15,35 @@ from .projection import Projection
 
 @replayed
 def skinny_matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: str | None = None, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: str | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Map a few float rows `[rows, inputs]` to `x @ weight.T + bias`, `[rows, outputs]`. Overwrites only `out`."""
     [product] = contracts.skinny_matmul(x, weight, bias, out_dtype=out_dtype, out=out)
     out = allocate(product, out, x)
-    _skinny_matmul(x, weight, bias, out)
+    _skinny_matmul(x, weight, bias, out, bool(batch_invariant))
     return out
 
 
 @replayed
 def grouped_matmul(
-    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Multiply float `[rows, inputs]`, cut at `offsets`, by `[groups, outputs, inputs]`. Overwrites only `out`."""
     [product] = contracts.grouped_matmul(x, weight, offsets, bias, out=out)
     out = allocate(product, out, x).zero_() if out is None else out
-    _grouped_matmul(x, weight, offsets, bias, out)
+    _grouped_matmul(x, weight, offsets, bias, out, bool(batch_invariant))
     return out
 
 
@@ -39,26 +51,29 @@ def project_dense(job: Projection) -> None:
     """Run a `job` that has one expert on every row."""
     rows, plan = len(job.x), job.quantization and job.quantization.plan("bfloat16")
     in_float32 = torch.float32 in (job.x.dtype, job.weights.dtype)
-    if plan and by_words(plan, rows, job.inputs) and words.in_words(job.weights):
-        words.project(job, plan)
     # The vector kernel does not decode in pairs.
-    elif not (plan and plan.weights.pairs) and dense_by_vectors(rows, job.weights.shape[1], in_float32):
+    by_vectors = not (plan and plan.weights.pairs) and dense_by_vectors(rows, job.weights.shape[1], in_float32)
+    if not job.batch_invariant and plan and by_words(plan, rows, job.inputs) and words.in_words(job.weights):
+        words.project(job, plan)
+    elif not job.batch_invariant and by_vectors:
         vectors.project(job, None)
     else:
         blocks.project(job, blocks.block_size(job, rows), None)
 
 
 @torch_op("out")
-def _skinny_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    job = Projection(x, weight[None], out)
+def _skinny_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, batch_invariant: bool) -> None:
+    job = Projection(x, weight[None], out, batch_invariant=batch_invariant)
     if bias is not None:
         job = job._replace(addend=bias) if bias.ndim == 2 else job._replace(bias=bias[None])
     project_dense(job)
 
 
 @torch_op("out")
-def _grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    job = Projection(x, weight, out, bias)
+def _grouped_matmul(
+    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out: Tensor, batch_invariant: bool
+) -> None:
+    job = Projection(x, weight, out, bias, batch_invariant=batch_invariant)
     if len(x):
         size = blocks.sorted_block_size(job)
         blocks.project(job, size, blocks.Blocks(*block_groups(offsets, rows=len(x), block_size=size)))

@@ -18,6 +18,7 @@ from .projection import Projection, finish, load_routed, output_of, weight_rows
 
 _TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
 _LEAST_ROWS = 16  # of a tile on the tensor cores
+_WGMMA_ROWS = 64
 
 
 class Blocks(NamedTuple):
@@ -64,6 +65,13 @@ def choose_tiling(job: Projection, blocks: int, rows: int) -> Tiling:
         return Tiling(outputs, 512, warps=4, stages=1, tiles=math.gcd(triton.cdiv(all_outputs, outputs), 2))
     if job.weights.itemsize == 4:
         return Tiling(64, 32, warps=4, stages=3)
+    if job.batch_invariant and rows >= 64 and blocks * all_outputs <= rows * device.processors:
+        # Such products are otherwise the framework's. No sum is split, so only narrower tiles can fill the device.
+        outputs = rows
+        while outputs > 32 and 2 * blocks * all_outputs <= outputs * device.processors:
+            outputs //= 2
+        depth = 128 if outputs <= 64 and device.capability == 90 else 64
+        return Tiling(outputs, depth, warps=rows // 16, stages=4 if device.capability == 90 else 3)
     if rows == 128 and device.capability == 90 and all_outputs > 128:
         # Between tiles the stages stay in use, which leaves shared memory for only a plain 16-bit epilogue.
         most = 3584 // job.inputs if job.out.itemsize == 2 and job.addend is None else 1
@@ -87,10 +95,12 @@ def choose_quantized_tiling(job: Projection, plan: Plan, blocks: int, rows: int)
         return choose_tiling(job, blocks, rows)._replace(depth=plan.step or 512)
 
     outputs = 256 if rows == 128 and as_stored and not plan.step and device.capability == 90 else 128
-    while outputs > 32 and (blocks * all_outputs < outputs * device.processors or outputs >= 2 * all_outputs):
+    # Decoded weights keep to wgmma, which sums the inputs in order. The older instruction takes them shuffled.
+    least = _WGMMA_ROWS if job.batch_invariant and not as_stored else 32
+    while outputs > least and (blocks * all_outputs < outputs * device.processors or outputs >= 2 * all_outputs):
         outputs //= 2
     warps = 8 if rows * outputs >= 2**14 else 4
-    if rows <= 16 and not as_stored:
+    if rows <= 16 and not as_stored and not job.batch_invariant:
         # With two warps Triton takes the older tensor core instruction, for which a thread's codes lie together.
         outputs, warps = 32, 2
     row_bytes = rows * max(job.x.itemsize, plan.itemsize)

@@ -30,6 +30,7 @@ class Projection(NamedTuple):
     divisor: int = 1
     scale: float = 1.0
     quantization: Quantization | None = None  # With it, `weights` and perhaps `x` are codes.
+    batch_invariant: bool = False
 
     @property
     def parts(self) -> int:

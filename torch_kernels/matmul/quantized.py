@@ -35,6 +35,7 @@ def quantized_matmul(
     ids: Tensor | None = None,
     factors: Tensor | None = None,
     out_dtype: str | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Multiply `[rows, inputs]`, float or quantized, by the codes of `[outputs, inputs]`. Overwrites only `out`."""
@@ -61,7 +62,8 @@ def quantized_matmul(
     if out is None and weight.ndim == 3:
         result.zero_()
     stack = (weight, bias, weight_scales, weight_zeros, output_scales, weight_sums)
-    _quantized_matmul(x, x_scales, x_zeros, *stack, offsets, counts, ids, factors, weight_format, x_format, result)
+    options = (weight_format, x_format, bool(batch_invariant))
+    _quantized_matmul(x, x_scales, x_zeros, *stack, offsets, counts, ids, factors, *options, result)
     return result
 
 
@@ -99,6 +101,7 @@ def _quantized_matmul(
     factors: Tensor | None,
     weight_format: str,
     x_format: str | None,
+    batch_invariant: bool,
     out: Tensor,
 ) -> None:
     if len(x) == 0:
@@ -108,6 +111,7 @@ def _quantized_matmul(
     assert weights is not None
     quantization = Quantization.of(weight_format, x_format, x, Scaling(*scaling), Scaling(x_scales, offsets=x_zeros))
     job = Projection(x, weights, out, biases, factors, divisor=len(out) // len(x), quantization=quantization)
+    job = job._replace(batch_invariant=batch_invariant)
     size = blocks.sorted_block_size(job)
     if ids is not None:
         blocks.project(job, size, blocks.Blocks(*block_routes(ids, None, experts=len(weights), block_size=size)))

@@ -46,6 +46,7 @@ def latent_attention(
     q_scale: Tensor | None = None,
     cache_scale: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     out_lse: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -61,7 +62,7 @@ def latent_attention(
     attended, lse = allocate(results[0], out, q), allocate(results[1], out_lse, q) if len(results) > 1 else None
     _latent_attention(
         q, q_rope, cache, block_table, kv_lengths, None, None, None, query_starts, q_scale, cache_scale, None,
-        attended, lse, None, record, scale, causal, -math.inf, out is None,
+        attended, lse, None, record, scale, causal, -math.inf, out is None, bool(batch_invariant),
     )  # fmt: skip
     return attended if lse is None else (attended, lse)
 
@@ -102,7 +103,7 @@ def sparse_latent_attention(
     lse, max_scores = others[0] if return_lse else None, others[-1] if return_max_scores else None
     _latent_attention(
         q, q_rope, cache, slots, counts, extra_cache, extra_slots, extra_counts, None, q_scale, cache_scale, sinks,
-        attended, lse, max_scores, record, scale, False, empty_lse, True,
+        attended, lse, max_scores, record, scale, False, empty_lse, True, False,
     )  # fmt: skip
     return (attended, *others) if others else attended
 
@@ -137,6 +138,7 @@ def _latent_attention(
     causal: bool,
     empty_lse: float,
     zero_padding: bool,
+    batch_invariant: bool,
 ) -> None:
     """With `query_starts`, `table` has each sequence's pages. Without, it has each token's slots."""
     (tokens, heads, value_size), (pages, page_size, row_size), device = out.shape, cache.shape, device_of(q)
@@ -154,7 +156,7 @@ def _latent_attention(
         tokens=tokens,
         sequences=None if sparse else len(table),
         heads=heads,
-        max_keys=capacity + extra_capacity if max_scores is None else 0,
+        max_keys=0 if max_scores is not None or batch_invariant else capacity + extra_capacity,
         rows=tiling.rows,
         resident_programs=device.processors * tiling.programs_per_processor,
     )
