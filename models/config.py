@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -106,6 +106,7 @@ class Recurrence:
         taps: of the convolution before the recurrence.
         groups: how many sets of heads share their keys and queries, which Mamba calls b and c.
         dt_rank: of Mamba-1's projection to its steps. It makes b and c after the convolution.
+        is_split: ranks share out its groups. Otherwise each runs all of it.
     """
 
     layers: frozenset[int]
@@ -116,6 +117,7 @@ class Recurrence:
     dt_rank: int | None = None
     dt_min: float | None = None
     dt_max: float | None = None
+    is_split: bool = False
 
     def __post_init__(self) -> None:
         if not 2 <= self.taps <= MAX_TAPS:
@@ -186,6 +188,15 @@ class ModelConfig:
     def own_kv_heads(self) -> int:
         """How many heads a rank caches."""
         return self.sharding.even(self.kv_heads).share
+
+    @property
+    def own_recurrence(self) -> Recurrence:
+        """The sizes of what a rank runs of the recurrent layers."""
+        sizes, ranks = self.recurrence, self.sharding.ranks
+        assert sizes
+        if not sizes.is_split:
+            return sizes
+        return replace(sizes, state=(sizes.state[0] // ranks, *sizes.state[1:]), groups=sizes.groups // ranks)
 
     def is_recurrent(self, layer: int) -> bool:
         """Whether a layer keeps a state, and no pages."""

@@ -67,12 +67,12 @@ class States(NamedTuple):
     @staticmethod
     def slot_arrays(config: ModelConfig, dtype: str) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of a slot in each array. Rounding the state at every step would lose small updates."""
-        sizes = config.recurrence
+        sizes = config.recurrence and config.own_recurrence
         return [(sizes.state, "float32"), ((sizes.taps - 1, sizes.conv_channels), dtype)] if sizes else []
 
     @staticmethod
     def slot_bytes(config: ModelConfig, dtype: str) -> int:
-        """What a sequence takes in all layers."""
+        """What a sequence takes in all layers, on each rank."""
         each = sum(math.prod(shape) * np.dtype(held).itemsize for shape, held in States.slot_arrays(config, dtype))
         return each * (config.layers - config.paged_layers)
 

@@ -59,6 +59,8 @@ def _weights(config: ModelConfig) -> list[Weight]:
 def _expect_divisible(config: ModelConfig) -> None:
     ranks, mixture = config.sharding.ranks, config.mixture
     counts = {"attention heads": config.q_heads}
+    if config.recurrence and config.recurrence.is_split:
+        counts["key heads of the recurrent layers"] = config.recurrence.groups
     if mixture and config.sharding.by_experts:
         counts["experts"] = mixture.experts
     elif mixture:

@@ -1,8 +1,10 @@
 """Layers that keep one state for a sequence in place of its keys. They are layers as those of `layers.py` are.
 
 Each has a stepwise op for a step that only decodes, and one for long sequences. The two take turns on one state.
+Ranks share out the heads of the delta rule. Each runs all of a Mamba layer, whose channels mix before its end.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from .checkpoint import Parts, Weight
 from .config import ModelConfig, Recurrence
 from .layer_cache import States
 from .layers import Context, Linear
+from .sharding import Sharding, Split
 
 
 class Convolution(NamedTuple):
@@ -22,15 +25,15 @@ class Convolution(NamedTuple):
     bias: Array | None
 
     @staticmethod
-    def describe(sizes: Recurrence, *spellings: list[str]) -> "Convolution":
+    def describe(sizes: Recurrence, *spellings: list[str], split: Split | None = None) -> "Convolution":
         """Each spelling lists modules that share the channels evenly."""
 
         def parts(modules: list[str], field: str, *taps: int) -> Parts:
             return {f"{module}.{field}": (sizes.conv_channels // len(modules), *taps) for module in modules}
 
         weights, biases = ([parts(each, *field) for each in spellings] for field in (("weight", sizes.taps), ("bias",)))
-        weight = Weight((sizes.conv_channels, sizes.taps), weights, convert=np.transpose)
-        return Convolution(weight, Weight((sizes.conv_channels,), biases) if sizes.conv_bias else None)
+        weight = Weight((sizes.conv_channels, sizes.taps), weights, split=split, convert=np.transpose)
+        return Convolution(weight, Weight((sizes.conv_channels,), biases, split=split) if sizes.conv_bias else None)
 
     def __call__(self, context: Context, x: Array, history: Array) -> tuple[Array, Array]:
         return context.ops.causal_conv(x, self.weight, history, bias=self.bias, **_sequences(context.batch))
@@ -140,9 +143,13 @@ class HeadGates(NamedTuple):
         (heads, _, key_size), hidden, groups = sizes.state, config.hidden_size, sizes.groups
         large = Linear.describe(module, hidden, False, in_proj_qkvz=sizes.conv_channels + sizes.width)
         small = Linear.describe(module, hidden, False, in_proj_ba=2 * heads).as_sensitive()
+        sharding, own_groups = config.sharding, config.own_recurrence.groups
+
+        def by_groups(linear: Linear, parts: list[int]) -> Linear:
+            return linear.by_outputs(sharding, sharding.even(groups, sum(parts))).ungrouped(own_groups, parts)
+
         return HeadGates(
-            large.ungrouped(groups, [key_size] * 2 + [sizes.width // groups] * 2),
-            small.ungrouped(groups, [heads // groups] * 2),
+            by_groups(large, [key_size] * 2 + [sizes.width // groups] * 2), by_groups(small, [heads // groups] * 2)
         )
 
     def __call__(self, context: Context, x: Array, sizes: Recurrence) -> DeltaInputs:
@@ -165,11 +172,15 @@ class ChannelGates(NamedTuple):
         sizes = config.recurrence
         assert sizes
         (heads, _, size), hidden, width = sizes.state, config.hidden_size, sizes.width
+        sharding = config.sharding
+        cut, latent = sharding.even(heads, size), sharding.whole(size)
+        qkv = Linear.describe(module, hidden, False, q_proj=width, k_proj=width, v_proj=width)
+        small = Linear.describe(module, hidden, False, f_a_proj=size, g_a_proj=size, b_proj=heads)
         return ChannelGates(
-            Linear.describe(module, hidden, False, q_proj=width, k_proj=width, v_proj=width),
-            Linear.describe(module, hidden, False, f_a_proj=size, g_a_proj=size, b_proj=heads).as_sensitive(),
-            Linear.describe(module, size, False, f_b_proj=width).as_sensitive(),
-            Linear.describe(module, size, False, g_b_proj=width).as_sensitive(),
+            qkv.by_outputs(sharding, cut, cut, cut),
+            small.by_outputs(sharding, latent, latent, sharding.even(heads)).as_sensitive(),
+            Linear.describe(module, size, False, f_b_proj=width).by_outputs(sharding, cut).as_sensitive(),
+            Linear.describe(module, size, False, g_b_proj=width).by_outputs(sharding, cut).as_sensitive(),
         )
 
     def __call__(self, context: Context, x: Array, sizes: Recurrence) -> DeltaInputs:
@@ -195,14 +206,16 @@ class DeltaRule(NamedTuple):
         """Qwen3-Next's."""
         sizes = config.recurrence
         assert sizes
-        heads, value_size, _ = sizes.state
+        (heads, value_size, _), sharding = sizes.state, config.sharding
+        by_heads = sharding.split(0, sharding.even(heads))
+        o = Linear.describe(module, sizes.width, False, out_proj=config.hidden_size)
         return DeltaRule(
             inputs=HeadGates.describe(config, module),
-            conv=Convolution.describe(sizes, [f"{module}.conv1d"]),
-            a_log=_float32(f"{module}.A_log", heads),
-            gate_bias=_float32(f"{module}.dt_bias", heads),
+            conv=Convolution.describe(sizes, [f"{module}.conv1d"], split=_qkv_split(sharding, sizes)),
+            a_log=_float32(f"{module}.A_log", heads, split=by_heads),
+            gate_bias=_float32(f"{module}.dt_bias", heads, split=by_heads),
             norm=Weight.joined({f"{module}.norm.weight": (value_size,)}),
-            o=Linear.describe(module, sizes.width, False, out_proj=config.hidden_size),
+            o=o.by_inputs(sharding, sharding.even(heads, value_size)),
         )
 
     @staticmethod
@@ -210,20 +223,21 @@ class DeltaRule(NamedTuple):
         """Kimi-Linear's."""
         sizes = config.recurrence
         assert sizes
-        heads, size, _ = sizes.state
+        (heads, size, _), sharding = sizes.state, config.sharding
+        cut, convs = sharding.even(heads, size), ([f"{module}.{x}_conv1d" for x in "qkv"], [f"{module}.conv1d"])
+        gate_bias = _float32(f"{module}.dt_bias", sizes.width, split=sharding.split(0, cut))
         return DeltaRule(
             inputs=ChannelGates.describe(config, module),
-            conv=Convolution.describe(sizes, [f"{module}.{x}_conv1d" for x in "qkv"], [f"{module}.conv1d"]),
-            a_log=_float32(f"{module}.A_log", heads),
-            gate_bias=Weight((heads, size), [{f"{module}.dt_bias": (sizes.width,)}], dtype="float32"),
+            conv=Convolution.describe(sizes, *convs, split=_qkv_split(sharding, sizes)),
+            a_log=_float32(f"{module}.A_log", heads, split=sharding.split(0, sharding.even(heads))),
+            gate_bias=replace(gate_bias, convert=lambda bias: bias.reshape(-1, size)),
             norm=Weight.joined({f"{module}.o_norm.weight": (size,)}),
-            o=Linear.describe(module, sizes.width, False, o_proj=config.hidden_size),
+            o=Linear.describe(module, sizes.width, False, o_proj=config.hidden_size).by_inputs(sharding, cut),
         )
 
     def __call__(self, context: Context, x: Array, cache: States) -> tuple[Array, States]:
         ops, config = context.ops, context.config
-        assert config.recurrence
-        qkv, gate, beta, norm_gate, activation = self.inputs(context, x, config.recurrence)
+        qkv, gate, beta, norm_gate, activation = self.inputs(context, x, config.own_recurrence)
         options = {"a_log": self.a_log, "gate_bias": self.gate_bias, "normalize": True, **_sequences(context.batch)}
         if context.batch.has_prompts:
             qkv, history = self.conv(context, qkv, cache.history)
@@ -233,7 +247,7 @@ class DeltaRule(NamedTuple):
             options |= {"conv_weight": self.conv.weight, "conv_state": cache.history, "norm_gate": norm_gate}
             options |= {"norm_weight": self.norm, "norm_activation": activation, "norm_eps": config.eps}
             y, state, history = ops.delta_step(qkv, None, None, gate, beta, cache.state, **options)
-        return ops.linear(y.reshape(len(x), -1), *self.o), States(state, history)
+        return context.summed(ops.linear(y.reshape(len(x), -1), *self.o)), States(state, history)
 
 
 type Recurrent = Mamba | Mamba2 | DeltaRule
@@ -244,9 +258,14 @@ def _sequences(batch: Batch) -> dict[str, Any]:
     return {"slots": batch.state_slots, "query_starts": batch.query_starts, "has_state": batch.context_lengths}
 
 
-def _float32(name: str, *shape: int) -> Weight:
+def _qkv_split(sharding: Sharding, sizes: Recurrence) -> Split | None:
+    keys = sharding.even(sizes.groups, sizes.state[-1])
+    return sharding.split(0, keys, keys, sharding.even(*sizes.state[:2]))
+
+
+def _float32(name: str, *shape: int, split: Split | None = None) -> Weight:
     """In 16 bits, a decay's error would compound over a sequence."""
-    return Weight(shape, [{name: shape}], dtype="float32")
+    return Weight(shape, [{name: shape}], dtype="float32", split=split)
 
 
 def _decay_rates(module: str, *shape: int) -> Weight:

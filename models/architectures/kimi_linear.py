@@ -49,10 +49,11 @@ def configure(entries: Entries) -> ModelConfig:
     config = deepseek_v3.configure(Entries(entries, rope_scaling=None, rope_parameters=None))
     heads, size = entries.size("linear_num_heads"), entries.size("linear_head_dim")
     layers = frozenset(layers_of_type(entries, "linear_attention", _listed_layers(linear, count_layers(entries))))
+    taps = entries.size("linear_conv_kernel_dim")
     return dataclasses.replace(
         config,
         rope=dataclasses.replace(NO_ROPE, max_positions=config.rope.max_positions),
-        recurrence=Recurrence(layers, (heads, size, size), entries.size("linear_conv_kernel_dim"), groups=heads),
+        recurrence=Recurrence(layers, (heads, size, size), taps, groups=heads, is_split=True),
     )
 
 

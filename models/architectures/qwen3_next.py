@@ -62,4 +62,5 @@ def _read_recurrence(entries: Entries) -> Recurrence:
         state=(heads, entries.size("linear_value_head_dim"), entries.size("linear_key_head_dim")),
         taps=entries.size("linear_conv_kernel_dim"),
         groups=key_heads,
+        is_split=True,
     )

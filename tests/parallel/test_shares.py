@@ -35,6 +35,8 @@ from gemel.models.source import Source
 
 from .threads import on_ranks
 
+NEXT = test_recurrent_models.NEXT | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+KIMI = test_recurrent_models.KIMI | {"linear_num_heads": 4}
 MODELS = {
     # Four ranks pad its MLP and its vocabulary, and the last has none of the first.
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 40}),
@@ -43,7 +45,11 @@ MODELS = {
     "granitemoe": ("granitemoe", test_moe_models.MODELS["granitemoe"] | {"num_local_experts": 8}),
     **{name: (name, test_windowed_models.MODELS[name]) for name in ("gemma2", "gpt_oss", "mixtral", "qwen3_moe")},
     **{name: test_latent_models.MODELS[name] for name in ("v3", "v32", "stacked", "biases", "no_q_latent")},
-    **{name: test_recurrent_models.MODELS[name] for name in (*test_recurrent_models.TYPES, "next_biases")},
+    **{name: test_recurrent_models.MODELS[name] for name in ("mamba", "mamba2")},
+    "qwen3_next": ("qwen3_next", NEXT),
+    "next_biases": ("qwen3_next", NEXT | {"attention_bias": True, "mlp_only_layers": [1]}),
+    "kimi_linear": ("kimi_linear", KIMI),
+    "kimi_stacked": ("kimi_linear", KIMI | {"as_published": False}),
 }
 DENSE = ("llama", "tied", "gemma2", "mamba", "mamba2")
 PROMPTS = random_prompts(19, 1, 4)
@@ -57,7 +63,8 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def save(name):
         model_type, options = MODELS[name]
-        return save_model(tmp_path_factory.mktemp(name), model_type, **json.loads(json.dumps(options)))
+        folder = save_model(tmp_path_factory.mktemp(name), model_type, **json.loads(json.dumps(options)))
+        return test_recurrent_models.with_long_memory(folder)
 
     return save
 
@@ -110,16 +117,19 @@ def test_a_rank_may_hold_none_of_the_vocabulary(tmp_path):
 
 
 @pytest.mark.parametrize(("ranks", "by_experts"), [(2, False), (4, True)])
-@pytest.mark.parametrize("name", ["v3", "v32", "no_q_latent"])
-def test_deepseek_in_block_fp8(checkpoint, tmp_path, name, ranks, by_experts):
+@pytest.mark.parametrize("name", ["v3", "v32", "no_q_latent", "qwen3_next"])
+def test_checkpoints_in_block_fp8(checkpoint, tmp_path, name, ranks, by_experts):
     assert_as_alone_but_for_ties(in_block_fp8(checkpoint(name), tmp_path)[0], ranks, by_experts)
 
 
-@pytest.mark.parametrize(("kind", "by_experts"), [("dense", False), ("moe", False), ("moe", True)])
+@pytest.mark.parametrize(
+    ("kind", "width", "by_experts"),
+    [("dense", 192, False), ("dense", 384, False), ("moe", 256, False), ("moe", 128, True)],
+)
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("fp8 dynamic", "gptq reordered")])
-def test_each_family_of_quantized_checkpoints(tmp_path, family, kind, by_experts):
-    # The dense model's shares end inside blocks of 128, and its MLP is padded.
-    sizes = {"moe_intermediate_size": 256} if kind == "moe" else {"intermediate_size": 384}
+def test_each_family_of_quantized_checkpoints(tmp_path, family, kind, width, by_experts):
+    # The dense model's shares end inside blocks of 128, and its MLP is padded, after half a block or a whole one.
+    sizes = {"moe_intermediate_size" if kind == "moe" else "intermediate_size": width}
     write(tmp_path, kind, *FAMILIES[family], num_hidden_layers=1, **sizes)
     (assert_as_alone_but_for_ties if "fp8" in family else assert_as_alone)(tmp_path, 2, by_experts)
 
@@ -294,6 +304,11 @@ def test_deepseek_v3_divides_among_8_and_with_whole_experts_among_32(tmp_path):
             "64 of the 256 inputs of model.layers.0.self_attn.o_proj, .* groups of 128. .* are 1, 2$",
         ),
         ({"quantization_config": GPTQ | {"desc_act": True}}, {"tensor_parallel_size": 2}, "desc_act .* are 1$"),
+        (
+            {"model_type": "qwen3_next", "architectures": None, "linear_num_key_heads": 2},
+            {"tensor_parallel_size": 4},
+            "the 2 key heads of the recurrent layers. .* are 1, 2$",
+        ),
         ({}, {"tensor_parallel_size": 0}, "tensor_parallel_size must be an integer of at least 1, got 0"),
         ({}, {"tensor_parallel_size": "2"}, "tensor_parallel_size must be an integer"),
         ({}, {"enable_expert_parallel": "no"}, "enable_expert_parallel must be True or False"),
