@@ -166,7 +166,7 @@ class LLM:
             ranges = warm_up_ranges(params, device, limits)
         coding = cache_type.coding(ranges) if cache_type else None
 
-        drafter: Drafter | None = speculation and NgramDrafter(speculation)
+        drafter: Drafter | None = NgramDrafter(speculation) if speculation else None
         if speculation and draft:
             draft_runner = device.runner(draft.load(device, dtype, limits.max_model_len), limits)
             drafter = ModelDrafter(speculation, Launcher(draft_runner, limits))

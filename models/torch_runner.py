@@ -131,7 +131,8 @@ class EagerRunner:
         self._each_rank = device.each_rank
         self._limits = limits
         self._coding = coding
-        self._packed = self._zeros((max(layout_of(p).size for p in (*limits.buckets, *limits.scorings)),), "int32")
+        programs: list[Program] = [*limits.buckets, *limits.scorings]
+        self._packed = self._zeros((max(layout_of(program).size for program in programs),), "int32")
         self.allocate()
 
     @property
