@@ -71,6 +71,9 @@ def generate(
         Path | None, typer.Option(help="The .jsonl file of results. If it exists, it is resumed.")
     ] = None,
     max_num_seqs: Annotated[int, typer.Option(help="The most lines of --input that run at once.")] = 64,
+    gpu_memory_utilization: Annotated[
+        float | None, typer.Option(help="The share of the free memory for the weights and the cache.")
+    ] = None,
     backend: Backend = None,
     dtype: Dtype = "auto",
     quantization: Quantization = None,
@@ -102,8 +105,8 @@ def generate(
     numerics |= {"kv_scales": kv_scales, "calculate_kv_scales": calculate_kv_scales, "batch_invariant": batch_invariant}
 
     def load() -> tuple[LLM, SamplingParams]:
-        together = 1 if prompts else max_num_seqs
-        llm = LLM(model, backend=backend, max_model_len=max_model_len, max_num_seqs=together, **numerics)
+        room: dict[str, Any] = {"max_model_len": max_model_len, "gpu_memory_utilization": gpu_memory_utilization}
+        llm = LLM(model, backend=backend, max_num_seqs=1 if prompts else max_num_seqs, **room, **numerics)
         return llm, dataclasses.replace(llm.default_sampling_params, **given)
 
     if source is None or output is None:

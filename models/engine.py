@@ -37,6 +37,7 @@ class Engine:
         self._drafter = drafter
         self._lock = threading.RLock()
         self._is_taken = self._is_released = False
+        self._in_flight: _Launched | None = None
         self.forget()
 
     @property
@@ -105,7 +106,7 @@ class Engine:
         """Drop every request, and all knowledge of what the pages hold."""
         lookahead = self._drafter.lookahead if self._drafter else 0
         self.scheduler = Scheduler(self.limits, shares_prefixes=self._shares_prefixes, lookahead=lookahead)
-        self._in_flight: _Launched | None = None
+        self._in_flight = None
 
     def _launch(self) -> _Launched | None:
         if not (chunks := self.scheduler.next_step()):
