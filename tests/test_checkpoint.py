@@ -135,6 +135,8 @@ def test_text_files_may_come_from_a_windows_editor(original, folder, encoding):
         ({"do_sample": True}, SamplingParams()),
         ({"do_sample": True, "temperature": 0.6, "top_k": 20}, SamplingParams(temperature=0.6, top_k=20)),
         ({"do_sample": False, "temperature": 0.6}, SamplingParams(temperature=0)),
+        ({"min_p": 0.1, "repetition_penalty": 1.1}, SamplingParams(min_p=0.1, repetition_penalty=1.1)),
+        ({"repetition_penalty": 1.1}, SamplingParams(temperature=0, repetition_penalty=1.1)),
     ],
 )
 def test_generation_config_suggests_the_sampling(folder, entries, expected):

@@ -149,7 +149,7 @@ def test_the_bias_of_the_choice_stays_in_float32(v3):
 @pytest.fixture
 def float_activations(monkeypatch):
     """transformers has no rounding of activations to compare with."""
-    monkeypatch.setattr(Formats, "of_x", lambda formats, x: None)
+    monkeypatch.setattr(Formats, "of_x", lambda *_: None)
 
 
 @each_version

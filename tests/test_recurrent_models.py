@@ -176,7 +176,7 @@ def test_regrouped_rows_stay_in_block_fp8(tmp_path, monkeypatch, block, weight_f
     sizes = {"linear_key_head_dim": 16, "shared_expert_intermediate_size": 32}
     source = with_long_memory(save_model(tmp_path / "floats", "qwen3_next", **NEXT | sizes))
     quantized, decoded = in_block_fp8(source, tmp_path, block)
-    monkeypatch.setattr(Formats, "of_x", lambda formats, x: None)
+    monkeypatch.setattr(Formats, "of_x", lambda *_: None)
     expect_logits(quantized, logits_of(decoded))
     [layer, _] = reference_llm(quantized).engine.runner.params.layers
     assert layer.attention.inputs.qkv_norm_gate.weight.formats.weight == weight_format
