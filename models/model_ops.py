@@ -41,6 +41,8 @@ class ModelOps:
         arange: `(count, like)` gives int32 from 0 up to `count`, on the device of `like`.
         batch_invariant: a token's results must have the same bits in any batch. Each kernel that has such an option is
             given it, and no product is left to the framework.
+        barrier: gives a tree of arrays back, and keeps a compiler from merging the arithmetic on its two sides. It is
+            for interpreted kernels, which are inlined into their neighbours when they have only one program.
     """
 
     kernels: Ops
@@ -60,6 +62,7 @@ class ModelOps:
     tally: Callable[[Array, Array, int], Array]
     arange: Callable[[int, Array], Array]
     batch_invariant: bool = False
+    barrier: Callable[[Any], Any] | None = None
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """`x @ weight.T + bias`, by whichever is faster of Gemel's kernel and the framework's."""
@@ -75,7 +78,7 @@ class ModelOps:
         """`linear` of `gated_activation(x)`. The activation's kernel also quantizes, if the product needs that."""
         if isinstance(weight, Quantized):
             return quantized_linear(self, x, weight, bias, activation)
-        return self.linear(self.kernels.gated_activation(x, **activation._asdict()), weight, bias)
+        return self.linear(self.gated_activation(x, **activation._asdict()), weight, bias)
 
     def linear_by_heads(self, x: Array, weights: Array, *, is_transposed: bool = False) -> Array:
         """Multiply each head of `x` `[tokens, heads, inputs]` by its own of `weights` `[heads, outputs, inputs]`."""
@@ -92,4 +95,7 @@ class ModelOps:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         op = getattr(self.kernels, name)
-        return partial(op, batch_invariant=True) if name in _SCHEDULED and self.batch_invariant else op
+        if not self.batch_invariant:
+            return op
+        op, barrier = partial(op, batch_invariant=True) if name in _SCHEDULED else op, self.barrier
+        return op if barrier is None else lambda *arrays, **options: barrier(op(*barrier(arrays), **options))
