@@ -1,19 +1,28 @@
 """`LLM(batch_invariant=True)`: requests alone, against the same ones crowded, chunked, preempted and cached."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import transformers
 from test_latent_models import INDEX, V3
 from test_recurrent_models import MAMBA, NEXT
 from tiny_models import SIZES, assert_refused, random_prompts, reference_llm
 
-from gemel.models import LLM, SamplingParams
+from gemel.models import LLM, SamplingParams, jax_runner
 
 TINY = SIZES | {"hidden_size": 96, "intermediate_size": 80, "head_dim": 32}
-TINY_EXPERTS = TINY | {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+TINY_EXPERTS = TINY | {
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "decoder_sparse_step": 2,
+}
 # Two layers each of Qwen3-8B, Qwen3-30B-A3B and DeepSeek-V2-Lite, with fewer tokens and experts.
 REAL = {"vocab_size": 32000, "num_hidden_layers": 2, "max_position_embeddings": 2048, "num_attention_heads": 32}
 DENSE = REAL | {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8, "head_dim": 128}
@@ -130,6 +139,20 @@ def test_fp8_activations_are_quantized_however_few_they_are(tmp_path):
     [fp8] = model("qwen3_moe", TINY_EXPERTS, quantization="fp8").values
     alone, crowded = alone_and_crowded(tmp_path, fp8, reference_llm, batch_invariant=True)
     assert crowded == alone
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("batch_invariant", [True, False])
+def test_xla_on_a_cpu_treats_a_lone_row_like_the_others(batch_invariant):
+    """Left to itself, it would merge the two kernels for one row, and sum in another order for many."""
+    ops = jax_runner.model_ops(on_gpu=False, batch_invariant=batch_invariant)
+
+    @partial(jax.jit, compiler_options=jax_runner.INVARIANT_OPTIONS["cpu"] if batch_invariant else None)
+    def normed_twice(x):
+        return ops.add_rms_norm(ops.rms_norm(x, jnp.linspace(0.5, 2, x.shape[1])), x)[0]
+
+    x = np.random.default_rng(0).standard_normal((300, 576), np.float32)
+    assert np.array_equal(normed_twice(x), np.concatenate([normed_twice(row[None]) for row in x])) == batch_invariant
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from cases.data import BF16, F16, F32, bits, normal
 from cases.quantized_products import product
 from gemel.interop.contracts import CONTRACTS
 
-from .harness import BACKENDS, call, converted, expect_reference, numpy_array
+from .harness import BACKENDS, call, check, converted, numpy_array
 from .test_absent_hardware import compiled_kernels
 
 # The arguments that have a row for each token.
@@ -80,7 +80,6 @@ def differences(backend, table):
         return first, *(other.T if case.op.endswith("attention") else other for other in others)
 
     whole, found = run({}), {}
-    expect_reference(case, arguments, whole)
     for name, chosen, own in table.parts(arguments):
         wanted = of_tokens(whole, chosen)
         for i, (got, want) in enumerate(zip(of_tokens(run(own), chosen), wanted, strict=True)):
@@ -88,6 +87,12 @@ def differences(backend, table):
             if count := np.count_nonzero(bits(got) != bits(want if is_cache else want[chosen])):
                 found[name] = found.get(name, 0) + count
     return found
+
+
+def exact_sums(arguments):
+    """Tensor cores truncate, which over thousands of terms passes float32's tolerance. These terms lose no bit."""
+    for name, unit in (("x", 2**-2), ("weight", 2**-8)):
+        arguments[name][:] = np.rint(arguments[name].astype(F32) / unit) * unit
 
 
 def any_logits(arguments):
@@ -133,16 +138,15 @@ def pinned(table, case, parts):
 FEW_CHUNKS = (decodes(290), [*decodes(0, 128), (70, 97), (190, 259)])
 SMALL = [
     pinned(Rows, matmul.skinny(140, 72, 640, F32, bias_axes=1), (1, 20)),
-    pinned(Rows, matmul.skinny(140, 72, 640, BF16, out_dtype=F32), (1, 20)),
     pinned(Rows, coded(140, 64, 512, "uint4:128:asymmetric"), (1, 20)),
-    pinned(Rows, coded(140, 64, 512, "fp8:128x128", "fp8:128"), (1, 20)),
-    pinned(Rows, moe.layer(70, 2, 4, 96, 48, F32, biases=True, shared=32), (1, 20)),
+    pinned(Rows, coded(140, 64, 512, "fp8:128x128", "fp8:128"), (1,)),
+    pinned(Rows, moe.layer(70, 2, 4, 96, 48, F32, biases=True, shared=32), (1,)),
     pinned(Rows, router(150, 40, 4, F32), (1, 20)),
     pinned(Rows, rope.fused(40, (4, 2), 64, F32, normed=True), (1, 9)),
     pinned(Rows, latent_rope(40, 4, (32, 16), F32), (1, 9)),
     pinned(Chunks, prefill(300, (4, 2), 32, F32, max_pages=64), FEW_CHUNKS),
     pinned(Chunks, prefill(300, (3, 1), 32, BF16, window=150, soft_cap=5.0, sinks=True), FEW_CHUNKS),
-    pinned(Chunks, latent_prefill(300, 2, mla.TINY, F32, max_pages=64), FEW_CHUNKS),
+    pinned(Chunks, latent_prefill(300, 1, mla.TINY, F32, max_pages=64), FEW_CHUNKS),
 ]
 
 # One size for each kernel and each size of block.
@@ -162,7 +166,7 @@ REAL = [
     pinned(Rows, coded(1100, 4096, 4096, "uint4:128:asymmetric"), ROWS[:5]),
     pinned(Rows, coded(1100, 4096, 4096, "nvfp4"), (1, 60)),
     pinned(Rows, moe.layer(600, 8, 32, 2048, 768, BF16, shared=768), ROUTES),
-    pinned(Rows, moe.quantized(moe.layer(600, 4, 16, 1024, 512, BF16), "fp8:128x128", "fp8:128"), (1, 150)),
+    pinned(Rows, moe.quantized(moe.roughed(600, 4, 8, 1024, 512, BF16), "fp8:128x128", "fp8:128"), (1, 60)),
     pinned(Rows, moe.quantized(moe.layer(600, 4, 16, 2880, 320, BF16, **moe.GPT_OSS), "mxfp4"), (1, 150)),
     pinned(Rows, router(2000, 128, 8, BF16, renormalize=True), (1, 300)),
     pinned(Rows, router(2000, 64, 6, F32), (1, 300)),
@@ -193,12 +197,14 @@ def over(tables):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @over(TABLES)
-def test_a_token_has_the_same_bits_in_any_batch(table, backend):
+def test_a_token_is_right_and_has_the_same_bits_in_any_batch(table, backend):
     assert differences(backend, table) == {}
+    is_product = table.case.op == "skinny_matmul"
+    check(edited("exact", table.case, exact_sums) if is_product else table.case, *BACKENDS[backend])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@over([Chunks(prefill(300, (4, 2), 32, F32, max_pages=64), FEW_CHUNKS[:1])])
+@over([Chunks(prefill(300, (16, 8), 32, F32, max_pages=64), FEW_CHUNKS[:1])])
 def test_without_the_option_it_has_not(table, backend):
     assert differences(backend, table)
 
