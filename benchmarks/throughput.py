@@ -131,7 +131,7 @@ def _stopwatch() -> Iterator[Callable[[Workload, list[list[int]]], Figures]]:
             watcher.terminate()
 
 
-def summary(figures: dict[str, Figures], cold: dict[str, float]) -> Iterator[str]:
+def summary(figures: dict[str, Figures]) -> Iterator[str]:
     """A line for each backend, against the targets."""
 
     def marked(text: str, is_met: bool) -> str:
@@ -143,7 +143,7 @@ def summary(figures: dict[str, Figures], cold: dict[str, float]) -> Iterator[str
         parts = [
             marked(f"{ratio:.2f} of {other}", ratio >= THROUGHPUT_RATIOS[other]) for other, ratio in ratios.items()
         ]
-        parts += [marked(f"busy {busy:.1%}", busy >= MIN_BUSY_SHARE), f"cold start {cold[name]:.0f} s"]
+        parts += [marked(f"busy {busy:.1%}", busy >= MIN_BUSY_SHARE)]
         yield f"{name}: {', '.join(parts)}, {marked(f'warm start {warm:.1f} s', warm <= MAX_WARM_START_SECONDS)}"
 
 
@@ -157,12 +157,13 @@ def main(
     model, figures = decode_step.MODELS[0], {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"GEMEL_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
-        cold = {name: in_new_process(cold_start, model, name, vllm) for name in BACKENDS}
+        for name in BACKENDS:
+            print(f"{name}: cold start {in_new_process(cold_start, model, name, vllm):.0f} s", flush=True)
         for name in (*BACKENDS, *THROUGHPUT_RATIOS):
             race = race_transformers if name == "transformers" else race_engine
             figures[name] = in_new_process(race, model, name, requests, vllm)
             print(name, figures[name], flush=True)
-    print(torch.cuda.get_device_name(), *summary(figures, cold), sep="\n")
+    print(torch.cuda.get_device_name(), *summary(figures), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """Choosing a framework, and importing only the one that is chosen."""
 
 import sys
+import time
 from importlib.util import find_spec
 
 from ..interop.contracts.checks import expect_choice
 from ..interop.preallocation import share_gpu_memory, share_if_mixed
 from .runner import Device
 
+# A source file that is newer than this may not be the one that runs.
+IMPORTED_AT = time.time()
 # What each backend imports, in order of preference: on a CPU, Pallas is compiled and Triton is interpreted.
 BACKENDS = {"jax": ("jax",), "torch": ("torch", "triton")}
 # The backend that each set of kernels is written for.

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from typing import Any
 
 
@@ -16,7 +17,7 @@ def expect_int(name: str, value: Any, minimum: float = -math.inf) -> int:
 def expect_float(name: str, value: Any, minimum: float, maximum: float = math.inf) -> float:
     """Return `value` as a finite Python float within the bounds, or say what was expected of it."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and minimum <= value <= maximum and math.isfinite(value)):
+    if not (is_number and minimum <= value <= maximum and abs(value) <= sys.float_info.max):
         bound = f"from {minimum} to {maximum}" if maximum < math.inf else f"of at least {minimum}"
         raise ValueError(f"{name} must be a number {bound}, got {value!r}")
     return float(value)

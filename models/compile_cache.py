@@ -20,6 +20,7 @@ import jax
 from jax.experimental import serialize_executable
 
 from .. import interop, pallas_kernels
+from . import backends
 from .checks import first_line
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,8 @@ class Entry:
         self._devices = list(sharding.mesh.devices.flat if hasattr(sharding, "mesh") else sharding.device_set)
         arrays = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in leaves]
         key = repr((settings, self._in_tree, arrays, _surroundings(self._devices), _software()))
-        folder = _folder()
-        self._path = folder and folder / f"{hashlib.sha256(key.encode()).hexdigest()}{_SUFFIX}"
+        folder = _software() and _folder()
+        self._path = folder / f"{hashlib.sha256(key.encode()).hexdigest()}{_SUFFIX}" if folder else None
 
     def load(self) -> jax.stages.Compiled | None:
         """The executable, if it is there and whole."""
@@ -110,10 +111,13 @@ def _surroundings(devices: Sequence[Any]) -> list[Any]:
 
 
 @cache
-def _software() -> list[Any]:
+def _software() -> list[Any] | None:
+    """None if the source has changed since it was imported, as by an upgrade."""
     digest = hashlib.sha256()
     for package in (__file__, interop.__file__, pallas_kernels.__file__):
         for file in sorted(Path(package).parent.rglob("*.py")):
             digest.update(file.read_bytes())
+            if file.stat().st_ctime > backends.IMPORTED_AT:
+                return None
     names = ((each.name, each.version) for each in distributions() if (each.name or "").startswith(("jax", "nvidia")))
     return [digest.hexdigest(), platform.python_version(), sorted(names)]

@@ -219,10 +219,10 @@ class LLM:
         conversations = as_list("messages", messages, "conversations")
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
-        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
+        options: dict[str, Any] = {"chat_template": chat_template, "add_generation_prompt": add_generation_prompt}
+        options |= {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
         prompts = [
-            self.prompter.encode_chat(f"conversation {index}", conversation, chat_template, variables)
-            for index, conversation in enumerate(conversations)
+            self.prompter.encode_chat(f"conversation {i}", each, **options) for i, each in enumerate(conversations)
         ]
         return self._complete(prompts, sampling_params, on_text)
 

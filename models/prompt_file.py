@@ -34,7 +34,9 @@ class Line(NamedTuple):
             raise ValueError("prompt is empty")
         if isinstance(prompt, str) and not raw and llm.chat_format.templates:
             messages = [{"role": "user", "content": prompt}]
-        prompt = prompt if messages is None else llm.prompter.encode_chat("messages", messages)
+        if messages is not None:
+            options = {key: entry.pop(key, None) for key in ("tools", "chat_template_kwargs")}
+            prompt = llm.prompter.encode_chat("messages", messages, **options)
         return llm.prompter.requests("prompt", prompt, params), entry
 
     def _entry(self) -> dict[str, Any]:

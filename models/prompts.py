@@ -32,6 +32,8 @@ class Prompter:
         token_ids = self._token_ids(name, prompt)
         if params.stop and self.tokenizer is None:
             raise ValueError(f"stop strings need a {TOKENIZER_FILE}, which the model lacks; use stop_token_ids")
+        if (highest := max(params.stop_token_ids or (), default=0)) >= self.vocabulary:
+            raise ValueError(f"stop_token_ids must be token ids from 0 to {self.vocabulary - 1}, got {highest}")
         for field in ("logprobs", "prompt_logprobs"):
             if (wanted := getattr(params, field) or 0) > (most := self.limits.max_logprobs):
                 raise ValueError(f"{field} must be at most the LLM's max_logprobs ({most}), got {wanted}")
@@ -50,14 +52,24 @@ class Prompter:
         ]
 
     def encode_chat(
-        self, name: str, conversation: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        conversation: Any,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """A conversation's tokens, by default up to the opening of the assistant's turn."""
+        """A conversation's tokens. The options are those of `LLM.chat`."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise TypeError(f"chat_template_kwargs must be a dict, got {type(chat_template_kwargs).__name__}")
+        tools = None if tools is None else as_list("tools", tools, "JSON schemas")
         turns = as_list(name, conversation, "messages")
         if not turns or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
             raise ValueError(f"{name} must be one or more dicts, each with a role and a content")
-        variables = variables or {"add_generation_prompt": True}
-        text = self.chat_format.render([_as_text(turn) for turn in turns], template, variables)
+        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
+        text = self.chat_format.render([_as_text(turn) for turn in turns], chat_template, variables)
         return self._encode(text, add_special_tokens=False)
 
     def _token_ids(self, name: str, prompt: Any) -> list[int]:

@@ -73,29 +73,32 @@ class Request:
         if self._text is None:
             return ""
         settled = self._text.extend([] if is_stop_token else [token], last=self.finish_reason is not None)
-        if self._text.stopped:
+        if self._text.stopped_by:
             self.finish_reason = "stop"
         return settled
 
-    def cancel(self) -> None:
-        """End it with the tokens that it has. The scheduler frees its pages at the next step."""
-        if self.finish_reason is None:
-            self.finish_reason = "cancelled"
-            if self._text:
-                self._text.extend([], last=True)
+    def cancel(self) -> str:
+        """End it with the tokens that it has, and return any text that was held back. Its pages go at the next step."""
+        if self.finish_reason:
+            return ""
+        self.finish_reason = "cancelled"
+        return self._text.extend([], last=True) if self._text else ""
 
     def completion(self) -> Completion:
         """The result of a finished request."""
         assert self.finish_reason is not None
         is_scored = self.params.prompt_logprobs is not None
+        stopped_by = self._text.stopped_by if self._text else None
         return Completion(
-            self._text.text if self._text else "",
-            self.token_ids[self.prompt_length :].tolist(),
-            self._logprobs,
-            self.finish_reason,
-            self._top_logprobs,
-            [None, *(score.logprob for score in self.prompt_scores)] if is_scored else None,
-            [{}, *(score.top or {} for score in self.prompt_scores)] if is_scored else None,
+            text=self._text.text if self._text else "",
+            token_ids=self.token_ids[self.prompt_length :].tolist(),
+            logprobs=self._logprobs,
+            finish_reason=self.finish_reason,
+            stop_reason=(stopped_by or self.token_ids[-1]) if self.finish_reason == "stop" else None,
+            prompt_token_ids=self.token_ids[: self.prompt_length].tolist(),
+            top_logprobs=self._top_logprobs,
+            prompt_logprobs=[None, *(score.logprob for score in self.prompt_scores)] if is_scored else None,
+            prompt_top_logprobs=[{}, *(score.top or {} for score in self.prompt_scores)] if is_scored else None,
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from .chat import Conversation
 from .checks import expect_int
@@ -30,13 +31,19 @@ class Queue:
         self._numbers: dict[Request, int] = {}
         self._finished = deque[tuple[int, Completion]]()
 
-    def add(self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None) -> range:
-        """Queue a string, a list of token ids or a conversation. Returns the numbers of its `n` completions."""
+    def add(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **chat_options: Any
+    ) -> range:
+        """Queue a string, a list of token ids or a conversation. Returns the numbers of its `n` completions.
+
+        A conversation may have the `chat_template`, `add_generation_prompt`, `tools` and `chat_template_kwargs` of
+        `LLM.chat`.
+        """
         params = self._defaults if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"sampling_params must be a SamplingParams, got {type(params).__name__}")
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self._prompter.encode_chat("prompt", prompt)
+        if chat_options or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            prompt = self._prompter.encode_chat("prompt", prompt, **chat_options)
         return self._add(self._prompter.requests("prompt", prompt, params))
 
     def cancel(self, number: int) -> None:
@@ -44,8 +51,10 @@ class Queue:
         if expect_int("number", number, 0) >= self._added:
             raise ValueError(f"number must be one that add returned, below {self._added}, got {number}")
         if request := self._requests.get(number):
-            request.cancel()
+            text = request.cancel()
             self._finish(request)
+            if text and self._on_text:
+                self._on_text(number, text)
 
     def step(self) -> list[tuple[int, Completion]]:
         """Run one step, and hand out the completions that have finished, with their numbers."""
@@ -88,8 +97,9 @@ class Queue:
         self._finished.append((number, self._requests.pop(number).completion()))
 
     def _cancel_all(self) -> None:
-        for number in list(self._requests):
-            self.cancel(number)
+        for request in list(self._numbers):
+            request.cancel()
+            self._finish(request)
 
     def _close(self) -> None:
         self._engine = None

@@ -53,7 +53,7 @@ class ResultsFile:
     def add(self, number: int, sample: int, n: int, completion: Completion, metadata: Mapping[str, Any]) -> None:
         """Append one of a line's `n` results. Once this returns, killing the process does not lose it."""
         row = {"version": FORMAT_VERSION, "line": number, "sample": sample, "n": n, "request": self._digests[number]}
-        row["metadata"] = metadata
+        row["metadata"] = _finite(metadata)
         row |= {name: _finite(value) for name, value in vars(completion).items() if value is not None}
         # Escaped, so that no reader can take a character of the text for the end of a line.
         self._file.write(json.dumps(row).encode() + b"\n")

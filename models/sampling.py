@@ -88,8 +88,11 @@ class Completion:
         logprobs: each token's log probability under the model, before the penalties, temperature and filters.
         finish_reason: "stop" for a stop token or string, "length" for `max_tokens` or a full context, or
             "cancelled".
+        stop_reason: the string or the token that stopped it, if any did.
+        prompt_token_ids: the prompt as the model read it, with any template and special tokens.
         top_logprobs: for each token, the likeliest ids with their logprobs, from the best. None unless asked for.
-        prompt_logprobs: one for each token of the prompt, of which the first has None. None unless asked for.
+        prompt_logprobs: one for each token of the prompt, of which the first has None. None unless asked for, and
+            shorter if it was cancelled within the prompt.
         prompt_top_logprobs: as `top_logprobs`, for the prompt. Its first is empty.
     """
 
@@ -97,6 +100,8 @@ class Completion:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    stop_reason: str | int | None
+    prompt_token_ids: list[int]
     top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[TopLogprobs] | None = None

@@ -71,8 +71,9 @@ class Scheduler:
         request = self.waiting[0]
         found = self._find_prefix(request)
         missing = self._limits.pages_for(len(request.token_ids)) - len(found)
-        # Leave a page for each running request, or this one would be preempted as soon as one of them grew.
-        if missing + sum(page in self.pages.free for page in found) + len(self.running) > len(self.pages.free):
+        # Leave a page for each request that may need one, or this one would be preempted as soon as that grew.
+        growing = sum(len(each.pages) * self._limits.block_size < _positions_to_run(each) for each in self.running)
+        if missing + sum(page in self.pages.free for page in found) + growing > len(self.pages.free):
             return False
         self.pages.share(found)
         request.pages.extend(found + [self.pages.take() for _ in range(missing)])

@@ -48,7 +48,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.text = ""
-        self.stopped = False
+        self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stop = stop
         self._held = ""
@@ -68,9 +68,9 @@ class TextStream:
 
         # A token may complete a stop string and also begin another character.
         candidate = self._held + fresh.rstrip(INCOMPLETE)
-        if stops := [index for stop in self._stop if (index := candidate.find(stop)) >= 0]:
-            self.stopped = True
-            settled = candidate[: min(stops)]
+        if stops := [(index, stop) for stop in self._stop if (index := candidate.find(stop)) >= 0]:
+            end, self.stopped_by = min(stops)
+            settled = candidate[:end]
         else:
             settled = self._held if last else self._held[: self._possible_stop()]
         self._held = self._held[len(settled) :]

@@ -64,6 +64,8 @@ def test_a_stop_token_ends_the_ids_but_not_the_text(llm):
     [free] = llm.generate("Hello", greedy(8))
     stopped, other = llm.generate(["Hello"] * 2, [greedy(8, stop_token_ids=[free.token_ids[3]]), greedy(8)])
     assert (stopped.token_ids, len(stopped.logprobs), stopped.finish_reason) == (free.token_ids[:4], 4, "stop")
+    assert (stopped.stop_reason, other.stop_reason) == (free.token_ids[3], None)
+    assert stopped.prompt_token_ids == llm.tokenizer.encode("Hello", add_special_tokens=True)
     assert stopped.text == llm.tokenizer.decode(free.token_ids[:3])
     assert (other.token_ids, other.finish_reason) == (free.token_ids, "length")
 
@@ -78,7 +80,7 @@ def test_a_stop_string_cuts_the_text_and_is_never_streamed(llm):
 
     stopped, other = llm.generate(["Hello"] * 2, [greedy(40, stop=stop), greedy(40)], on_text=on_text)
     assert (stopped.text, stopped.finish_reason) == (free.text.partition(stop)[0], "stop")
-    assert len(stopped.token_ids) < 40
+    assert len(stopped.token_ids) < 40 and stopped.stop_reason == stop
     assert streamed == [stopped.text, other.text] and other.text == llm.tokenizer.decode(free.token_ids)
 
 
@@ -155,6 +157,7 @@ def test_threads_take_turns_and_a_callback_cannot_reenter(llm):
         ([None], None, "prompt 0 must be a list"),
         (None, None, "prompts must be a list"),
         (["a", "b"], [greedy(1)], "one for each of 2 prompts"),
+        (["a"], greedy(1, stop_token_ids=[261]), "stop_token_ids must be token ids from 0 to 260, got 261"),
         (["a"], greedy(1, logprobs=21), r"logprobs must be at most the LLM's max_logprobs \(20\), got 21"),
         (["a"], greedy(1, prompt_logprobs=21), "prompt_logprobs must be at most"),
         (["a"], {"temperature": 0}, "sampling_params must be"),
@@ -171,6 +174,7 @@ def test_a_bad_call_is_refused_before_anything_runs(llm, prompts, params, messag
     [
         ("temperature", -1),
         ("temperature", float("nan")),
+        pytest.param("temperature", 10**400, id="temperature-huge"),
         ("top_k", 1.5),
         ("top_p", 2),
         ("n", 0),

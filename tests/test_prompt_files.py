@@ -116,6 +116,25 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(run, output, monkeypat
     assert run(content)[0] == 0
 
 
+def test_tools_and_template_variables_reach_the_template(run, folder, output):
+    save_tokenizer(folder, "{{ tools[0].name }}{{ mood }}")
+    try:
+        options, turns = (
+            {"tools": [{"name": "a"}], "chat_template_kwargs": {"mood": "b"}},
+            [{"role": "u", "content": ""}],
+        )
+        run(jsonl({"messages": turns, **options})[:-2] + ', "size": 1e999}')
+        llm = reference_llm(folder)
+    finally:
+        save_tokenizer(folder)
+    with llm.queue() as queue:
+        queue.add(turns, greedy(1), **options)
+        [(_, done)] = queue
+    assert llm.tokenizer.decode(done.prompt_token_ids) == "ab"
+    assert results(output, "prompt_token_ids") == {1: done.prompt_token_ids}
+    assert results(output, "metadata") == {1: {"size": None}}
+
+
 def test_each_sample_has_a_result_of_its_own_and_only_the_missing_are_run_again(run, folder, output):
     sampling = {"n": 3, "seed": 1, "temperature": 2, "logprobs": 2, "prompt_logprobs": 0}
     content = jsonl({"prompt": [5, 6], **sampling})

@@ -210,6 +210,25 @@ def test_a_recurrent_model_cannot_go_back(mamba, option):
         reference_llm(mamba, **option)
 
 
+def test_requests_that_cannot_grow_fill_every_row(mamba):
+    llm = reference_llm(mamba, max_num_seqs=4)
+    llm.generate([[1]] * 4, greedy(2))
+    assert len(llm.engine.runner.batches) == 2
+
+
+def test_a_cancelled_request_streams_the_text_that_it_held_back(folder):
+    llm, pieces = reference_llm(folder), []
+    [free] = llm.generate("a", greedy(9))
+    with llm.queue(on_text=lambda _, text: pieces.append(text)) as queue:
+        queue.add("a", greedy(20, stop=free.text + "never"))
+        for _ in range(6):
+            queue.step()
+        assert not pieces
+        queue.cancel(0)
+        [(_, done)] = queue
+    assert pieces == [done.text]
+
+
 def test_penalties_work_without_pages(mamba):
     [done] = reference_llm(mamba).generate([1, 2], greedy(12, repetition_penalty=1e6))
     assert len({1, 2, *done.token_ids}) == 14

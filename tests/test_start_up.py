@@ -11,7 +11,7 @@ from test_models import compilations
 from test_scheduling import TINY
 from tiny_models import Oracle, greedy, random_prompts, save_model
 
-from gemel.models import LLM, compile_cache, jax_runner
+from gemel.models import LLM, backends, compile_cache, jax_runner
 
 ONE_BUCKET = {"dtype": "float32", "max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 1}
 
@@ -93,6 +93,14 @@ def test_the_files_used_longest_ago_are_removed(disk, monkeypatch):
     entries[0].load()
     entries[2].save(compiled)
     assert [entry.load() is not None for entry in entries] == [True, False, True]
+
+
+def test_source_that_changed_after_it_was_imported_keeps_nothing(disk, monkeypatch):
+    monkeypatch.setattr(backends, "IMPORTED_AT", 0)
+    monkeypatch.setattr(compile_cache, "_software", compile_cache._software.__wrapped__)
+    entry, compiled = small_entry(1)
+    entry.save(compiled)
+    assert entry.load() is None and not disk.exists()
 
 
 def test_a_folder_that_others_can_write_is_not_trusted(disk, caplog):

@@ -23,7 +23,7 @@ def stream(tokenizer, token_ids, prompt=(0,), stop=()):
     text, pieces = TextStream(tokenizer, prompt, stop), []
     for count, token in enumerate(token_ids, 1):
         pieces.append(text.extend([token], last=count == len(token_ids)))
-        if text.stopped:
+        if text.stopped_by:
             break
     assert text.text == "".join(pieces)
     return pieces
