@@ -1,11 +1,9 @@
 """Which models can give the same bits in any batch. `docs/reproducibility.md` has the reasons."""
 
 from .config import ModelConfig
-from .kv_cache import CacheType
-from .quantization.scheme import Quantization
 
 
-def expect_invariant(config: ModelConfig, scheme: Quantization | str | None, cache_type: CacheType | None) -> None:
+def expect_invariant(config: ModelConfig) -> None:
     """Refuse a model that cannot. Every scheme and type of cache can, since no scale of theirs follows the batch."""
     if config.paged_layers < config.layers:
         raise ValueError(

@@ -123,6 +123,7 @@ def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool, batch_invariant: b
         tally=_tally,
         arange=_arange,
         batch_invariant=batch_invariant,
+        barrier=None if on_gpu else jax.lax.optimization_barrier,
     )
 
 

@@ -120,7 +120,7 @@ class LLM:
         if cache_type:
             expect_pages(config, "kv_cache_dtype")
         if batch_invariant:
-            expect_invariant(config, source.scheme, cache_type)
+            expect_invariant(config)
         if enable_prefix_caching is None:
             enable_prefix_caching = config.paged_layers == config.layers
         if expect_flag("enable_prefix_caching", enable_prefix_caching):
@@ -133,6 +133,8 @@ class LLM:
 
         self.backend = backend if backend is not None else KERNELS.get(kernels or "") or default_backend()
         self.device = device = open_device(self.backend, kernels, config.sharding.ranks)
+        if batch_invariant and device.is_cpu and (self.backend, kernels) == ("torch", "pallas"):
+            raise ValueError("batch_invariant on a CPU needs backend 'jax' for the Pallas kernels")
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS and not device.is_cpu else "float32"
         self.dtype = dtype

@@ -109,8 +109,8 @@ def contents_of(llm):
         if scale_cache is not None:
             steps = llm.device.get(scale_cache).astype(np.float32)
             values *= steps.repeat(values.shape[3] // steps.shape[3], axis=3)
-        # The scheduler hands out the last page first.
-        return np.concatenate(values[::-1]).swapaxes(0, 1)
+        # A new scheduler hands out the pages in order.
+        return np.concatenate(values).swapaxes(0, 1)
 
     caches = llm.engine.runner.caches
     return torch.tensor(np.array([list(map(decoded, cache[:2], cache[2:4])) for cache in caches]))

@@ -155,6 +155,13 @@ def test_xla_on_a_cpu_treats_a_lone_row_like_the_others(batch_invariant):
     assert np.array_equal(normed_twice(x), np.concatenate([normed_twice(row[None]) for row in x])) == batch_invariant
 
 
+@pytest.mark.no_gpu
+def test_pallas_under_torch_is_refused_on_a_cpu(tmp_path):
+    save_config(tmp_path, "qwen3", TINY)
+    with pytest.raises(ValueError, match="batch_invariant on a CPU needs backend 'jax'"):
+        LLM(tmp_path, backend="torch", kernels="pallas", batch_invariant=True)
+
+
 @pytest.mark.parametrize(
     ("model_type", "sizes", "reason"),
     [("mamba", MAMBA, "recurrent"), ("qwen3_next", NEXT, "recurrent"), ("deepseek_v32", V3 | INDEX, "sparse")],

@@ -44,6 +44,7 @@ def mistaken(scales):
 def generate_and_judge(llm, folder, length=18):
     """Gives a function that checks the cache and the logprobs against a type of cache and its scales."""
     [prompt] = random_prompts(length)
+    llm.engine.forget()
     [done] = llm.generate(prompt, greedy(3))
 
     def judge(cache_type, scales=1):
@@ -110,7 +111,7 @@ def test_xla_keeps_no_second_cache(scaled, cache_type):
     """Addresses would miss a copy that is made and copied back within a step."""
     options = SMALL | {"dtype": "bfloat16", "max_num_batched_tokens": 1, "num_gpu_blocks_override": 2**16}
     llm = LLM(scaled, backend="jax", kv_cache_dtype=cache_type, **options)
-    llm.warmup()
+    llm.engine.launcher.compile(llm.engine.limits.buckets)
     [program] = llm.engine.runner.programs.values()
     assert program.memory_analysis().temp_size_in_bytes < min(
         a.nbytes for a in llm.engine.runner.caches[0][:4] if a is not None
