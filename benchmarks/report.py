@@ -161,9 +161,9 @@ def unmeasured(results: Results) -> list[str]:
 
 
 def outdated(results: Results) -> list[str]:
-    """A warning that names the rows whose kernels have changed since they were timed, if any."""
+    """A warning that names the rows whose code has changed since they were timed, if any."""
     names = "; ".join(row["name"] for row in results.rows if row.get("outdated"))
-    return [f"**These were timed before their kernels last changed:** {names}."] if names else []
+    return [f"**These were timed before their code last changed:** {names}."] if names else []
 
 
 def memory(results: Results) -> list[str]:

@@ -1,6 +1,5 @@
 """The host's time for a step, as the queue grows: `python -m benchmarks.scheduling`. It needs no device."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,5 +49,7 @@ def step_us(requests: int) -> float:
 
 
 if __name__ == "__main__":
-    for size in QUEUES:
-        print(f"{size} requests: {statistics.median(step_us(size) for _ in range(ROUNDS)):.0f} µs a step")
+    # In turns and by the best round, since the work is the same each time and only the machine's load differs.
+    rounds = [[step_us(size) for size in QUEUES] for _ in range(ROUNDS)]
+    for size, us in zip(QUEUES, np.min(rounds, axis=0), strict=True):
+        print(f"{size} requests: {us:.0f} µs a step")
