@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import weakref
 
 import jax
 import pytest
@@ -33,11 +34,12 @@ def test_a_released_cache_frees_its_memory_and_comes_back_without_compiling(fold
         gc.collect()
         if backend == "jax":
             return sum(array.nbytes for array in jax.live_arrays())
-        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-        return sum(each.nbytes for each in tensors) if llm.device.is_cpu else torch.cuda.memory_allocated()
+        alive = sum(each().nbytes for each in pages if each() is not None)
+        return alive if llm.device.is_cpu else torch.cuda.memory_allocated()
 
     llm, prompts = LLM(folder, backend=backend, num_gpu_blocks_override=1024, **ONE_BUCKET), random_prompts(17)
     llm.generate(prompts, greedy(1))
+    pages = list(map(weakref.ref, llm.engine.runner.caches[0][:2]))
     programs, before = set(llm.engine.runner.programs), bytes_in_use()
     llm.release_cache()
     llm.release_cache()
