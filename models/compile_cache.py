@@ -20,6 +20,7 @@ import jax
 from jax.experimental import serialize_executable
 
 from .. import interop, pallas_kernels
+from ..interop.contracts.values import checks_are_on
 from . import backends
 from .checks import first_line
 
@@ -74,8 +75,11 @@ class Entry:
 
 
 def _folder() -> Path | None:
-    """None if the cache is switched off, or has no folder that is the user's alone."""
-    if (named := os.environ.get(FOLDER_VARIABLE)) == "":
+    """None if the cache is switched off, or has no folder that is the user's alone.
+
+    Checks of values call back into this process, and a program from the disk would lack them.
+    """
+    if (named := os.environ.get(FOLDER_VARIABLE)) == "" or checks_are_on():
         return None
     try:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gemel")

@@ -4,6 +4,7 @@ The ops are pure. An argument that an op "overwrites" is aliased to its result, 
 the update is in place. The target follows the device: Mosaic GPU, Pallas-Triton, TPU, or the interpreter on a CPU.
 """
 
+from ..interop.contracts import values
 from ..interop.preallocation import share_if_mixed
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
@@ -131,3 +132,7 @@ __all__ = [
 ]
 
 share_if_mixed()
+if values.checks_are_on():
+    from .debugging import checked
+
+    globals().update({name: checked(globals()[name]) for name in values.RULES})

@@ -4,6 +4,7 @@ Every op honours any strides, writes in place, and works under `torch.compile(fu
 On CPU tensors the same kernels run in Triton's interpreter, which is slow and meant for checking.
 """
 
+from ..interop.contracts import values
 from ..interop.preallocation import share_if_mixed
 from .activation import activate, gated_activation
 from .attention import paged_attention, ragged_attention
@@ -131,3 +132,7 @@ __all__ = [
 ]
 
 share_if_mixed()
+if values.checks_are_on():
+    from .debugging import checked
+
+    globals().update({name: checked(globals()[name]) for name in values.RULES})
