@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .launcher import Launcher, Read
 from .limits import Limits
+from .memory import SMALLER_CACHE, advising
 from .request import Request, Score
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
@@ -97,7 +98,8 @@ class Engine:
 
     def restore(self) -> None:
         """Undo `release`."""
-        with self.turn(needs_cache=False):
+        advice = "free what has taken its place, and call restore_cache() again"
+        with self.turn(needs_cache=False), advising("restoring the cache", advice):
             for launcher in self._launchers if self._is_released else ():
                 launcher.restore()
             self._is_released = False
@@ -148,7 +150,8 @@ class Engine:
     def _forgetting_on_error(self) -> Iterator[None]:
         """An error or Ctrl-C may leave pages that were planned but never written."""
         try:
-            yield
+            with advising("running a step", f"lower max_num_batched_tokens, max_num_seqs or {SMALLER_CACHE}"):
+                yield
         except BaseException:
             self.forget()
             raise

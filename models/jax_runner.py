@@ -1,8 +1,9 @@
 """Steps on JAX: one XLA executable per program, with the cache donated."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -198,7 +199,7 @@ class JaxRunner:
         self._dtypes = tuple(dtype for _, dtype in coding.type.token_arrays(params.config))
         self._copy_in: dict[Program, jax.stages.Compiled] = {}
         self._inputs: dict[Program, jax.Array] = {}
-        self._held = self._new_held()
+        self._held, self._has_failed = self._new_held(), False
         results = self._held.drawn, self._held.scores
         self._copy_out = {each.shape: _copy.lower(each).compile() for each in results}
 
@@ -220,24 +221,35 @@ class JaxRunner:
             if not self._device.is_cpu:
                 # The first run loads the kernels, and the second records XLA's command buffers.
                 for _ in range(2):
-                    self._run(executable, program, padding).block_until_ready()
+                    with self._noting_failure():
+                        self._run(executable, program, padding).block_until_ready()
             self.programs[program] = executable
         self._leave_gaps()
 
     def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
         self._recover()
-        results = self._run(self.programs[program], program, packed)
-        results.copy_to_host_async()
-        return partial(np.asarray, results)
+        with self._noting_failure():
+            results = self._run(self.programs[program], program, packed)
+            results.copy_to_host_async()
+
+        def read() -> Packed:
+            with self._noting_failure():
+                return np.asarray(results)
+
+        return read
 
     def release(self) -> None:
         for array in jax.tree.leaves(self._held):
             if not array.is_deleted():
-                array.block_until_ready().delete()
+                with suppress(jax.errors.JaxRuntimeError):
+                    array.block_until_ready()
+                array.delete()
 
     def allocate(self) -> None:
         self.release()  # There may be no room for a second set.
-        self._held = self._new_held()
+        if self._has_failed:
+            self._inputs.clear()
+        self._held, self._has_failed = self._new_held(), False
 
     def cache_addresses(self) -> list[int]:
         arrays = jax.tree.leaves(jax.block_until_ready(self._held.caches))
@@ -310,9 +322,18 @@ class JaxRunner:
         zeros = partial(jnp.zeros, device=self._device.placement)
         return Held.around(self._device.each_rank(caches), self.params, self._limits, zeros)
 
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """A program that fails on the device leaves its error in all its results, and in all that is made of them."""
+        try:
+            yield
+        except Exception:
+            self._has_failed = True
+            raise
+
     def _recover(self) -> None:
         # Ctrl-C can land after a step has consumed its buffers and before its results are stored.
-        if self._held.drawn.is_deleted():
+        if self._has_failed or self._held.drawn.is_deleted():
             self.allocate()
 
 

@@ -20,7 +20,7 @@ from .kv_cache import choose_cache_type, expect_pages
 from .kv_scales import ScalesFile, stored_ranges
 from .launcher import Launcher
 from .limits import MAX_LOGPROBS, choose_limits
-from .memory import Budget
+from .memory import SMALLER_CACHE, Budget, advising
 from .prompts import Prompt, Prompter, as_list, tokenizer_eos
 from .request_queue import OnText, Queue
 from .sampling import Completion, SamplingParams
@@ -163,16 +163,19 @@ class LLM:
             ranges = scales_file.ranges_for(folder, config)
         elif cache_type and cache_type.reach and not calculate_kv_scales and not source.is_dummy:
             ranges = stored_ranges(folder, config)
-        params = source.load(device, dtype, limits.max_model_len)
-        if calculate_kv_scales:
-            ranges = warm_up_ranges(params, device, limits)
-        coding = cache_type.coding(ranges) if cache_type else None
+        with advising(
+            "loading the model", f"lower max_model_len, max_num_seqs or {SMALLER_CACHE}, or set quantization"
+        ):
+            params = source.load(device, dtype, limits.max_model_len)
+            if calculate_kv_scales:
+                ranges = warm_up_ranges(params, device, limits)
+            coding = cache_type.coding(ranges) if cache_type else None
 
-        drafter: Drafter | None = NgramDrafter(speculation) if speculation else None
-        if speculation and draft:
-            draft_runner = device.runner(draft.load(device, dtype, limits.max_model_len), limits)
-            drafter = ModelDrafter(speculation, Launcher(draft_runner, limits))
-        runner = device.runner(params, limits, coding, batch_invariant=batch_invariant)
+            drafter: Drafter | None = NgramDrafter(speculation) if speculation else None
+            if speculation and draft:
+                draft_runner = device.runner(draft.load(device, dtype, limits.max_model_len), limits)
+                drafter = ModelDrafter(speculation, Launcher(draft_runner, limits))
+            runner = device.runner(params, limits, coding, batch_invariant=batch_invariant)
         self.engine = Engine(runner, limits, shares_prefixes=enable_prefix_caching, drafter=drafter)
 
     def generate(
@@ -253,7 +256,8 @@ class LLM:
             weights: JAX, torch or NumPy arrays by their names in transformers, in memory or on disk, as a mapping or
                 as pairs. They are copied. If any is refused, none is used.
         """
-        with self.engine.turn(needs_cache=False):
+        advice = "some may be new and others old, so call release_cache() and give them all again"
+        with self.engine.turn(needs_cache=False), advising("updating the weights", advice):
             self.engine.forget()
             update_weights(self.engine.runner, self.source, self.device, self.dtype, weights)
 

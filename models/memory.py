@@ -1,5 +1,8 @@
-"""How much of a device's memory the cache may take."""
+"""How much of a device's memory the cache may take, and what to say when it runs out."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .checks import expect_float, expect_int
@@ -8,6 +11,21 @@ from .limits import Limits
 # A default cache takes this share of what the weights leave free, or these bytes where that is not known.
 CACHE_SHARE = 0.25
 CACHE_BYTES = 2**29
+SMALLER_CACHE = "the cache's size (gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override)"
+# As XLA, torch's two allocators, CUDA and cuBLAS put it. Only some have an exception of their own.
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out.of.memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+
+
+@contextmanager
+def advising(doing: str, advice: str) -> Iterator[None]:
+    """Turn a framework's failure to allocate into a `MemoryError` that says what to do."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        # Eager JAX raises a ValueError. So does Gemel, with the user's own words further in.
+        if not (_OUT_OF_MEMORY.match if isinstance(error, ValueError) else _OUT_OF_MEMORY.search)(str(error)):
+            raise
+        raise MemoryError(f"the device ran out of memory while {doing}; {advice}") from error
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Steps on PyTorch: one CUDA graph per program, or plain calls where there is no GPU."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from .. import torch_kernels
 from ..interop.contracts import Ops
 from ..interop.contracts.checks import dtype_name
+from ..interop.contracts.values import checks_are_on
 from .decoder import Params
 from .kv_cache import CacheType, Coding
 from .layer_cache import AnyCache, allocate_caches
@@ -21,6 +23,9 @@ from .model_ops import ModelOps
 from .packing import Packed
 from .runner import Device
 from .step import Held, layout_of, run
+
+# Between the models of several threads. Waiting for the whole device spoils another's capture, and TF32 is global.
+_ALONE = threading.RLock()
 
 
 def _assign(x: torch.Tensor, index: Any, values: torch.Tensor) -> torch.Tensor:
@@ -92,10 +97,10 @@ class TorchDevice(Device):
     def overwrite(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         # Steps run on a stream of their own.
         wait = tuple if self.is_cpu else partial(torch.cuda.synchronize, self.handle)
-        wait()
-        with torch.inference_mode():
+        with _ALONE, torch.inference_mode():
+            wait()
             old.copy_(new)
-        wait()
+            wait()
         return old
 
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> torch.Tensor:
@@ -114,7 +119,7 @@ class TorchDevice(Device):
     ) -> "EagerRunner":
         ops = model_ops(self.kernels, on_gpu=not self.is_cpu, batch_invariant=batch_invariant)
         coding = coding or Coding(CacheType(dtype_name(params.embedding)))
-        captures = not self.is_cpu and self.captures
+        captures = not self.is_cpu and self.captures and not checks_are_on()
         return (GraphRunner if captures else EagerRunner)(self, ops, params, limits, coding)
 
 
@@ -150,7 +155,8 @@ class EagerRunner:
 
     def release(self) -> None:
         vars(self).pop("_held", None)
-        torch.cuda.empty_cache()
+        with _ALONE:
+            torch.cuda.empty_cache()
 
     def allocate(self) -> None:
         if not hasattr(self, "_held"):
@@ -171,7 +177,7 @@ class EagerRunner:
 
     def _run(self, program: Program) -> None:
         inputs = self._packed, self._packed.view(torch.float32)
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), _without_tf32():
+        with _ALONE, torch.no_grad(), torch.autocast(self._device.type, enabled=False), _without_tf32():
             self._held = run(self.ops, program, self._limits.block_size, self.params, self._held, *inputs)
 
 
@@ -216,13 +222,14 @@ class GraphRunner(EagerRunner):
 
     def allocate(self) -> None:
         super().allocate()
-        torch.cuda.synchronize(self._device)
+        with _ALONE:
+            torch.cuda.synchronize(self._device)
 
     def _capture(self, program: Program) -> None:
         graph, padding = torch.cuda.CUDAGraph(), torch.from_numpy(layout_of(program).padding())
         # Graphs never run together and leave their results outside the pool, so they all share one.
         pool = next((earlier.pool() for earlier in self.programs.values()), None)
-        with torch.inference_mode(False), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with _ALONE, torch.inference_mode(False), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             # Triton and cuBLAS do their one-off work in a first run, which must not be recorded.
             self._packed[: len(padding)].copy_(padding)
             self._run(program)
