@@ -129,4 +129,4 @@ class VllmOps(
         return Registration(self)
 
 
-__all__ = ["REPLACES", "Registration", "VllmOps"]
+__all__ = ["Registration", "VllmOps"]
