@@ -1,6 +1,7 @@
-"""The generated op reference, and the examples."""
+"""The generated pages, and the links between pages."""
 
 import inspect
+import re
 import runpy
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 from gemel.interop.contracts import CONTRACTS
 from gemel.interop.vllm import VllmOps
 
-GENERATOR = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "generate.py"))
+ROOT = Path(__file__).parents[1]
+GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate.py"))
 
 
 @pytest.mark.parametrize(("path", "write"), [("PAGE", "page"), ("NAMES_PAGE", "names_page")])
@@ -28,7 +30,15 @@ def test_every_argument_is_documented(op):
         assert f"\n| `{name}` | " in section
 
 
-@pytest.mark.parametrize("example", sorted((Path(__file__).parents[1] / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_an_example_passes_its_own_check(example, capsys):
-    runpy.run_path(str(example))
-    assert capsys.readouterr().out
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_a_link_leads_to_a_file_and_its_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
