@@ -10,7 +10,7 @@ from .timing import time_torch
 
 def least_us(row: Row) -> float:
     """The time of a row's bytes at the measured bandwidth, or of its FLOPs at cuBLAS's dense rate."""
-    return row.flops / dense_rate(row.flops * row.calls) if row.flops > 200 * row.bytes else row.bytes / bandwidth()
+    return row.flops / dense_rate(row.flops * row.calls) if row.is_compute_bound else row.bytes / bandwidth()
 
 
 @functools.cache

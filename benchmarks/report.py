@@ -7,16 +7,15 @@ import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from . import decode_step, warm_up
 from .families import ROWS
+from .goals import GOALS, WORST, Goal, Record
+from .row import is_compute_bound
 from .targets import MAX_MEMORY_RATIO, MAX_WARM_UP_SECONDS, MAX_WINDOW_GROWTH, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
-
-type Record = dict[str, Any]
 
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "results"
@@ -83,12 +82,31 @@ def summary(results: Results) -> str:
     )
 
 
+def goals(results: Results) -> list[str]:
+    """A section with each goal over those of its rows that this card has, and then the rows that are too slow."""
+
+    def cells(goal: Goal) -> list[str]:
+        ratios = [goal.ratios(results.rows, backend).values() for backend in BACKENDS]
+        figures = (_marked(goal.combine(each), goal.target) if each else "" for each in ratios)
+        return [goal.label, f"{len(ratios[0])} of {len(goal.names)}", f"{goal.target}", *figures]
+
+    ratios = [WORST.ratios(results.rows, backend) for backend in BACKENDS]
+    rows = {name: [each[name] for each in ratios] for name in ratios[0]}
+    slow = sorted((name for name in rows if min(rows[name]) < WORST.target), key=lambda name: min(rows[name]))
+    lines = [[name, *(f"{ratio:.2f}" for ratio in rows[name])] for name in slow]
+    return [
+        "## Goals",
+        _table(["Rows", "Measured", "Goal", *BACKENDS.values()], map(cells, GOALS)),
+        *[_table([f"Below {WORST.target} of vLLM", *BACKENDS.values()], lines)] * bool(lines),
+    ]
+
+
 def details(results: Results) -> str:
     """Every row's times, and the rate of Gemel's faster backend."""
 
     def cells(row: Record) -> list[str]:
         best = min(us for name, us in row["us"].items() if name in BACKENDS)
-        compute_bound = row["flops"] > 200 * row["bytes"]
+        compute_bound = is_compute_bound(row["flops"], row["bytes"])
         rate = f"{row['flops'] / best / 1e6:.0f} TFLOPS" if compute_bound else f"{row['bytes'] / best / 1e6:.2f} TB/s"
         return [row["name"], *(_microseconds(row["us"].get(name)) for name in _COLUMNS), rate]
 
@@ -184,6 +202,7 @@ def page(results: Results) -> str:
         "[Performance](performance.md) gives the method. A ratio is the peer's time over Gemel's: above 1 is faster.",
         *outdated(results),
         f"![Ratios to vLLM]({results.path.stem}.png)",
+        *goals(results),
         "## Geometric means",
         summary(results),
         *speedups(results),

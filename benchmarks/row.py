@@ -56,6 +56,10 @@ class Row:
         return f"{self.group}, {self.shape}"
 
     @property
+    def is_compute_bound(self) -> bool:
+        return is_compute_bound(self.flops, self.bytes)
+
+    @property
     def calls(self) -> int:
         """Enough that the fixed cost of a replay is small beside them."""
         return min(max(2**30 // self.bytes, 6), self.max_calls)
@@ -65,6 +69,11 @@ class Row:
         if self.composed:
             return self.composed(backend, **arrays, **self.options)
         return getattr(backend, self.op)(**arrays, **self.options)
+
+
+def is_compute_bound(flops: int, bytes: int) -> bool:
+    """Hopper does some 200 FLOPs in the time that it moves a byte."""
+    return flops > 200 * bytes
 
 
 def normal(*shape: int) -> Tensor:

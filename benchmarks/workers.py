@@ -9,8 +9,8 @@ from pathlib import Path
 
 from . import limits, peer
 from .families import ROWS
+from .goals import STREAMING, Record
 from .race import Entrant, prepare, race
-from .report import Record
 from .row import Row
 from .targets import SHARES_OF_LIMIT
 
@@ -56,6 +56,6 @@ def _measure(name: str, contenders: tuple[str, ...]) -> Record:
     row = _BY_NAME[name]
     record = {key: getattr(row, key) for key in ("name", "family", "group", "bytes", "flops")}
     record["us"] = race(row, _entrants(name, contenders))
-    if row.group in SHARES_OF_LIMIT:
+    if row.group in SHARES_OF_LIMIT or name in STREAMING:
         record["limit_us"] = round(limits.least_us(row), 2)
     return record

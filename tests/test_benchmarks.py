@@ -7,7 +7,7 @@ import pytest
 import torch
 from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
-from benchmarks import drop_in, report, workers
+from benchmarks import drop_in, goals, report, workers
 from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mamba, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
@@ -72,6 +72,23 @@ def test_a_missed_target_is_marked():
     times = [{"pallas": 4, "triton": 1, "vllm": 2}, {"pallas": 8, "triton": 0.5, "vllm": 4}]
     results = report.Results("card", rows=[{"group": "rms_norm", "us": us} for us in times])
     assert "| rms_norm | 1.0 | 0.50 (missed) | 4.00 |" in report.summary(results)
+
+
+def test_a_goal_counts_its_rows_and_the_slow_ones_are_named():
+    first, second = goals.STREAMING[:2]
+    rows = [
+        {"name": first, "us": {"pallas": 4, "triton": 1, "vllm": 2}, "limit_us": 0.9},
+        {"name": second, "us": {"pallas": 1, "triton": 1, "vllm": 2}},
+    ]
+    _, table, slow = report.goals(report.Results("card", rows=rows))
+    assert f"| 2 of {len(goals.WORST.names)} | 1.35 | 1.00 (missed) | 2.00 |" in table
+    assert "| 0.8 | 0.50 (missed) | 2.00 |" in table
+    assert f"| 1 of {len(goals.STREAMING)} | 0.88 | 0.23 (missed) | 0.90 |" in table
+    assert slow.splitlines()[2:] == [f"| {first} | 0.50 | 2.00 |"]
+
+
+def test_every_goal_has_rows_that_exist():
+    assert all(goal.names and set(goal.names) <= set(report.GROUPS) for goal in goals.GOALS)
 
 
 def test_a_missed_speedup_is_marked():
