@@ -15,6 +15,8 @@ from ..interop.signatures import runs_in_place
 from .targets import dispatch
 from .targets.base import Block, Program, Ref, Scalar, Target, iota, output_buffer
 
+__all__ = ["activate", "gated_activation"]
+
 # Elements that a GPU's program reads at a time.
 _GPU_TILE = 2048
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.

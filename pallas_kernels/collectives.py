@@ -7,6 +7,8 @@ from jax import Array, lax
 
 from ..interop.contracts import collectives as contracts
 
+__all__ = ["all_gather", "all_reduce", "reduce_scatter"]
+
 
 def all_reduce(x: Array, *, group: str) -> Array:
     """Sum float `x` over the mesh axis `group`, in rank order and float32, rounded once. Overwrites nothing."""

@@ -15,6 +15,8 @@ from .targets.base import Block, Buffer, Program, Ref, Target, spread
 from .targets.exact import Exact
 from .targets.runs import reduce_runs, store_runs
 
+__all__ = ["dual_rms_norm"]
+
 # A warp then has 128 adjacent columns, and finds a group's largest magnitude alone.
 _GPU_TILE = (1, 512)
 

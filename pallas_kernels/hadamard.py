@@ -10,6 +10,8 @@ from ..interop.contracts import hadamard as contracts
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, iota, output_buffer
 
+__all__ = ["hadamard_transform"]
+
 # The rows of a tile, when each is a row of `x`.
 ROWS = 64
 

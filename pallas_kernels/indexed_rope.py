@@ -22,6 +22,8 @@ from .targets.exact import Exact
 from .targets.located import Located, Locator, Piece, Shape, Slot, Span, quotient_and_rest
 from .targets.runs import RUN, reduce_runs
 
+__all__ = ["indexed_rope_and_cache"]
+
 _BUFFERS = ("qkv", "out_q", "out_q_fp8", "out_index_q", "kv_cache", "index_cache")
 _INDICES = ("positions", "slots", "index_slots")
 _OPTIONS = {"q_heads": int, "kv_heads": int, "eps": float, "zero_centered": bool, "q_scale": float, "round_keys": bool}

@@ -14,6 +14,8 @@ from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, next_power_of_2
 from .targets.exact import Exact
 
+__all__ = ["merge_attention"]
+
 # The elements of a GPU's tile: one 16-byte load of each side for each thread.
 _TILE = 1024
 

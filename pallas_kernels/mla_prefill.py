@@ -9,9 +9,12 @@ from jax import Array, lax
 from ..interop.contracts import mla_prefill as contracts
 from ..interop.mla_prefill import Context, Heads, Pieces, add_context, attend
 from .attention import ragged_attention
-from .latent_cache import gather_latent_cache, join_heads
+from .latent_cache.gather import gather_latent_cache
+from .latent_cache.writes import join_heads
 from .merging import merge_attention
 from .targets import ahead
+
+__all__ = ["latent_prefill"]
 
 
 def latent_prefill(

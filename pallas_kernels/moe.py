@@ -10,12 +10,15 @@ from ..interop.contracts.activation import Activation, Formula, Gate, formula
 from ..interop.decoding_plan import Quantization, Scaling
 from ..interop.formats import parse
 from ..interop.matmul_plan import experts_by_vectors
-from . import rows, sorting
+from . import rows
 from .matmul import block_size, project_blocks, project_dense, vectors
 from .matmul.projection import Blocks, Projection
 from .quantization import quantize
+from .sorting.routes import block_routes
 from .targets import dispatch
 from .targets.base import Buffer, Target, output_buffer
+
+__all__ = ["fused_experts"]
 
 
 def fused_experts(
@@ -115,7 +118,7 @@ def _fused_experts(
         routed = vectors.project(target, encoded(down, *down_scales), vectors.Routing(ids, expert_map, terms=top_k))
     else:
         size = block_size(target, routes, up) if weight_format else block_size(target, routes, up, down)
-        blocks = Blocks(size, *sorting.block_routes(target, ids, expert_map, experts=experts, block_size=size))
+        blocks = Blocks(size, *block_routes(target, ids, expert_map, experts=experts, block_size=size))
         results = project_blocks(
             target, encoded(down._replace(x=project_blocks(target, up, blocks)), *down_scales), blocks
         )

@@ -11,6 +11,8 @@ from ..interop.signatures import runs_in_place
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer, spread
 
+__all__ = ["add_rms_norm", "rms_norm"]
+
 
 @runs_in_place
 def rms_norm(

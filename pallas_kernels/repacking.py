@@ -13,6 +13,8 @@ from .targets import dispatch
 from .targets.base import Block, Program, Ref, Scalar, Target, divide, iota, output_buffer
 from .targets.picking import pick
 
+__all__ = ["gather_columns", "repack", "unswizzle_scales"]
+
 # A GPU program's outputs and words. In the transposition, it reads and writes runs of at least 64 bytes.
 REPACKED_TILE = (64, 16)
 # Its rows and columns in `gather_columns`. The rows share their indices.

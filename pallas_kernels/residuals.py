@@ -10,6 +10,8 @@ from ..interop.contracts import residuals as contracts
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer, spread
 
+__all__ = ["attend_residuals"]
+
 # The sources whose loads are in flight while another is weighed.
 _AHEAD = 1
 

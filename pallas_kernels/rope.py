@@ -20,6 +20,8 @@ from .targets import dispatch
 from .targets.base import Block, Program, Ref, Target, iota, output_buffer, spread
 from .targets.gpu import Access, GpuProgram, View
 
+__all__ = ["apply_rope", "qk_norm_rope", "rope_and_cache"]
+
 _LEAST_ENCODED_COLUMNS = 32
 
 

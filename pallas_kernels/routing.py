@@ -16,6 +16,8 @@ from .targets import dispatch
 from .targets.base import Block, Listed, Program, Ref, Scalar, Target, iota, output_buffer
 from .targets.lanes import load_columns, reduce_lanes, take_columns, take_rows
 
+__all__ = ["route"]
+
 # More groups than this are ranked in a loop.
 _UNROLLED_GROUPS = 32
 _INVARIANT_ROWS = 16

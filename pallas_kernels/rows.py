@@ -15,6 +15,8 @@ from ..interop.contracts.tokens import Span
 from .targets import dispatch
 from .targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide, output_buffer
 
+__all__ = ["combine_rows", "gather_rows", "scatter_rows"]
+
 # On a GPU, a program's stretch of a row gives each of 128 threads one access of 16 bytes.
 STRETCH_BYTES = 2048
 GATHERED_ROWS = 4

@@ -20,6 +20,8 @@ from ..interop.contracts import sampling as contracts
 from .targets import dispatch
 from .targets.base import Block, Program, Ref, Target, iota, next_power_of_2
 
+__all__ = ["sample"]
+
 _MAX_CHUNK = 8192
 _LARGEST = float(np.finfo(np.float32).max)
 

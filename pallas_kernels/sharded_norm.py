@@ -11,6 +11,8 @@ from .collectives import all_reduce, count_ranks
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, spread
 
+__all__ = ["sharded_qk_norm"]
+
 _GPU_TILE = (1, 512)
 
 

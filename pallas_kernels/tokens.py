@@ -14,6 +14,8 @@ from .rows import gather_spans
 from .targets import dispatch
 from .targets.base import LIST, Block, Listed, Program, Ref, Scalar, Target, divide, iota
 
+__all__ = ["embed", "hash_ngrams", "penalize_repeats"]
+
 # The mask's bytes that a GPU's program reads: 16 for each of 128 threads.
 _PENALIZED_TOGETHER = 2048
 

@@ -14,6 +14,8 @@ from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
+__all__ = ["activate", "gated_activation"]
+
 # Elements that a program reads at a time.
 _TILE, _WARPS = 2048, 4
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.

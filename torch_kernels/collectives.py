@@ -10,6 +10,8 @@ from ..interop.contracts import collectives as contracts
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs
 
+__all__ = ["all_gather", "all_reduce", "reduce_scatter"]
+
 _TILE = 1024
 # The interpreter pays for each program, and hardly for its size.
 _INTERPRETED_TILE = 16384

@@ -12,6 +12,8 @@ from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, columns
 
+__all__ = ["dual_rms_norm"]
+
 
 @replayed
 def dual_rms_norm(

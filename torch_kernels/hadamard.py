@@ -9,6 +9,8 @@ from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, torch_op
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
+__all__ = ["hadamard_transform"]
+
 # The rows of a tile, when each is a row of `x`.
 ROWS = 64
 _ODD_BITS = tl.constexpr(contracts.ODD_BITS)

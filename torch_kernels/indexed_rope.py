@@ -18,6 +18,8 @@ from .rope import load_heads, normalize, rotate, store_heads
 from .runtime import Strided, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, columns, padded_range
 
+__all__ = ["indexed_rope_and_cache"]
+
 _LEAST_AMAX, _LEAST_SCALE = tl.constexpr(contracts.LEAST_AMAX), tl.constexpr(contracts.LEAST_SCALE)
 _SWIZZLE_ROWS = tl.constexpr(SWIZZLE_ROWS)
 _WARPS = 2

@@ -13,6 +13,8 @@ from .quantization import codes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
 
+__all__ = ["merge_attention"]
+
 # The elements of a tile, and the warps that share it: one 16-byte load of each side for each thread.
 _TILE, _WARPS = 1024, 4
 _INF = tl.constexpr(math.inf)

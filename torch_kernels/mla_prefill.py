@@ -9,8 +9,11 @@ from ..interop.contracts import mla_prefill as contracts
 from ..interop.mla_prefill import Attended, Context, Heads, Pieces, add_context, attend
 from ..interop.replay import replayed
 from .attention import ragged_attention
-from .latent_cache import gather_latent_cache, join_heads
+from .latent_cache.gather import gather_latent_cache
+from .latent_cache.writes import join_heads
 from .merging import merge_attention
+
+__all__ = ["latent_prefill"]
 
 
 @replayed

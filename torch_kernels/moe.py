@@ -15,7 +15,9 @@ from .matmul.projection import Projection
 from .quantization import quantize
 from .rows import sum_routes
 from .runtime import allocate, torch_op
-from .sorting import block_routes
+from .sorting.routes import block_routes
+
+__all__ = ["fused_experts"]
 
 
 @replayed

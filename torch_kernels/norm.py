@@ -9,6 +9,8 @@ from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, torch_op, warps_for
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
+__all__ = ["add_rms_norm", "rms_norm"]
+
 # Narrow rows, such as heads, share a program until it has this many elements.
 _MIN_TILE = 2048
 

@@ -12,6 +12,8 @@ from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
 
+__all__ = ["gather_columns", "repack", "unswizzle_scales"]
+
 WARPS = 4
 # A program's outputs and words. In the transposition, it reads and writes runs of at least 64 bytes.
 REPACKED_TILE = (64, 16)

@@ -9,6 +9,8 @@ from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
+__all__ = ["attend_residuals"]
+
 # The sources whose loads are in flight while another is weighed, and a thread's elements of each.
 _AHEAD, _PER_THREAD = 7, 16
 

@@ -18,6 +18,8 @@ from .cache.slots import cache_arguments, load_scale, load_token, locate_slot, s
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
+__all__ = ["apply_rope", "qk_norm_rope", "rope_and_cache"]
+
 _NO_CACHE = {
     **dict.fromkeys(("v", "slots", "v_cache", "k_scale", "v_scale", "k_scale_cache", "v_scale_cache")),
     "pages": 0,

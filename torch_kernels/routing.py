@@ -22,6 +22,8 @@ from .activation import LOG2_E, horner
 from .runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
 from .tiles import at, await_inputs
 
+__all__ = ["route"]
+
 _NO_EXPERT = tl.constexpr(routing_plan.NO_EXPERT)
 _UNUSABLE = tl.constexpr(routing_plan.UNUSABLE)
 _MINUS_INFINITY = tl.constexpr(routing_plan.MINUS_INFINITY)

@@ -16,6 +16,8 @@ from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts
 from .tiles import at, await_inputs
 
+__all__ = ["combine_rows", "gather_rows", "scatter_rows"]
+
 # A program's stretch of a row gives each thread one access of 16 bytes.
 WARPS = 4
 STRETCH_BYTES = 16 * 32 * WARPS

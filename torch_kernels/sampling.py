@@ -17,6 +17,8 @@ from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs
 
+__all__ = ["sample"]
+
 _MAX_CHUNK = 16384
 _INFINITY = tl.constexpr(math.inf)
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)

@@ -11,6 +11,8 @@ from .collectives import all_reduce, count_ranks
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, columns
 
+__all__ = ["sharded_qk_norm"]
+
 
 def sharded_qk_norm(
     qkv: Tensor, q_weight: Tensor, k_weight: Tensor, *, group: dist.ProcessGroup, eps: float = 1e-6

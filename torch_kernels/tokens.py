@@ -12,6 +12,8 @@ from .rows import gather_spans, stretch
 from .runtime import Strided, allocate, launch, strided, torch_op
 from .tiles import at, await_inputs, padded_range
 
+__all__ = ["embed", "hash_ngrams", "penalize_repeats"]
+
 # The mask's bytes that a program reads: 16 for each of 128 threads.
 _PENALIZED_TOGETHER = 2048
 

@@ -139,3 +139,6 @@ def _expect_counts(counts: Array | None, shape: tuple[int, ...]) -> None:
     if len(shape) not in (2, 3):
         raise ValueError(f"x must have 2 or 3 axes to go with counts, got {list(shape)}")
     expect("counts", counts, (shape[0] if len(shape) == 3 else 1,), INDICES)
+
+
+OPS = (gated_activation, activate)

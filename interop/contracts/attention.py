@@ -359,3 +359,6 @@ def _result_dtype(q: Array, out_scale: Array | None, out_dtype: str | None, out:
         expect("out", out, None, choices)
         return dtype_name(out)
     return "bfloat16" if len(choices) > 1 else choices[0]
+
+
+OPS = (paged_attention, ragged_attention)

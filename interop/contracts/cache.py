@@ -246,3 +246,6 @@ def write_transposed_cache(
     expect_scale("k_scale", k_scale, k_cache, (heads,))
     expect_scale("v_scale", v_scale, v_cache, (heads,))
     return updated("k_cache", k_cache), updated("v_cache", v_cache)
+
+
+OPS = (write_cache, write_transposed_cache)

@@ -94,3 +94,6 @@ def _expect_rows(x: Array, dtypes: tuple[str, ...]) -> tuple[int, ...]:
     if not (shape := expect("x", x, None, dtypes)):
         raise ValueError("x must have at least one axis, got a scalar")
     return shape
+
+
+OPS = (all_reduce, all_gather, reduce_scatter, sharded_qk_norm)

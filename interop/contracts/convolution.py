@@ -70,3 +70,6 @@ def expect_history(weight_name: str, taps: int, name: str, state: Array, channel
         raise ValueError(f"{name} must have at least one slot")
     if columns < taps - 1 + drafts:
         raise ValueError(f"{name} must have at least {taps - 1 + drafts} columns, got {columns}")
+
+
+OPS = (causal_conv,)

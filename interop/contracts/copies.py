@@ -77,3 +77,6 @@ def runs_inside(
             count += earlier
         runs.append((start, place, count))
     return runs
+
+
+OPS = (convert_cache, copy_pages)

@@ -292,3 +292,6 @@ def _expect_checkpoints(
     if 0 in expect("checkpoints", checkpoints, ("rows", *state.shape[1:]), FLOATS):
         raise ValueError("checkpoints must have at least one row")
     return (updated("checkpoints", checkpoints),)
+
+
+OPS = (chunked_delta_rule, prepare_delta_chunks, walk_delta_chunks)

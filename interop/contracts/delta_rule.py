@@ -254,3 +254,6 @@ def _expect_convolution(
     expect_history("conv_weight", taps, "conv_state", conv_state, channels, drafts)
     if bias is not None:
         expect("conv_bias", bias, (channels,), FLOATS)
+
+
+OPS = (delta_gates, delta_step)

@@ -52,3 +52,6 @@ def gated_rms_norm(
             raise ValueError(f"group_size must divide the width, {shape[-1]}, got {group_size}")
     expect_choice("activation", activation, GATE_ACTIVATIONS)
     return (output(out, shape, dtype_name(x)),)
+
+
+OPS = (gated_rms_norm,)

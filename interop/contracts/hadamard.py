@@ -51,3 +51,6 @@ class Factors(NamedTuple):
 def terms_of(x: Array) -> int:
     """How many bfloat16 terms hold a sum between the two products."""
     return 2 if dtype_name(x) == "bfloat16" else 3
+
+
+OPS = (hadamard_transform,)

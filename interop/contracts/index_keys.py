@@ -224,3 +224,6 @@ def _expect_queries(q: Array, weights: Array, q_scale: Array | None, scale: floa
         expect("q_scale", q_scale, (tokens, heads), ("float32",))
     expect_number("scale", scale)
     return tokens, size
+
+
+OPS = (write_index_keys, gather_index_keys, index_logits, paged_index_logits)

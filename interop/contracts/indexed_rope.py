@@ -142,3 +142,6 @@ def _expect_nvfp4(cache: Array, k_scale: Array, v_scale: Array, heads: int, size
         raise ValueError(f"an NVFP4 kv_cache must have pages of a multiple of {SWIZZLE_ROWS} tokens, got {page_size}")
     expect_one_number("k_scale", k_scale)
     expect_one_number("v_scale", v_scale)
+
+
+OPS = (indexed_rope_and_cache,)

@@ -94,3 +94,6 @@ def _sequences(rows: int, queries: int) -> int:
     if queries == 0 or rows % queries:
         raise ValueError(f"queries must be positive and divide the {rows} rows, got {queries}")
     return rows // queries
+
+
+OPS = (select_top_k, positions_to_slots)

@@ -323,3 +323,6 @@ def _result_dtype(name: str, factor: Array | None, dtype: str) -> str:
         return dtype
     expect_one_number(name, factor)
     return FP8
+
+
+OPS = (write_latent_cache, latent_rope_and_cache, join_heads)

@@ -78,3 +78,6 @@ def gather_latent_cache(
     dtype = dtype or (own if own in FLOATS else "bfloat16")
     expect_choice("dtype", dtype, dtypes)
     return (output(out, (rows, width), dtype),)
+
+
+OPS = (gather_latent_cache,)

@@ -321,3 +321,6 @@ def _results(x: Array, state: Array, out: Array | None, shape: tuple[int, ...]) 
     if out is not None:
         expect("out", out, shape, FLOATS)
     return output(out, shape, dtype_name(x if out is None else out)), updated("state", state)
+
+
+OPS = (selective_scan, selective_step, chunked_scan)

@@ -78,3 +78,6 @@ def expect_weights(name: str, weights: Array, shape: tuple[int | str, ...], *dty
     if len(found) == 3 and found[0] > MAX_GROUPS:
         raise ValueError(f"{name} must stack at most {MAX_GROUPS} matrices, got {found[0]}")
     return found
+
+
+OPS = (skinny_matmul, grouped_matmul)

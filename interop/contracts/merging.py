@@ -54,3 +54,6 @@ def merge_attention(
     if out_lse is not None:
         return merged, Result(expect("out_lse", out_lse, (heads, tokens), ("float32",)), "float32", "out_lse")
     return (merged, Result((heads, tokens), "float32")) if return_lse else (merged,)
+
+
+OPS = (merge_attention,)

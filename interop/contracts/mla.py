@@ -215,3 +215,6 @@ def _expect_lists(prefix: str, slots: Array, counts: Array | None, tokens: int) 
     expect(f"{prefix}slots", slots, (tokens, "entries"), ("int32",))
     if counts is not None:
         expect(f"{prefix}counts", counts, (tokens,), ("int32",))
+
+
+OPS = (latent_attention, sparse_latent_attention)

@@ -87,3 +87,6 @@ def latent_prefill(
         raise ValueError("chunk_rows must be positive, got 0")
     attended = Result((tokens, heads, value_size), dtype)
     return (attended, Result((heads, tokens), "float32")) if return_lse else (attended,)
+
+
+OPS = (latent_prefill,)

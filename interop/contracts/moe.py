@@ -130,3 +130,6 @@ def _expect_input_scales(form: Format | None, x_scale: Array, inner_scale: Array
             raise ValueError("x_scale and inner_scale need an x_format that is by tensor, or nvfp4")
         expect("x_scale", x_scale, (1, 1), ("float32",))
         expect("inner_scale", inner_scale, (1, 1), ("float32",))
+
+
+OPS = (fused_experts,)

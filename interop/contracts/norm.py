@@ -103,3 +103,6 @@ def dual_rms_norm(
     if width % (group := parse(format).columns or width):
         raise ValueError(f"format must have groups that divide the first width of {width}, got {format!r}")
     return Result((rows, width), FP8), Result((rows, width // group), "float32"), last
+
+
+OPS = (rms_norm, add_rms_norm, dual_rms_norm)

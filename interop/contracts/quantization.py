@@ -306,3 +306,6 @@ def _given_or_new(name: str, given: Array | None, buffer: Array | None, shape: t
     name, array = (f"out_{name}", buffer) if given is None else (name, given)
     expect(name, array, shape, (dtype,))
     return Result(shape, dtype, name)
+
+
+OPS = (quantize, norm_and_quantize, activate_and_quantize)

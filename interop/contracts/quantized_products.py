@@ -191,3 +191,6 @@ def _decodable(text: str, name: str) -> Format:
     if stored := [word for word in form.modifiers if word in ("swizzled", "packed")]:
         raise ValueError(f"{name} must have its scales as a plain matrix, not {stored[0]}, got {text!r}")
     return form
+
+
+OPS = (quantized_matmul, dequantize)

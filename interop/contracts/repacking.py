@@ -171,3 +171,6 @@ def packing(layout: str, bits: int) -> Packing:
 def word_bits(packed: Array) -> int:
     """The bits in each element of an int32 or uint8 array."""
     return 8 if dtype_name(packed) == "uint8" else 32
+
+
+OPS = (repack, unswizzle_scales, gather_columns)

@@ -192,3 +192,6 @@ def _expect_int32(name: str, value: Any, least: int) -> None:
     expect_count(name, value)
     if not least <= value < 2**31:
         raise ValueError(f"{name} must be at least {least} and fit int32, got {value}")
+
+
+OPS = (resolve_residency, forget_rows, fetch_rows)

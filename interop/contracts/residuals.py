@@ -64,3 +64,6 @@ def attend_residuals(
         None if delta is None else updated("residual", residual),
         None if save_at is None else updated("saved", saved),
     )
+
+
+OPS = (attend_residuals,)

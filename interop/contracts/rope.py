@@ -155,3 +155,6 @@ def expect_angles(positions: Array, table: Array, tokens: int, head_size: int, o
     if rows == 0 or rotary_size % 2 or not 0 < rotary_size <= head_size - offset:
         room = f"{head_size - offset} (head size {head_size}, offset {offset})"
         raise ValueError(f"table must have rows of an even width from 2 to {room}, got shape {[rows, rotary_size]}")
+
+
+OPS = (apply_rope, qk_norm_rope, rope_and_cache)

@@ -141,3 +141,6 @@ def _indices(name: str, buffer: Array | None, shape: tuple[int, int]) -> Result:
         return Result(shape, "int32")
     expect(name, buffer, shape, ("int32",))
     return Result(shape, "int32", name)
+
+
+OPS = (route,)

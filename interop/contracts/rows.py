@@ -89,3 +89,6 @@ def combine_rows(
 def _expect_table(name: str, table: Array | None) -> None:
     if table is not None and expect(name, table, ("entries",), INDICES) == (0,):
         raise ValueError(f"{name} must not be empty")
+
+
+OPS = (scatter_rows, gather_rows, combine_rows)

@@ -54,3 +54,6 @@ def sample(logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds:
     expect("seeds", seeds, (rows,), ("int32",))
     expect("steps", steps, (rows,), ("int32",))
     return Result((rows,), "int32"), Result((rows,), "float32")
+
+
+OPS = (sample,)

@@ -252,3 +252,6 @@ def _blocks(
         at_least("out_block_experts", out_block_experts, blocks),
         _indices("out_used", out_used, rows or (1,)),
     )
+
+
+OPS = (sort_routes, align_routes, align_batches, describe_groups)

@@ -130,3 +130,6 @@ def penalize_repeats(logits: Array, penalties: Array, seen: Array, also_seen: Ar
     if also_seen is not None:
         expect("also_seen", also_seen, shape, MASKS)
     return (updated("logits", logits),)
+
+
+OPS = (embed, hash_ngrams, penalize_repeats)

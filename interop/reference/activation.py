@@ -8,6 +8,8 @@ from ..contracts import activation as contract
 from ..contracts.activation import Activation, Formula, Gate
 from .precision import Array, rounded, widened
 
+__all__ = ["activate", "gated_activation"]
+
 
 def gated_activation(
     x: Array,

@@ -13,6 +13,8 @@ from ..contracts.checks import Results
 from .cache import as_nhd
 from .precision import Array, rounded, widened
 
+__all__ = ["paged_attention", "ragged_attention"]
+
 
 def paged_attention(
     q: Array,

@@ -18,6 +18,8 @@ from ..contracts.checks import FLOATS
 from ..formats import FP8
 from .precision import Array, widened
 
+__all__ = ["write_cache", "write_transposed_cache"]
+
 _F32 = np.float32
 
 

@@ -8,6 +8,8 @@ from ..contracts import collectives as contract
 from .norm import rms_norm
 from .precision import Array, rounded
 
+__all__ = ["all_gather", "all_reduce", "reduce_scatter", "sharded_qk_norm"]
+
 
 def all_reduce(x: Sequence[Array]) -> list[Array]:
     """See `contracts.collectives.all_reduce`. The sum is in float32, since its bits are promised."""

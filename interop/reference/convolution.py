@@ -9,6 +9,8 @@ from .gated_norm import sigmoid
 from .precision import Array, rounded, widened
 from .sequences import sequences_of
 
+__all__ = ["causal_conv"]
+
 
 def causal_conv(
     x: Array,

@@ -7,6 +7,8 @@ from ..contracts.checks import FLOATS
 from .cache import encoded
 from .precision import Array, rounded
 
+__all__ = ["convert_cache", "copy_pages"]
+
 
 def convert_cache(cache: Array, *, dtype: str, scale: float = 1.0, out: Array | None = None) -> Array:
     """See `contracts.copies.convert_cache`."""

@@ -13,6 +13,8 @@ from .delta_rule import activated_gates, advance, by_value_head
 from .precision import Array, rounded, widened
 from .sequences import sequences_of
 
+__all__ = ["chunked_delta_rule", "prepare_delta_chunks", "walk_delta_chunks"]
+
 
 def chunked_delta_rule(
     q: Array,

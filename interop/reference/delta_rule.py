@@ -10,6 +10,8 @@ from .gated_norm import gated_rms_norm, sigmoid
 from .precision import Array, rounded, widened
 from .sequences import sequences_of
 
+__all__ = ["delta_gates", "delta_step"]
+
 
 def delta_gates(
     gate: Array,

@@ -5,6 +5,8 @@ from .norm import rms_norm
 from .precision import Array
 from .quantization import quantize
 
+__all__ = ["dual_rms_norm"]
+
 
 def dual_rms_norm(
     x: Array,

@@ -7,6 +7,8 @@ from ..contracts.gated_norm import GateActivation
 from .norm import unit_rms
 from .precision import Array, rounded, widened
 
+__all__ = ["gated_rms_norm"]
+
 
 def gated_rms_norm(
     x: Array,

@@ -5,6 +5,8 @@ import numpy as np
 from ..contracts import hadamard as contract
 from .precision import Array, rounded, widened
 
+__all__ = ["hadamard_transform"]
+
 
 def hadamard_transform(x: Array, *, out: Array | None = None) -> Array:
     """See `contracts.hadamard.hadamard_transform`."""

@@ -9,6 +9,8 @@ from . import records
 from .precision import Array, rounded, widened
 from .rope import rotated
 
+__all__ = ["gather_index_keys", "index_logits", "paged_index_logits", "write_index_keys"]
+
 
 def write_index_keys(
     k: Array,

@@ -12,6 +12,8 @@ from .norm import unit_rms
 from .precision import Array, rounded, widened
 from .rope import rotated
 
+__all__ = ["indexed_rope_and_cache"]
+
 _F32 = np.float32
 
 

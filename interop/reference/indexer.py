@@ -5,6 +5,8 @@ import numpy as np
 from ..contracts import indexer as contract
 from .precision import Array, widened
 
+__all__ = ["positions_to_slots", "select_top_k"]
+
 
 @np.errstate(invalid="ignore")
 def select_top_k(

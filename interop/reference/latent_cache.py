@@ -14,6 +14,8 @@ from .norm import unit_rms
 from .precision import Array, rounded, widened
 from .rope import rotated
 
+__all__ = ["gather_latent_cache", "join_heads", "latent_rope_and_cache", "write_latent_cache"]
+
 _F32 = np.float32
 
 

@@ -10,6 +10,8 @@ from .precision import Array, rounded, widened
 from .sampling import mix, words
 from .sequences import sequences_of
 
+__all__ = ["chunked_scan", "selective_scan", "selective_step"]
+
 
 def selective_scan(
     x: Array,

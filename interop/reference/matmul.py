@@ -7,6 +7,8 @@ import numpy as np
 from ..contracts import matmul as contract
 from .precision import Array, rounded, widened
 
+__all__ = ["grouped_matmul", "skinny_matmul"]
+
 
 def skinny_matmul(
     x: Array,

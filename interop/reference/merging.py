@@ -6,6 +6,8 @@ from ..contracts import merging as contract
 from ..formats import FP8
 from .precision import Array, rounded, widened
 
+__all__ = ["merge_attention"]
+
 
 def merge_attention(
     prefix: Array,

@@ -9,6 +9,8 @@ from ..records import record_named
 from .precision import Array, rounded, widened
 from .records import decode
 
+__all__ = ["latent_attention", "sparse_latent_attention"]
+
 
 def latent_attention(
     q: Array,

@@ -9,6 +9,8 @@ from ..formats import FP8
 from .attention import ragged_attention
 from .latent_cache import gather_latent_cache
 
+__all__ = ["latent_prefill"]
+
 
 def latent_prefill(
     q: Array,

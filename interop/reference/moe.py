@@ -11,6 +11,8 @@ from .precision import Array, rounded, widened
 from .quantization import quantize
 from .quantized_products import Quantized
 
+__all__ = ["fused_experts"]
+
 
 def fused_experts(
     x: Array,

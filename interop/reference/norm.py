@@ -5,6 +5,8 @@ import numpy as np
 from ..contracts import norm as contract
 from .precision import Array, rounded, widened
 
+__all__ = ["add_rms_norm", "rms_norm"]
+
 
 def rms_norm(
     x: Array, weight: Array | None = None, *, eps: float = 1e-6, zero_centered: bool = False, out: Array | None = None

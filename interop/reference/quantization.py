@@ -12,6 +12,8 @@ from .norm import unit_rms
 from .precision import Array, widened
 from .precision import rounded as rounded_to
 
+__all__ = ["activate_and_quantize", "norm_and_quantize", "quantize"]
+
 _F32 = np.float32
 _LARGEST = np.finfo(_F32).max
 

@@ -9,6 +9,8 @@ from ..contracts import quantized_products as contract
 from ..formats import FP8, Format, parse
 from .precision import Array, rounded, widened
 
+__all__ = ["dequantize", "quantized_matmul"]
+
 
 class Quantized(NamedTuple):
     """One matrix, or a stack of them."""

@@ -5,6 +5,8 @@ import numpy as np
 from ..contracts import repacking as contract
 from .precision import Array
 
+__all__ = ["gather_columns", "repack", "unswizzle_scales"]
+
 
 def repack(
     packed: Array,

@@ -8,6 +8,8 @@ from ..contracts import residency as contract
 from ..contracts.residency import Reports
 from .precision import Array
 
+__all__ = ["fetch_rows", "forget_rows", "resolve_residency"]
+
 
 def resolve_residency(
     positions: Array,

@@ -6,6 +6,8 @@ from ..contracts import residuals as contract
 from .norm import unit_rms
 from .precision import Array, rounded, widened
 
+__all__ = ["attend_residuals"]
+
 
 def attend_residuals(
     residual: Array,

@@ -8,6 +8,8 @@ from .cache import write_cache
 from .norm import unit_rms
 from .precision import Array, rounded, widened
 
+__all__ = ["apply_rope", "qk_norm_rope", "rope_and_cache"]
+
 
 def apply_rope(
     q: Array,

@@ -6,6 +6,8 @@ from ..contracts import routing as contract
 from ..contracts.routing import Scoring
 from .precision import Array, rounded, widened
 
+__all__ = ["route"]
+
 
 @np.errstate(all="ignore")
 def route(

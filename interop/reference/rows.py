@@ -7,6 +7,8 @@ from ..contracts.sorting import INT32_MAX
 from .precision import Array, rounded, widened
 from .sorting import local_experts
 
+__all__ = ["combine_rows", "gather_rows", "scatter_rows"]
+
 
 def scatter_rows(x: Array, positions: Array, out: Array, *, offsets: Array | None = None) -> Array:
     """See `contracts.rows.scatter_rows`."""

@@ -6,6 +6,8 @@ from ..contracts import sampling as contract
 from ..contracts.sampling import GOLDEN, MIN_TEMPERATURE, MIX_MULTIPLIERS
 from .precision import Array, rounded, widened
 
+__all__ = ["sample"]
+
 
 def sample(
     logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds: Array, steps: Array

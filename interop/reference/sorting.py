@@ -8,6 +8,8 @@ from ..contracts import sorting as contract
 from ..contracts.checks import Results
 from .precision import Array
 
+__all__ = ["align_batches", "align_routes", "describe_groups", "sort_routes"]
+
 
 def sort_routes(
     ids: Array,

@@ -5,6 +5,8 @@ import numpy as np
 from ..contracts import tokens as contract
 from .precision import Array, rounded, widened
 
+__all__ = ["embed", "hash_ngrams", "penalize_repeats"]
+
 
 def embed(
     ids: Array,

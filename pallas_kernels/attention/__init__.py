@@ -24,6 +24,8 @@ from .merge import merge_parts
 from .operands import loadable
 from .problem import Problem
 
+__all__ = ["paged_attention", "ragged_attention"]
+
 
 def paged_attention(
     q: Array,

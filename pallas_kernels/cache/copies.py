@@ -17,6 +17,8 @@ from ..targets.base import Block, Listed, Program, Ref, Target, divide, output_b
 from ..targets.exact import Exact
 from .codes import as_stored, fp8, from_fp8, held_dtype
 
+__all__ = ["convert_cache", "copy_pages"]
+
 _CONVERTED_COLUMNS = 1024
 # With `counts`, this many programs for each processor share the runs, however few those are.
 _COUNTED_PROGRAMS = 8

@@ -12,6 +12,8 @@ from ..targets.base import Program, Ref, Scalar, Target, divide, iota
 from ..targets.gpu import Access, GpuProgram
 from .slots import Caches, Encoding, at_slot, token_block
 
+__all__ = ["write_cache", "write_transposed_cache"]
+
 
 def write_cache(
     k: Array,

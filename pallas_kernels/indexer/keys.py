@@ -22,6 +22,8 @@ from ..targets.exact import Exact
 from ..targets.gpu import Access, GpuProgram
 from .pages import PagedKeys, as_pages, run_of
 
+__all__ = ["gather_index_keys", "write_index_keys"]
+
 # What a GPU's program writes and gathers at a time.
 _WRITTEN_ELEMENTS, _GATHERED_ROWS = 1024, 64
 

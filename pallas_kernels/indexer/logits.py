@@ -21,6 +21,8 @@ from . import products
 from .pages import PagedKeys, PlainKeys, Shape, as_pages
 from .windows import window_of
 
+__all__ = ["index_logits", "paged_index_logits"]
+
 _KEYS, _PORTABLE_GPU_KEYS = 128, 64
 
 

@@ -35,6 +35,8 @@ from ..targets.threads import GpuThreads, launch_threads
 from .whole_rows import from_whole_rows
 from .windows import key_of, window_of
 
+__all__ = ["select_top_k"]
+
 # A few adjacent elements of each thread.
 type Tile = list[Array]
 

@@ -8,6 +8,8 @@ from ...interop.contracts import indexer as contracts
 from ..targets import dispatch
 from ..targets.base import LIST, Block, Buffer, Program, Ref, Target, divide, iota, output_buffer
 
+__all__ = ["positions_to_slots"]
+
 
 def positions_to_slots(
     positions: Array,

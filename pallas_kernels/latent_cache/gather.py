@@ -17,6 +17,8 @@ from ..targets.located import Located, Piece, Shape, Slot, Span, quotient_and_re
 from .records import Packing
 from .tasks import Numbering, Refs, Task, each_tile, run_tasks, store
 
+__all__ = ["gather_latent_cache"]
+
 _INDICES = ("block_table", "starts", "first_positions", "host_rows", "resident_slots")
 
 

@@ -15,6 +15,8 @@ from .bodies import Source, Storing, heads_task, zeros_task
 from .records import Packing
 from .tasks import run_tasks
 
+__all__ = ["join_heads", "latent_rope_and_cache", "write_latent_cache"]
+
 _OPTIONS = ("interleaved", "rotate_q", "q_eps", "update_k_rope", "scaling", "record", "batch_invariant")
 
 

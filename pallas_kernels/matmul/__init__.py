@@ -6,12 +6,14 @@ from jax import Array
 from ...interop.contracts import matmul as contracts
 from ...interop.matmul_plan import dense_by_vectors
 from ...interop.word_plan import by_words
-from .. import sorting
+from ..sorting.groups import block_groups
 from ..targets import dispatch
 from ..targets.base import Target, output_buffer
 from ..targets.mosaic import MosaicGpu
 from . import hopper, hopper_schedule, portable, vectors, words
 from .projection import Blocks, Projection
+
+__all__ = ["grouped_matmul", "skinny_matmul"]
 
 
 def skinny_matmul(
@@ -104,6 +106,4 @@ def _grouped_matmul(
         return out
     job = Projection(x, weight, out, bias, batch_invariant=batch_invariant)
     size = block_size(target, len(x), job)
-    return project_blocks(
-        target, job, Blocks(size, *sorting.block_groups(target, offsets, rows=len(x), block_size=size))
-    )
+    return project_blocks(target, job, Blocks(size, *block_groups(target, offsets, rows=len(x), block_size=size)))

@@ -8,12 +8,15 @@ from jax.experimental import pallas as pl
 from ...interop.contracts import quantized_products as contracts
 from ...interop.decoding_plan import Quantization, Scaling, decoding_in_full
 from ...interop.formats import Format, parse
-from .. import sorting
+from ..sorting.groups import block_groups
+from ..sorting.routes import block_routes
 from ..targets import dispatch
 from ..targets.base import Block, Program, Ref, Target, iota, next_power_of_2, output_buffer
 from . import block_size, project_blocks, project_dense
 from .decoding import IndexedRows, Operand, Rows, WholeRows, decoded, loadable
 from .projection import Blocks, Projection, for_each_row
+
+__all__ = ["dequantize", "quantized_matmul"]
 
 
 def quantized_matmul(
@@ -101,10 +104,10 @@ def _quantized_matmul(
         return project_dense(target, job)
     size = block_size(target, product.shape[0], job)
     if offsets is not None:
-        listed = sorting.block_groups(target, offsets, rows=len(x), block_size=size, counts=counts)
+        listed = block_groups(target, offsets, rows=len(x), block_size=size, counts=counts)
     else:
         assert ids is not None
-        listed = sorting.block_routes(target, ids, None, experts=len(weight), block_size=size)
+        listed = block_routes(target, ids, None, experts=len(weight), block_size=size)
     return project_blocks(target, job, Blocks(size, *listed))
 
 

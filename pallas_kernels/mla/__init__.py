@@ -23,6 +23,8 @@ from . import hopper, portable
 from .merge import merge_parts
 from .problem import Problem
 
+__all__ = ["latent_attention", "sparse_latent_attention"]
+
 
 def latent_attention(
     q: Array,

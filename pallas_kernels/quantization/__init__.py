@@ -19,6 +19,8 @@ from ..targets.base import Target, spread
 from . import blocked, gpu
 from .epilogue import Body, Job, Operands, Outputs, Tile
 
+__all__ = ["activate_and_quantize", "norm_and_quantize", "quantize"]
+
 
 def quantize(
     x: Array,

@@ -18,6 +18,8 @@ from .gates import silu
 from .sequences import Sequences, as_scalars
 from .window import Filter, as_stored, clear_rows, either, fetch_row, finish_reading, read_row, write_row
 
+__all__ = ["causal_conv"]
+
 # A GPU program's channels and tokens, and how many of those tokens' loads are in flight at once.
 _CHANNELS, _PIECE, _AT_ONCE = 512, 32, 8
 

@@ -19,6 +19,8 @@ from .gates import exp, l2_normalized, log_decay, sigmoid, silu
 from .sequences import Sequences, as_scalars
 from .window import Filter, as_stored, clear_rows, either, fetch_row, finish_reading, read_row, write_row
 
+__all__ = ["delta_step"]
+
 # With fewer heads than this for each of a GPU's processors, a program takes only a few rows of a state.
 _FEW_HEADS, _FEW_ROWS = 1, 32
 

@@ -14,6 +14,8 @@ from ..targets import dispatch
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, output_buffer, spread
 from .gates import sigmoid, silu
 
+__all__ = ["gated_rms_norm"]
+
 
 @runs_in_place
 def gated_rms_norm(

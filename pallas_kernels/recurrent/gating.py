@@ -9,6 +9,8 @@ from ..targets import dispatch
 from ..targets.base import Block, Buffer, Program, Ref, Target, divide, output_buffer
 from .gates import exp, log_decay, sigmoid
 
+__all__ = ["delta_gates"]
+
 
 def delta_gates(
     gate: Array,

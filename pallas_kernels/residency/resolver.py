@@ -17,6 +17,8 @@ from ..targets.base import LIST, Ref, Scalar, Target, divide, output_buffer
 from ..targets.threads import Threads, launch_threads
 from .rows import state_of
 
+__all__ = ["resolve_residency"]
+
 _THREADS = 1024
 
 

@@ -14,6 +14,8 @@ from ..targets import dispatch
 from ..targets.base import LIST, Block, Listed, Program, Ref, Target, divide, iota, list_length, next_power_of_2
 from ..targets.gpu import Access, GpuProgram
 
+__all__ = ["fetch_rows", "forget_rows"]
+
 # What a GPU's program takes: bytes of rows, the most of one row, and cells.
 _FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 2048, 2048, 1024
 

@@ -12,6 +12,8 @@ from ..targets.base import Program, Ref, Scalar, Target
 from .blocks import Blocks, Runs
 from .lists import indices, launch_on_lists, or_new
 
+__all__ = ["align_batches", "describe_groups"]
+
 
 def align_batches(
     counts: Array,

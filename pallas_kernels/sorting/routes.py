@@ -17,6 +17,8 @@ from .blocks import Blocks, Runs
 from .counting import Sort, Sorter
 from .lists import indices, launch_on_lists, or_new
 
+__all__ = ["align_routes", "sort_routes"]
+
 
 def sort_routes(
     ids: Array,

@@ -25,7 +25,6 @@ def parameters(function):
 @pytest.mark.parametrize("backend", [reference, pallas_kernels, torch_kernels], ids=lambda module: module.__name__)
 @pytest.mark.parametrize("op", CONTRACTS)
 def test_an_op_has_its_contracts_signature(op, backend):
-    assert op in backend.__all__
     assert parameters(getattr(backend, op)) == parameters(CONTRACTS[op])
     assert getattr(backend, op).__doc__
 

@@ -15,7 +15,7 @@ from ...interop.contracts.attention import Options, Tables, operand_dtype
 from ...interop.contracts.cache import Layout, head_size_of
 from ...interop.contracts.checks import Results
 from ...interop.replay import replayed
-from ..cache import token_major
+from ..cache.slots import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
 from . import hopper
@@ -23,6 +23,8 @@ from .balance import balance
 from .kernel import attention_kernel, specialized_kernel
 from .merge import merge_parts
 from .problem import Problem
+
+__all__ = ["paged_attention", "ragged_attention"]
 
 # With fewer rows to a sequence, the Hopper body's longer start and end cost more than its loop saves.
 # The portable body pads keys of 192 to 256, so there it loses sooner.

@@ -12,6 +12,8 @@ from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..tiles import at, await_inputs
 from .codes import Encoding, as_operand, fp8, from_fp8
 
+__all__ = ["convert_cache", "copy_pages"]
+
 _WARPS = 4
 _CONVERTED_ELEMENTS = 2048
 _COPIED_BYTES = 4096

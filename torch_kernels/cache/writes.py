@@ -12,6 +12,8 @@ from ..tiles import at, await_inputs, padded_range
 from .codes import Encoding, as_operand, encoded
 from .slots import by_head, cache_arguments, load_scale, load_token, locate_slot, store_token
 
+__all__ = ["write_cache", "write_transposed_cache"]
+
 
 @replayed
 def write_cache(

@@ -16,6 +16,8 @@ from ..runtime import Strided, device_of, fixed_strides, launch, strided, torch_
 from ..tiles import at, await_inputs, padded_range
 from .pages import find_keys, in_page, load_keys, load_scales
 
+__all__ = ["gather_index_keys", "write_index_keys"]
+
 _WRITTEN_ROWS, _WRITING_WARPS = 8, 4
 _GATHERED_ROWS, _GATHERING_WARPS = 64, 4
 

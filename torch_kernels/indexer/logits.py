@@ -17,6 +17,8 @@ from ..tiles import at, await_inputs, padded_range
 from .pages import find_keys, load_keys, load_scales
 from .windows import window_of
 
+__all__ = ["index_logits", "paged_index_logits"]
+
 _TOKENS, _MAX_KEYS = tl.constexpr(index_plan.TOKENS), tl.constexpr(contracts.MAX_KEYS)
 # The keys of a block and the stages of queries: in a prefill, in a decode, and for rows of more than 256 bytes.
 _PREFILL, _DECODE, _WIDE = (128, 3), (64, 1), (32, 1)

@@ -27,6 +27,8 @@ from ..threads import (
 from ..tiles import at, await_inputs
 from .windows import Window, first_column, key_of, keys_in, load_run, load_tile, window_in, within
 
+__all__ = ["select_top_k"]
+
 _ABSENT = tl.constexpr(selection_plan.ABSENT)
 _DIGIT_BITS, _BINS = tl.constexpr(selection_plan.DIGIT_BITS), tl.constexpr(selection_plan.BINS)
 _RUN, _LISTED = tl.constexpr(selection_plan.RUN), tl.constexpr(selection_plan.LISTED)

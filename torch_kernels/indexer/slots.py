@@ -9,6 +9,8 @@ from ...interop.replay import replayed
 from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs, padded_range
 
+__all__ = ["positions_to_slots"]
+
 
 @replayed
 def positions_to_slots(

@@ -12,6 +12,8 @@ from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..tiles import at, await_inputs, columns
 from .records import Packing, decoded, load_record
 
+__all__ = ["gather_latent_cache"]
+
 _WARPS = 4
 _SHORT_TILE, _LONG_TILE = 1024, 4096
 _SHORT_TILES_PER_PROCESSOR = 8

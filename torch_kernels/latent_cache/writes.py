@@ -14,6 +14,8 @@ from ..runtime import allocate, device_of, expect_one_device, launch, strided, t
 from .kernel import Heads, Operand, Plan, Rows, Storing, Tiling, latent_write_kernel
 from .records import Packing, e4m3_on
 
+__all__ = ["join_heads", "latent_rope_and_cache", "write_latent_cache"]
+
 _WARPS = 4
 # The elements of a program's wider tile: few while latency counts, and more once the card is full.
 _SHORT_TILE, _LONG_TILE = 2048, 4096

@@ -8,9 +8,11 @@ from ...interop.matmul_plan import dense_by_vectors
 from ...interop.replay import replayed
 from ...interop.word_plan import by_words
 from ..runtime import allocate, torch_op
-from ..sorting import block_groups
+from ..sorting.groups import block_groups
 from . import blocks, vectors, words
 from .projection import Projection
+
+__all__ = ["grouped_matmul", "skinny_matmul"]
 
 
 @replayed

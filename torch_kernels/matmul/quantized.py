@@ -9,11 +9,14 @@ from ...interop.decoding_plan import Quantization, Scaling, decoding_in_full
 from ...interop.formats import parse
 from ...interop.replay import replayed
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
-from ..sorting import block_groups, block_routes
+from ..sorting.groups import block_groups
+from ..sorting.routes import block_routes
 from ..tiles import at, await_inputs
 from . import blocks, project_dense
 from .decoding import code_range, decoded, loadable, scaling_argument
 from .projection import Projection
+
+__all__ = ["dequantize", "quantized_matmul"]
 
 
 @replayed

@@ -18,6 +18,8 @@ from .kernel import latent_kernel, specialized_kernel
 from .merge import merge_parts
 from .problem import Problem
 
+__all__ = ["latent_attention", "sparse_latent_attention"]
+
 _INT32_MAX = 2**31 - 1
 
 

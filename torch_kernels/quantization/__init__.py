@@ -16,6 +16,8 @@ from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, w
 from . import kernels
 from .epilogue import MAXIMA, Operands, Plan
 
+__all__ = ["activate_and_quantize", "norm_and_quantize", "quantize"]
+
 # The elements of a tile, unless a scale or a norm needs more, and how many of them a thread takes.
 _TILE, _PER_THREAD = 2048, 16
 # A thread's adjacent elements make one store of codes. A residual's are fewer, or they would go through shared memory.

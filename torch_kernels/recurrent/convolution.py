@@ -19,6 +19,8 @@ from .gates import silu
 from .sequences import resumes, rows_of, sequence_at, slot_of, source_column
 from .window import as_stored, convolved, read_filter
 
+__all__ = ["causal_conv"]
+
 # A program's channels and tokens, and how many of those tokens' loads are in flight at once.
 _CHANNELS, _PIECE, _AT_ONCE = 512, 32, 8
 _PER_THREAD = 4

@@ -14,6 +14,8 @@ from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch
 from .delta_walk import Stream, delta_step_kernel
 from .gated_norm import launch_norm
 
+__all__ = ["delta_step"]
+
 # With fewer heads than this for each processor, a program takes only a few rows of a state.
 _FEW_HEADS, _FEW_ROWS = 1, 16
 # With more threads than a vector has elements, Triton would compute that vector again for each row of the state.

@@ -11,6 +11,8 @@ from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from ..tiles import as_rows, at, await_inputs, columns, row_counts, unravel_rows
 from .gates import sigmoid, silu
 
+__all__ = ["gated_rms_norm"]
+
 # Narrow groups, such as heads, share a program until it has this many elements.
 _MIN_TILE, _PER_THREAD = 2048, 16
 

@@ -10,6 +10,8 @@ from ..runtime import Strided, allocate, launch, strided, torch_op
 from ..tiles import at, await_inputs, columns
 from .gates import exp, log_decay, sigmoid
 
+__all__ = ["delta_gates"]
+
 _TILE, _WARPS = 1024, 4
 
 

@@ -16,6 +16,8 @@ from ..threads import agreed, load_shared, lower_shared, shared_words, spilled_w
 from ..tiles import at, await_inputs
 from .rows import state_of
 
+__all__ = ["resolve_residency"]
+
 _THREADS = tl.constexpr(1024)
 _ROUND, _GOLDEN = tl.constexpr(residency_plan.ROUND), tl.constexpr(residency_plan.GOLDEN)
 

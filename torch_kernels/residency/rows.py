@@ -11,6 +11,8 @@ from ..cache.codes import as_operand
 from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs
 
+__all__ = ["fetch_rows", "forget_rows"]
+
 # What a program takes: bytes of rows, the most of one row, and cells.
 _FETCHED_BYTES, _STRETCH_BYTES, _FORGOTTEN_CELLS = 2048, 2048, 1024
 

@@ -10,6 +10,8 @@ from ..runtime import Strided, launch, strided, torch_op
 from ..tiles import at, await_inputs, padded_range
 from .blocks import allocate_each, locate_window, new_blocks, of_expert, padded_runs, share_windows, store_used
 
+__all__ = ["align_batches", "describe_groups"]
+
 WARPS = 4
 
 

@@ -14,6 +14,8 @@ from ..tiles import at, await_inputs, padded_range
 from .blocks import allocate_each, locate_window, new_blocks, of_expert, padded_runs, share_windows, store_used
 from .counting import WARPS, Routes, count_chunks, deal, load_keys, tally
 
+__all__ = ["align_routes", "sort_routes"]
+
 
 @replayed
 def sort_routes(

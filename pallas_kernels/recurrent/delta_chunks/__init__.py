@@ -12,6 +12,8 @@ from .chunks import Chunks
 from .prepare import Convolution, Gates, Options, prepare
 from .walk import Checkpoints, walk
 
+__all__ = ["chunked_delta_rule", "prepare_delta_chunks", "walk_delta_chunks"]
+
 
 def chunked_delta_rule(
     q: Array,

@@ -17,6 +17,8 @@ from . import chunks, tokens
 from .pieces import Pieces, Places, Planner
 from .terms import Share, Steps, Terms
 
+__all__ = ["chunked_scan", "selective_scan", "selective_step"]
+
 _OPTIONS = ("softplus", "dt_min", "dt_max")
 _LISTS = ("destinations", "checkpoint_ends", "checkpoint_slots", "rounding_key")
 

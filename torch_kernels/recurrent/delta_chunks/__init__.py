@@ -11,6 +11,8 @@ from .chunks import Chunks
 from .prepare import Convolution, Gates, prepare
 from .walk import Checkpoints, walk
 
+__all__ = ["chunked_delta_rule", "prepare_delta_chunks", "walk_delta_chunks"]
+
 
 @replayed
 def chunked_delta_rule(

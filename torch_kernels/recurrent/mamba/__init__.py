@@ -9,6 +9,8 @@ from . import chunks, tokens
 from .pieces import Places
 from .terms import Terms
 
+__all__ = ["chunked_scan", "selective_scan", "selective_step"]
+
 
 @replayed
 def selective_scan(
