@@ -9,19 +9,21 @@ from numpy.typing import NDArray
 
 from .decoder import Params
 from .engine import Engine
-from .files import beside
+from .files import find_file
 from .kv_cache import E4M3_MAX, PerHead, expect_pages
 from .layer_cache import AnyCache, States
 from .limits import Limits
 from .request import Request
 from .runner import Device
 from .sampling import SamplingParams
-from .tokenizer import Tokenizer
+from .text_files import MIB, read_text
+from .tokenizer import MAX_PROMPT_CHARACTERS, Tokenizer
 
 logger = logging.getLogger(__name__)
 
 # A head that stays at zero still needs a scale, and a file has a line for a recurrent layer too.
 MIN_PEAK = 1e-6
+MAX_SAMPLE_BYTES = 1024 * MIB
 WARM_UP_TOKENS = 256
 # The codes at which the peaks of random tokens are put, for keys and for values, as in vLLM. Real text goes higher.
 WARM_UP_CODES = np.array([[200], [100]])
@@ -70,19 +72,17 @@ def warm_up_ranges(params: Params, device: Device, limits: Limits) -> PerHead:
 
 def read_sample(path: Path) -> str:
     """The text to calibrate on."""
-    folder, name = beside("TEXT_FILE", path)
-    text = folder.read_text(name).strip()
+    text = read_text(find_file("TEXT_FILE", path), MAX_SAMPLE_BYTES).strip()
     if not text:
         raise ValueError(f"{path} holds no text")
-    if "\0" in text:
-        raise ValueError(f"{path} is not text: it holds NUL characters")
     return text
 
 
 def split_sample(text: str, tokenizer: Tokenizer, *, max_tokens: int, max_model_len: int) -> list[list[int]]:
     """The first `max_tokens` of a text as prompts, each opened as the tokenizer opens any prompt."""
     opening = tokenizer.encode("", add_special_tokens=True)
-    tokens = tokenizer.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN], add_special_tokens=False)[:max_tokens]
+    head = text[: min(max_tokens * _CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS)]
+    tokens = tokenizer.encode(head, add_special_tokens=False)[:max_tokens]
     if not tokens:
         raise ValueError("the model's tokenizer finds no tokens in the text")
     if (room := max_model_len - 1 - len(opening)) < 1:

@@ -1,19 +1,12 @@
 """Chat templates: finding a checkpoint's, and rendering it in a sandbox."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from .checks import first_line
+from . import sandbox
 from .folder import Folder
+from .messages import blame
 
 type Conversation = Sequence[Mapping[str, Any]]
 
@@ -33,7 +26,7 @@ class ChatFormat:
         if folder.has(TEMPLATE_FILE):
             self.templates = {"default": folder.read_text(TEMPLATE_FILE)}
         else:
-            with folder.blame(SETTINGS_FILE):
+            with blame(folder.path, SETTINGS_FILE):
                 self.templates = _named_templates(settings.get("chat_template"))
 
     def render(self, conversation: Conversation, template: str | None, variables: Mapping[str, Any]) -> str:
@@ -44,15 +37,12 @@ class ChatFormat:
             template = self.templates.get("default")
         if template is None:
             raise ValueError("the model has no chat template; pass chat_template, or use generate")
+        if not isinstance(template, str):
+            raise TypeError(f"chat_template must be a string, got {type(template).__name__}")
         if not template.strip():
             raise ValueError("the chat template is empty")
-        try:
-            defaults = {"tools": None, "documents": None, **self.special_tokens}
-            return _compile(template).render({**defaults, **variables, "messages": conversation})
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(f"the chat template is not valid at line {error.lineno}: {error.message}") from None
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise ValueError(f"the chat template failed on this conversation: {first_line(error)}") from None
+        defaults = {"tools": None, "documents": None, **self.special_tokens}
+        return sandbox.render(template, {**defaults, **variables, "messages": conversation}, datetime.now())
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -70,35 +60,3 @@ def _named_templates(entry: Any) -> dict[str, str]:
             case _:
                 raise ValueError("chat_template must be a string, or a list of objects with a name and a template")
     return templates
-
-
-@cache
-def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-    )
-    sandbox.filters["tojson"] = _to_json
-    return sandbox.from_string(source, globals={"raise_exception": _refuse, "strftime_now": _format_now})
-
-
-class _GenerationBlock(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only prints them."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

@@ -7,7 +7,6 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
@@ -19,10 +18,16 @@ from safetensors import SafetensorError, safe_open
 
 from .checks import first_line
 from .folder import Folder
+from .messages import blame, printable
 from .sharding import Span, Split
+from .text_files import MIB, refuse_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# A trillion quantized parameters come in some 200 files, with 30 MB of headers.
+MAX_SHARDS = 4096
+MAX_HEADER_BYTES = 96 * MIB
+MAX_NAME = 512
 
 NUMPY_DTYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 FLOAT_DTYPES = ("F64", "F32", "BF16", "F16")
@@ -203,14 +208,6 @@ class Store(ABC):
         """Whether a module's `weight` is stored quantized, under that name or as other tensors."""
         return self._has_module(name) and not self.holds_floats(name)
 
-    @contextmanager
-    def blame(self, name: str) -> Iterator[None]:
-        """Put the place and a module's name in front of any complaint about its values."""
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{Path(self.place, name)}: {error}") from None
-
     def differs(self, name: str, other: str) -> bool:
         """Whether both tensors are stored, and `name` is not just a copy of `other`."""
         if not (self.holds_floats(name) and self.holds_floats(other)):
@@ -227,7 +224,7 @@ class Store(ABC):
                 found = f"{name} is {found_dtype}"
                 raise ValueError(f"{self._place_of(name)}: {found}, but config.json implies {' or '.join(dtypes)}")
             if _squeezed(found_shape) != _squeezed(shape):
-                found = f"{name} has shape {list(found_shape)}"
+                found = printable(f"{name} has shape {list(found_shape)}")
                 raise ValueError(f"{self._place_of(name)}: {found}, but config.json implies {list(shape)}")
         if unused := [name for name in self if not (name in tensors or name in spare or _is_extra(name, layers))]:
             raise ValueError(f"the weights in {self.place} hold {_some_of(unused)}, unexplained by config.json")
@@ -267,10 +264,12 @@ class Checkpoint(Store):
     def __init__(self, folder: Folder) -> None:
         if folder.has(INDEX_FILE):
             self._file_of = _read_index(folder)
-            self._files = {name: _open(folder.file(name)) for name in sorted(set(self._file_of.values()))}
+            self._files = _open_all(folder, sorted(set(self._file_of.values())))
         elif folder.repository or folder.has(SINGLE_FILE):
-            self._files = {SINGLE_FILE: _open(folder.file(SINGLE_FILE))}
+            self._files = _open_all(folder, [SINGLE_FILE])
             self._file_of = dict.fromkeys(self._files[SINGLE_FILE].keys(), SINGLE_FILE)
+            with blame(folder.path, SINGLE_FILE):
+                _expect_plain_names(self._file_of)
         else:
             raise FileNotFoundError(f"{folder.path} has neither {SINGLE_FILE} nor {INDEX_FILE}, the only forms read")
 
@@ -292,7 +291,8 @@ class Checkpoint(Store):
             end = 8 + int.from_bytes(data[:8].tobytes(), "little")
             self._maps[file] = json.loads(data[8:end].tobytes()), data[end:]
         headers, data = self._maps[file]
-        header = headers[name]
+        if (header := headers[name])["dtype"] not in STORED_DTYPES:
+            raise ValueError(f"{self._place_of(name)}: {name} is {header['dtype']}, which Gemel does not read")
         return data[slice(*header["data_offsets"])].view(STORED_DTYPES[header["dtype"]]).reshape(shape)[index]
 
     def _place_of(self, name: str) -> str:
@@ -301,22 +301,42 @@ class Checkpoint(Store):
 
 def _read_index(folder: Folder) -> dict[str, str]:
     file_of = folder.read_json(INDEX_FILE).get("weight_map")
-    with folder.blame(INDEX_FILE):
+    with blame(folder.path, INDEX_FILE):
         if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
             raise ValueError("weight_map must give each tensor's file name")
-        for name in file_of.values():
-            # Judged by name, as the Hub's cache is made of links. Windows paths know both separators, and drives.
+        if len(files := dict.fromkeys(file_of.values())) > MAX_SHARDS:
+            raise ValueError(f"weight_map must name at most {MAX_SHARDS} files, got {len(files)}")
+        _expect_plain_names([*file_of, *files])
+        for name in files:
+            # Before any is downloaded. Windows paths know both separators, and drives.
             path = PureWindowsPath(name)
             if path.anchor or ".." in path.parts or path.suffix != ".safetensors":
                 raise ValueError(f"{name!r} is not a .safetensors file inside the model's folder")
     return file_of
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="numpy")
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or not a safetensors file ({first_line(error)})") from None
+def _expect_plain_names(names: Iterable[str]) -> None:
+    """So that messages and progress bars can show them as they are."""
+    for name in names:
+        if len(name) > MAX_NAME or not name.isprintable():
+            raise ValueError(f"a name must be at most {MAX_NAME} printable characters, got {name!r}")
+
+
+def _open_all(folder: Folder, names: Iterable[str]) -> dict[str, Any]:
+    files, total = {}, 0
+    for name in names:
+        with (path := folder.file(name)).open("rb") as file:
+            refuse_lfs_pointer(path, start := file.read(64))
+        # safetensors refuses a header that is longer than its file, without reading it.
+        if (length := int.from_bytes(start[:8], "little")) < path.stat().st_size:
+            total += length
+        if total > MAX_HEADER_BYTES:
+            raise ValueError(f"{path}: a checkpoint's headers must be at most {MAX_HEADER_BYTES // MIB} MiB in all")
+        try:
+            files[name] = safe_open(path, framework="numpy")
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated or not a safetensors file ({first_line(error)})") from None
+    return files
 
 
 def _is_extra(name: str, layers: int) -> bool:

@@ -5,12 +5,16 @@ import numbers
 import sys
 from typing import Any
 
+from .messages import printable
 
-def expect_int(name: str, value: Any, minimum: float = -math.inf) -> int:
+
+def expect_int(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> int:
     """Return `value` as a Python int, or say what was expected of it."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         bound = f" of at least {minimum}" if minimum > -math.inf else ""
         raise ValueError(f"{name} must be an integer{bound}, got {value!r}")
+    if int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {value}")
     return int(value)
 
 
@@ -32,4 +36,4 @@ def expect_flag(name: str, value: Any) -> bool:
 
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return printable(str(error).strip().partition("\n")[0].strip() or type(error).__name__)

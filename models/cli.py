@@ -1,16 +1,18 @@
 """The `gemel` command."""
 
 import dataclasses
+import io
 import logging
 import platform
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -28,6 +30,7 @@ from .files import expect_writable, replace_text
 from .kv_cache import CACHE_TYPES, RECORD_TYPES
 from .kv_scales import ScalesFile, fingerprint
 from .llm import LLM
+from .messages import printable
 from .prompt_file import Line, read_lines
 from .quantization import METHODS
 from .results_file import ResultsFile
@@ -153,9 +156,11 @@ def _answer_lines(
                 try:
                     requests, metadata = line.requests(llm, params, raw=raw)
                 except (ValueError, TypeError) as error:
-                    screen.console.print(Text(CONTROL_CHARACTERS.sub("", f"line {line.number}: {first_line(error)}")))
+                    screen.console.print(Text(f"line {line.number}: {first_line(error)}"))
                     bad += 1
                     continue
+                except TimeoutError as error:  # Every other line might take as long.
+                    raise TimeoutError(f"line {line.number}: {error}") from None
                 missing = [sample for sample in range(len(requests)) if sample not in results.samples[line.number]]
                 queue._add([requests[sample] for sample in missing])
                 origins += [(line.number, sample, len(requests), metadata) for sample in missing]
@@ -214,7 +219,8 @@ def calibrate(
     scales = ScalesFile(name, weights, sum(map(len, prompts)), peaks)
     replace_text(output, scales.text())
     kind = "per-head" if per_head else "per-tensor"
-    screen.console.print(Text(f"Wrote {kind} scales for {len(peaks)} layers to {output}, from {scales.tokens} tokens"))
+    message = f"Wrote {kind} scales for {len(peaks)} layers to {output}, from {scales.tokens} tokens"
+    screen.console.print(Text(printable(message)))
 
 
 @app.command()
@@ -240,11 +246,20 @@ def info() -> None:
 
 def main() -> None:
     """Run the command. A problem that the user can fix is reported in one line."""
+    previous = signal.signal(signal.SIGTERM, _unwind)
     try:
         app(prog_name="gemel")
     except (OSError, ValueError, ImportError, MemoryError, RuntimeError) as error:
-        print(f"error: {CONTROL_CHARACTERS.sub('', first_line(error))}", file=sys.stderr)
+        print(f"error: {first_line(error)}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _unwind(number: int, frame: object) -> NoReturn:
+    """End as Ctrl-C does, so that a download or a draft is removed. A second signal ends the process at once."""
+    signal.signal(number, signal.SIG_DFL)
+    sys.exit(128 + number)
 
 
 class _Screen(logging.Handler):
@@ -258,7 +273,7 @@ class _Screen(logging.Handler):
         self._answering = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = printable(record.getMessage())
         self.spinner.update(Text(message))
         # A log file gets one line for each stage, without the counts.
         stage = message.partition(",")[0]
@@ -280,9 +295,12 @@ class _Screen(logging.Handler):
     def write(self, text: str) -> None:
         self._answering = True
         self.spinner.stop()
-        shown = CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
-        encoding = sys.stdout.encoding or "utf-8"
-        print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        if sys.stdout.isatty():
+            encoding = sys.stdout.encoding or "utf-8"
+            text = CONTROL_CHARACTERS.sub("", text).encode(encoding, "replace").decode(encoding)
+        elif isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack some of the characters.
+            sys.stdout.reconfigure(encoding="utf-8")
+        print(text, end="", flush=True)
 
 
 @contextmanager

@@ -15,13 +15,19 @@ from ..interop.contracts.routing import MAX_TOP_K, Scoring
 from ..interop.contracts.sorting import MAX_EXPERTS
 from ..interop.rope_table import rope_context, rope_kind, rope_table
 from .checks import expect_float, expect_int
-from .entries import Entries
+from .entries import MAX_FACTOR, Entries
 from .folder import Folder
+from .messages import blame
 from .sampling import SamplingParams
 from .sharding import Sharding
 
 # Far past any real model. A damaged config is refused before its tensors are listed.
 MAX_LAYERS = 1024
+MAX_HEADS = 1024
+MAX_VOCABULARY = 2**22
+MAX_POSITIONS = 2**31 - 1
+MAX_HEADS_IN_ALL = 2**16
+MAX_EXPERTS_IN_ALL = 2**17
 ALL_LAYERS, EVEN_LAYERS = range(MAX_LAYERS), range(0, MAX_LAYERS, 2)
 MAX_STATE_SIZE = 256
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -54,7 +60,7 @@ class Rope:
         return rope_table(self.size, self.max_positions, base=self.base, scaling=self.scaling, rows=rows)
 
 
-NO_ROPE = Rope(size=0, max_positions=2**31 - 1, base=1.0, scaling={})
+NO_ROPE = Rope(size=0, max_positions=MAX_POSITIONS, base=1.0, scaling={})
 
 
 @dataclass(frozen=True)
@@ -179,6 +185,11 @@ class ModelConfig:
     final_norm_module: str = "model.norm"
     sharding: Sharding = field(default_factory=Sharding)
 
+    def __post_init__(self) -> None:
+        state = self.recurrence.state if self.recurrence else ()
+        if (total := self.layers * max(self.q_heads, math.prod(state[:-2]))) > MAX_HEADS_IN_ALL:
+            raise ValueError(f"a layer's heads times num_hidden_layers must be at most {MAX_HEADS_IN_ALL}, got {total}")
+
     @property
     def own_q_heads(self) -> int:
         """How many query heads a rank has."""
@@ -228,28 +239,29 @@ def decoder_config(
     for option in ("rope_interleaved", "dual_chunk_attention_config"):
         entries.refuse(option)
     layers, hidden_size = count_layers(entries), entries.size("hidden_size")
-    q_heads = entries.size("num_attention_heads")
+    q_heads = entries.size("num_attention_heads", most=MAX_HEADS)
     kv_heads = entries.size("num_key_value_heads", default=q_heads)
     head_size = entries.size("head_dim", default=hidden_size // q_heads)
     if q_heads % kv_heads:
         raise ValueError(f"num_attention_heads ({q_heads}) must be a multiple of num_key_value_heads ({kv_heads})")
     if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
         raise ValueError(f"head_dim must be from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}, got {head_size}")
-    has_window = entries.get("sliding_window") is not None
+    has_window = entries.get("sliding_window") is not None and any(i in sliding for i in range(layers))
+    window = entries.size("sliding_window", most=MAX_POSITIONS) if has_window else None
     return ModelConfig(
         model_type=entries["model_type"],
         dtype=read_dtype(entries),
-        vocabulary=entries.size("vocab_size"),
+        vocabulary=entries.size("vocab_size", most=MAX_VOCABULARY),
         layers=layers,
         hidden_size=hidden_size,
         mlp_size=entries.size("intermediate_size"),
         q_heads=q_heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        eps=expect_float("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
+        eps=expect_float("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0, MAX_FACTOR),
         rope=_rope(entries, head_size),
         tied_embeddings=entries.flag("tie_word_embeddings"),
-        windows=tuple(entries.size("sliding_window") if has_window and i in sliding else None for i in range(layers)),
+        windows=tuple(window if i in sliding else None for i in range(layers)),
         activation=activation or SWIGLU,
         **options,
     )
@@ -257,9 +269,7 @@ def decoder_config(
 
 def count_layers(entries: Entries) -> int:
     """Read `num_hidden_layers`."""
-    if (layers := entries.size("num_hidden_layers")) > MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers must be at most {MAX_LAYERS}, got {layers}")
-    return layers
+    return entries.size("num_hidden_layers", most=MAX_LAYERS)
 
 
 def read_dtype(entries: Entries) -> str:
@@ -271,7 +281,7 @@ def layers_of_type(entries: Entries, wanted: str, usual: Collection[int]) -> Col
     """The layers that `layer_types` marks as `wanted`, or without that key the `usual` ones. The rest are full."""
     if entries.get("layer_types") is None:
         return usual
-    kinds, layers = entries.names("layer_types"), entries.size("num_hidden_layers")
+    kinds, layers = entries.names("layer_types"), count_layers(entries)
     if unknown := [kind for kind in kinds if kind not in ("full_attention", wanted)]:
         raise ValueError(f"{unknown[0]!r} in layer_types is not supported; each must be full_attention or {wanted}")
     if len(kinds) != layers:
@@ -283,12 +293,12 @@ def read_mixture(
     entries: Entries, *, default_experts: int, size_key: str, renormalize: bool, dense_layers: Iterable[int] = ()
 ) -> Mixture:
     """Read the experts' keys. Their number has several names, and transformers may save it under another."""
-    counts = {key: entries.size(key) for key in EXPERT_COUNTS if entries.get(key) is not None}
+    counts = {key: entries.size(key, most=MAX_EXPERTS) for key in EXPERT_COUNTS if entries.get(key) is not None}
     if len(set(counts.values())) > 1:
         raise ValueError(" and ".join(f"{key} ({count})" for key, count in counts.items()) + " must agree")
     key, experts = next(iter(counts.items()), ("num_local_experts", default_experts))
-    if experts > MAX_EXPERTS:
-        raise ValueError(f"{key} must be at most {MAX_EXPERTS}, got {experts}")
+    if (total := experts * count_layers(entries)) > MAX_EXPERTS_IN_ALL:
+        raise ValueError(f"{key} times num_hidden_layers must be at most {MAX_EXPERTS_IN_ALL}, got {total}")
     if (top_k := entries.size("num_experts_per_tok")) > min(experts, MAX_TOP_K):
         raise ValueError(f"num_experts_per_tok must be at most {key} ({experts}) and {MAX_TOP_K}, got {top_k}")
     return Mixture(experts, top_k, entries.size(size_key), renormalize, frozenset(dense_layers))
@@ -300,13 +310,13 @@ def read_generation_config(folder: Folder) -> GenerationConfig:
     for name in ("config.json", "generation_config.json"):
         entries = Entries(folder.read_json(name, optional=True))
         listed = entries.get("eos_token_id")
-        with folder.blame(name):
+        with blame(folder.path, name):
             tokens = listed if isinstance(listed, list) else [listed]
             eos_token_ids.update(expect_int("eos_token_id", token) for token in tokens if token is not None)
 
     keys = ("temperature", "top_k", "top_p", "min_p")
     suggested = {key: entries[key] for key in keys if entries.get(key) is not None}
-    with folder.blame("generation_config.json"):
+    with blame(folder.path, "generation_config.json"):
         if not entries.flag("do_sample", default=bool(suggested)):
             suggested["temperature"] = 0.0
         if entries.get("repetition_penalty") is not None:  # It applies to greedy decoding too.
@@ -332,9 +342,23 @@ def _rope(entries: Entries, head_size: int) -> Rope:
     share = expect_float("partial_rotary_factor", scaling.get("partial_rotary_factor", 1), 0, 1)
     rope = Rope(
         size=head_size if rope_kind(scaling) == "proportional" else int(head_size * share),
-        max_positions=entries.size("max_position_embeddings"),
+        max_positions=entries.size("max_position_embeddings", most=MAX_POSITIONS),
         base=expect_float("rope_theta", scaling.get("rope_theta", 10000), 1),
         scaling=scaling,
     )
-    rope.table(rows=1)  # A bad option is reported now, before any weight is fetched.
+    _expect_usable(rope)
     return rope
+
+
+def _expect_usable(rope: Rope) -> None:
+    """Report a bad option now, before any weight is fetched."""
+    try:
+        with np.errstate(all="ignore"):
+            is_finite = bool(np.isfinite(rope.table(rows=2)).all())
+        context = min(rope.context, rope.usual_context)
+    except (ArithmeticError, TypeError):
+        is_finite = False
+    if not is_finite:
+        raise ValueError(f"the RoPE settings give no finite angles: rope_theta {rope.base} with {rope.scaling}")
+    if context < 2:
+        raise ValueError(f"max_position_embeddings and its RoPE scaling must give 2 positions or more, got {context}")

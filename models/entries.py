@@ -4,16 +4,21 @@ from typing import Any
 
 from .checks import expect_float, expect_int
 
+# Ten times the widest real matrix.
+MAX_WIDTH = 2**20
+# Between these, a number and its reciprocal are both normal in float32.
+MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30
+
 
 class Entries(dict[str, Any]):
     """A JSON object. Its errors name the key."""
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, *, most: int = MAX_WIDTH) -> int:
         """A positive integer. Without a `default` for an absent or null one, it is required."""
         value = default if self.get(key) is None else self[key]
         if value is None:
             raise ValueError(f"{key} is missing")
-        return expect_int(key, value, 1)
+        return expect_int(key, value, 1, most)
 
     def flag(self, key: str, default: bool = False) -> bool:
         """True or false."""
@@ -26,7 +31,7 @@ class Entries(dict[str, Any]):
         """A positive number, which is 1 if absent."""
         if not (value := expect_float(key, self.get(key, 1), 0)):
             raise ValueError(f"{key} must be above 0")
-        return value
+        return expect_float(key, value, MIN_FACTOR, MAX_FACTOR)
 
     def bound(self, key: str) -> float | None:
         """A positive number, or None if absent or null."""

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .folder import Folder
 
-
-def beside(argument: str, path: str | os.PathLike[str]) -> tuple[Folder, str]:
-    """A file's folder and name, with which to read it as a checkpoint's text files are read."""
+def find_file(argument: str, path: str | os.PathLike[str]) -> Path:
+    """The file that an argument names, which must have something in it."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ValueError(f"{argument} must be the path of a file, got {path!r}")
     file = Path(path).expanduser()
@@ -19,7 +17,7 @@ def beside(argument: str, path: str | os.PathLike[str]) -> tuple[Folder, str]:
         raise FileNotFoundError(f"{argument}: {file} {'is not a regular file' if file.exists() else 'does not exist'}")
     if not file.stat().st_size:
         raise ValueError(f"{argument}: {file} is empty")
-    return Folder(file.parent), file.name
+    return file
 
 
 def expect_writable(path: Path) -> None:

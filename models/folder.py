@@ -1,6 +1,5 @@
 """A checkpoint's files, in a local folder or on the Hugging Face Hub."""
 
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -10,22 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from .checks import first_line
+from .text_files import MIB, read_json, read_text
 
 logger = logging.getLogger(__name__)
 
-# All but the weights, which are fetched only once the model is known to be supported.
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-]
+# All but the weights, which are fetched only once the model is known to be supported. Each has its most bytes.
+SMALL_FILES = {
+    "config.json": 16 * MIB,
+    "generation_config.json": 16 * MIB,
+    "tokenizer.json": 128 * MIB,
+    "tokenizer_config.json": 16 * MIB,
+    "special_tokens_map.json": 16 * MIB,
+    "chat_template.jinja": MIB,
+    "model.safetensors.index.json": 128 * MIB,
+    "hf_quant_config.json": 16 * MIB,
+    "quantize_config.json": 16 * MIB,
+    "quant_config.json": 16 * MIB,
+}
+# The files of a snapshot in the Hub's cache are links into a folder of this name.
+_BLOB_STORE = "blobs"
 
 
 @dataclass(frozen=True)
@@ -50,47 +52,39 @@ class Folder:
         return Folder(_download_small_files(model, revision), model)
 
     def has(self, name: str) -> bool:
-        """Whether one of the `SMALL_FILES` is there."""
-        return (self.path / name).is_file()
+        """Whether a file is there. A broken link counts, so that it is reported and not taken for an absent file."""
+        return os.path.lexists(self.path / name)
 
     def file(self, name: str) -> Path:
         """The path of a file that must exist, downloaded if need be."""
-        if self.repository and not self.has(name) and name not in SMALL_FILES:
+        path = self.path / name
+        if self.repository and not os.path.exists(path) and name not in SMALL_FILES:
             from huggingface_hub import hf_hub_download
 
             with _hub_errors(f"cannot download {name} of {self.repository}"):
                 hf_hub_download(self.repository, name, revision=self.path.name)
-        if not self.has(name):
-            raise FileNotFoundError(f"{self.path / name} is missing")
-        return self.path / name
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"{path} is {'a link to nothing' if self.has(name) else 'missing'}")
+        if not path.is_file():
+            raise OSError(f"{path} is not a regular file")
+        # An archive or a clone can hold links. A template that is one would put any of the user's files in a prompt.
+        target = path.resolve()
+        if not (target.is_relative_to(self.path.resolve()) or _is_blob(target)):
+            raise ValueError(f"{path} is a link out of the model's folder; put a copy or a hard link in its place")
+        return path
 
     def read_text(self, name: str) -> str:
-        """Read a text file in whichever Unicode encoding and line ending an editor left it."""
-        data = self.file(name).read_bytes()
-        try:
-            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{self.path / name} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+        """Read one of the `SMALL_FILES`."""
+        return read_text(self.file(name), SMALL_FILES[name])
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
-        """Read a file that holds a JSON object. An optional one that is absent counts as empty."""
-        if optional and not self.has(name):
-            return {}
-        try:
-            content = json.loads(self.read_text(name))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{self.path / name} is truncated or not JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{self.path / name} must hold a JSON object, got {type(content).__name__}")
-        return content
+        """Read one that holds a JSON object. An optional one that is absent counts as empty."""
+        return {} if optional and not self.has(name) else read_json(self.file(name), SMALL_FILES[name])
 
-    @contextmanager
-    def blame(self, name: str) -> Iterator[None]:
-        """Put a file's path in front of any complaint about its values."""
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self.path / name}: {error}") from None
+
+def _is_blob(path: Path) -> bool:
+    """A repository's own store is flat, and the one that repositories share has one more level."""
+    return _BLOB_STORE in path.parts[-3:-1]
 
 
 def _download_small_files(repository: str, revision: str | None) -> Path:
@@ -103,7 +97,7 @@ def _download_small_files(repository: str, revision: str | None) -> Path:
 
     logger.info("Fetching %s", repository)
     with _hub_errors(f"{repository} is not a folder, and cannot be fetched from the Hugging Face Hub"):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=NoBar))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*SMALL_FILES], tqdm_class=NoBar))
 
 
 @contextmanager

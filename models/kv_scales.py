@@ -14,13 +14,16 @@ from .checkpoint import Checkpoint
 from .checks import expect_float, expect_int
 from .config import ModelConfig
 from .entries import Entries
-from .files import beside
+from .files import find_file
 from .folder import Folder
 from .kv_cache import E4M3_MAX, PerHead
+from .messages import blame, printable
+from .text_files import MIB, read_json
 
 logger = logging.getLogger(__name__)
 
 FORMAT, VERSION = "gemel-kv-scales", 1
+MAX_BYTES = 16 * MIB
 SIDES = ("k_max", "v_max")
 # Other text will pass the peaks that were seen. A float loses no precision to a spare binade.
 HEADROOM = 2
@@ -53,9 +56,9 @@ class ScalesFile:
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "ScalesFile":
         """Read a file, and check all that can be checked without the model."""
-        folder, name = beside("kv_scales", path)
-        entries = Entries(folder.read_json(name))
-        with folder.blame(name):
+        file = find_file("kv_scales", path)
+        entries = Entries(read_json(file, MAX_BYTES))
+        with blame(file):
             if entries.get("format") != FORMAT:
                 raise ValueError(f'it lacks "format": "{FORMAT}", so `gemel calibrate` did not write it')
             if (version := entries.size("version")) > VERSION:
@@ -86,7 +89,8 @@ class ScalesFile:
             reason = f"the weights in {folder.path} differ"
         else:
             return HEADROOM * self.peaks
-        raise ValueError(f"kv_scales was made for another model, {self.model!r}: {reason}; run `gemel calibrate` again")
+        name = printable(repr(self.model))
+        raise ValueError(f"kv_scales was made for another model, {name}: {reason}; run `gemel calibrate` again")
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
@@ -112,7 +116,7 @@ def stored_ranges(folder: Folder, config: ModelConfig) -> PerHead | None:
     # A scale for one side outranks a scale for both.
     for match in sorted(found, key=lambda match: match[2] != "kv"):
         values = checkpoint.take(match[0]).astype(np.float64)
-        with checkpoint.blame(match[0]):
+        with blame(checkpoint.place, match[0]):
             if len(values) not in (1, config.kv_heads):
                 raise ValueError(f"it must hold 1 scale or {config.kv_heads}, one for each head, got {len(values)}")
             for value in values.tolist():
@@ -126,7 +130,7 @@ def _expect_fp8_scheme(folder: Folder) -> None:
     """Scales that were made for another type would clip, or waste most of the codes."""
     for name in ("config.json", "hf_quant_config.json"):
         entries = Entries(folder.read_json(name, optional=True))
-        with folder.blame(name):
+        with blame(folder.path, name):
             settings = entries.section("quantization_config") or entries.section("compression_config") or entries
             settings = Entries(settings.section("quantization") | settings)
             for key in ("kv_cache_scheme", "kv_cache_quant_algo"):

@@ -5,11 +5,14 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from .files import beside
+from .files import find_file
 from .llm import LLM
 from .request import Request
 from .sampling import SamplingParams
+from .text_files import MIB, parse_json, read_text
 
+MAX_BYTES = 1024 * MIB
+MAX_LINES = 2**22
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SAMPLING_KEYS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 
@@ -43,11 +46,9 @@ class Line(NamedTuple):
         if not self.is_json:
             return {"prompt": self.text}
         try:
-            entry = json.loads(self.text, parse_constant=_refuse_constant)
+            entry = parse_json(self.text, parse_constant=_refuse_constant)
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not one JSON value: {error.msg} at column {error.colno}") from None
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
         if not isinstance(entry, dict | str):
             raise ValueError(f"it must be a JSON object or string, got {type(entry).__name__}")
         return entry if isinstance(entry, dict) else {"prompt": entry}
@@ -55,10 +56,11 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> list[Line]:
     """The file's prompts. Its suffix says whether they are JSON."""
-    folder, name = beside("--input", path)
-    text, is_json = folder.read_text(name), path.suffix.lower() in _JSON_SUFFIXES
-    if "\0" in text:
-        raise ValueError(f"{path} is not text: it holds NUL characters")
+    text, is_json = read_text(find_file("--input", path), MAX_BYTES), path.suffix.lower() in _JSON_SUFFIXES
+    if text.count("\n") > MAX_LINES:
+        raise ValueError(f"{path} must have at most {MAX_LINES:,} lines")
+    # Files that were joined end to end keep their byte-order marks.
+    text = text.replace("\n\ufeff", "\n")
     if is_json and text.lstrip().startswith("["):
         raise ValueError(f"{path} starts a JSON array, but must have one JSON object or string on each line")
     # Not `splitlines`, which also breaks at characters that a prompt may hold.

@@ -9,6 +9,7 @@ import numpy as np
 
 from .chat import ChatFormat
 from .limits import Limits
+from .messages import printable
 from .request import Request
 from .sampling import MAX_SAMPLES, SamplingParams
 from .tokenizer import TOKENIZER_FILE, Tokenizer
@@ -70,10 +71,10 @@ class Prompter:
             raise ValueError(f"{name} must be one or more dicts, each with a role and a content")
         variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
         text = self.chat_format.render([_as_text(turn) for turn in turns], chat_template, variables)
-        return self._encode(text, add_special_tokens=False)
+        return self._encode(name, text, add_special_tokens=False)
 
     def _token_ids(self, name: str, prompt: Any) -> list[int]:
-        prompt = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        prompt = self._encode(name, prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
         if not (token_ids := as_list(name, prompt, "token ids (or a string)")):
             raise ValueError(f"{name} is empty")
         if (length := len(token_ids)) >= (limit := self.limits.max_model_len):
@@ -83,9 +84,11 @@ class Prompter:
                 raise ValueError(f"{name} must hold token ids from 0 to {self.vocabulary - 1}, got {token!r}")
         return list(map(int, token_ids))
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _encode(self, name: str, text: str, *, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise ValueError(f"text prompts need a {TOKENIZER_FILE}, which the model lacks; pass token ids")
+        if self.tokenizer.is_far_longer(text, limit := self.limits.max_model_len):
+            raise ValueError(f"{name} has {len(text):,} characters, far more than fit in a max_model_len of {limit}")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
@@ -110,5 +113,6 @@ def _as_text(turn: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(parts, str) or (parts is None and turn.get("tool_calls")):
         return turn
     if not isinstance(parts, list) or not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
-        raise ValueError(f"the content of a {turn['role']} message must be a string or a list of text parts")
+        role = printable(str(turn["role"]))
+        raise ValueError(f"the content of a {role} message must be a string or a list of text parts")
     return {**turn, "content": "\n".join(part["text"] for part in parts)}

@@ -13,8 +13,10 @@ from typing import Any, Self
 from .files import expect_writable
 from .prompt_file import Line
 from .sampling import Completion
+from .text_files import MIB
 
 FORMAT_VERSION = 1
+MAX_LINE_BYTES = 1024 * MIB
 _OPENING = b'{"version": '
 
 
@@ -75,10 +77,13 @@ class ResultsFile:
         """Check every result, and only then drop a last one that was cut short."""
         self._file.seek(0)
         end, text = 0, b"\n"
-        for place, text in enumerate(self._file, 1):
+        for place, text in enumerate(iter(lambda: self._file.readline(MAX_LINE_BYTES), b""), 1):
+            if len(text) == MAX_LINE_BYTES:
+                raise self._foreign(place)
             try:
-                rows = [json.loads(text)] if text.strip() else []
-            except ValueError:
+                # Not UTF-16, which `json` would accept: what is appended would not match it.
+                rows = [json.loads(line)] if (line := text.decode("utf-8-sig")).strip() else []
+            except (ValueError, RecursionError):
                 if text.endswith(b"\n") or not _OPENING.startswith(text[: len(_OPENING)]):
                     raise self._foreign(place) from None
                 self._file.truncate(end)
@@ -94,15 +99,16 @@ class ResultsFile:
             raise self._foreign(place)
         if row["version"] != FORMAT_VERSION:
             raise ValueError(f"{self._path} must have format version {FORMAT_VERSION}, got {row['version']!r}")
-        if not type(row.get("sample")) is type(row.get("n")) is int:
+        if not type(row.get("sample")) is type(row.get("n")) is int or not 0 <= row["sample"] < row["n"]:
             raise self._foreign(place)
-        if row["request"] != self._digests.get(row["line"]):
+        if row["line"] not in self._digests or row["request"] != self._digests[row["line"]]:
             problem = f"answers line {row['line']} of another input, or with another model or options"
             raise ValueError(f"{self._path} cannot be resumed: it {problem}. Choose another --output")
         return row
 
     def _foreign(self, place: int) -> ValueError:
-        return ValueError(f"{self._path} exists, and its line {place} is not a result. Choose another --output")
+        problem = f"its line {place} is not a result in UTF-8"
+        return ValueError(f"{self._path} exists, and {problem}. Choose another --output")
 
 
 def _finite(value: Any) -> Any:

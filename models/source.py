@@ -57,6 +57,8 @@ class Source:
 
     def load(self, device: Device, dtype: str, max_model_len: int) -> Params:
         """Put its parameters on the device, or each rank's share on its own."""
+        if device.is_cpu:
+            self._expect_host_memory(dtype)
         config = replace(self.config, sharding=replace(self.config.sharding, group=device.group))
 
         def share(device: Device, rank: int) -> Params:
@@ -68,3 +70,10 @@ class Source:
             return params._replace(rope_table=device.put(rope.table(max_model_len))) if rope.size else params
 
         return device.each_rank(share)
+
+    def _expect_host_memory(self, dtype: str) -> None:
+        """A CPU does not say what is free, and Linux grants more than it has, then kills the process."""
+        weights, memory = self.footprint(dtype, None).weights, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if weights > memory:
+            problem = f"implies {weights / 2**30:,.1f} GiB of weights, but this machine has {memory / 2**30:.1f} GiB"
+            raise MemoryError(f"{self.folder.path / 'config.json'} {problem}")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from hostile import ESCAPES
 from kv_caches import coding_llm
 from tiny_models import ReferenceDevice, edit_json, greedy, reference_llm, save_model, save_tokenizer
 
@@ -76,6 +77,23 @@ def test_model_text_is_not_markup_and_cannot_steer_a_terminal(gemel, folder, mon
         patch.setattr(sys, "stdout", terminal := Terminal())
         gemel("generate", folder, "a", "--max-tokens", 1)
     assert terminal.getvalue() == "[/bold] :smile: [2J\n"
+
+
+def test_a_pipe_gets_the_exact_text_in_any_locale(gemel, folder, monkeypatch):
+    text = f"[/bold] {ESCAPES} 模型"
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: text * len(ids))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        gemel("generate", folder, "a", "--max-tokens", 1)
+    assert pipe.buffer.getvalue() == f"{text}\n".encode()
+
+
+def test_a_files_name_cannot_steer_a_terminal(gemel, folder, tmp_path):
+    (text := tmp_path / "text").write_text("a")
+    name, shown = tmp_path / f"[bold]{ESCAPES}", f"[bold]{ascii(ESCAPES)[1:-1]}"
+    for status, arguments in enumerate([("calibrate", folder, text, "-o", name), ("generate", name, "a")]):
+        code, _, err = gemel(*arguments)
+        assert code == status and shown in err and err.replace("\n", "").isprintable()
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,14 @@ import fcntl
 import json
 
 import pytest
+from hostile import ESCAPES
 from test_cli import command
+from test_sandbox import FOR_EVER
 from tiny_models import greedy, reference_llm, save_model, save_tokenizer
 
-from gemel.models import SamplingParams, cli
+from gemel.models import SamplingParams, cli, sandbox
 from gemel.models.results_file import ResultsFile
+from gemel.models.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +71,24 @@ def test_plain_text_stays_text(run, folder, output, encoding, ending):
     assert results(output) == {1: first.token_ids, 3: second.token_ids}
 
 
+def test_files_that_were_joined_lose_their_byte_order_marks(run, output):
+    assert run(2 * '"模型"\r\n\r\n'.encode("utf-8-sig"))[0] == 0
+    assert results(output, "prompt_token_ids")[1] == results(output, "prompt_token_ids")[3]
+
+
+def test_a_result_holds_the_exact_text(run, output, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: ESCAPES * len(ids))
+    run('"a"', "--max-tokens", 1)
+    assert results(output, "text") == {1: ESCAPES}
+
+
+def test_a_template_that_hangs_ends_the_run_at_its_first_line(run, output, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr("gemel.models.chat._named_templates", lambda _: {"default": FOR_EVER})
+    status, err = run(jsonl(*"abc"))
+    assert status == 1 and "error: line 1: the chat template did not finish" in err and not output.exists()
+
+
 BAD_LINES = {
     '{"prompt": "a"': "it is not one JSON value",
     "7": "it must be a JSON object or string, got int",
@@ -78,6 +99,8 @@ BAD_LINES = {
     '{"messages": [{"content": "a"}]}': "messages must be one or more dicts",
     '{"prompt": "a", "top_p": 7}': "top_p must be a number from 0 to 1",
     '{"prompt": "a", "id": NaN}': "it holds NaN",
+    '{"prompt": "a", "id": ' + "[" * 500 + "]" * 500 + "}": "it is nested too deeply",
+    json.dumps({"messages": [{"role": "\x1b[2J"}]}): r"the content of a \x1b[2J message",
     '"\\ud800"': "a prompt is not valid Unicode",
     json.dumps("a" * 200): "prompt has 2",
 }
@@ -173,9 +196,12 @@ def test_an_output_of_anything_else_is_left_alone(run, output):
     with output.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         expect_refusal("another run is writing it")
-    output.write_text(output.read_text().replace('"version": 1', '"version": 2'))
+    row = output.read_text()
+    output.write_text(row.strip(), encoding="utf-16")
+    expect_refusal("its line 1 is not a result in UTF-8")
+    output.write_text(row.replace('"version": 1', '"version": 2'))
     expect_refusal("must have format version 1, got 2")
-    for foreign in ("my notes", '{"line": 1}\n', "null\n"):
+    for foreign in ("my notes", '{"line": 1}\n', "null\n", "[" * 10**5):
         output.write_text(foreign)
         expect_refusal("its line 1 is not a result")
 

@@ -7,6 +7,7 @@ from ..config import ModelConfig
 from ..decoder import Layer, Params
 from ..entries import Entries
 from ..folder import Folder
+from ..messages import blame
 from . import (
     deepseek_v3,
     deepseek_v32,
@@ -63,7 +64,7 @@ MODEL_TYPES: dict[str, Architecture] = {
 def read_model_config(folder: Folder) -> ModelConfig:
     """Read `config.json`, refusing by name whatever Gemel would get wrong."""
     entries = folder.read_json("config.json")
-    with folder.blame("config.json"):
+    with blame(folder.path, "config.json"):
         architecture = _identify(entries)
         return architecture.configure(Entries({**architecture.DEFAULTS, **entries}))
 

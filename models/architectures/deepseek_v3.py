@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
+from ...interop.contracts.routing import MAX_TOP_K
 from ...interop.rope_table import rope_kind
 from ..checkpoint import Weight
 from ..checks import expect_float, expect_int
-from ..config import Latents, Mixture, ModelConfig, Rope, decoder_config, read_mixture
+from ..config import Latents, Mixture, ModelConfig, Rope, count_layers, decoder_config, read_mixture
 from ..decoder import Layer
-from ..entries import Entries
+from ..entries import MAX_FACTOR, Entries
 from ..layers import ExpertNames, Experts, Mlp
 from .qwen3_moe import SPELLINGS
 
@@ -39,6 +40,8 @@ def configure(entries: Entries) -> ModelConfig:
     # Whatever the file says of these two, it is not about the cache.
     cached = Entries(entries, head_dim=latents.rope_size, num_key_value_heads=1)
     config = decoder_config(cached, latents=latents, qkv_bias=bias, o_bias=bias, mixture=_read_mixture(entries))
+    if config.rope.size != latents.rope_size:
+        raise ValueError("partial_rotary_factor must be 1, since qk_rope_head_dim says how much is rotated")
     scale = (latents.plain_size + latents.rope_size) ** -0.5 * _yarn_gain(config.rope) ** 2
     return dataclasses.replace(config, head_size=latents.kv_size + latents.rope_size, attention_scale=scale)
 
@@ -99,12 +102,12 @@ def _read_mixture(entries: Entries) -> Mixture:
         groups=groups if kept < groups else None,
         kept_groups=kept if kept < groups else None,
         scale=entries.factor("routed_scaling_factor"),
-        shared_size=mixture.size * expect_int("n_shared_experts", entries["n_shared_experts"] or 0, 0),
+        shared_size=mixture.size * expect_int("n_shared_experts", entries["n_shared_experts"] or 0, 0, MAX_TOP_K),
     )
 
 
 def _dense_layers(entries: Entries) -> Iterable[int]:
-    layers = entries.size("num_hidden_layers")
+    layers = count_layers(entries)
     if entries.get("mlp_layer_types") is None:
         return range(min(expect_int("first_k_dense_replace", entries["first_k_dense_replace"] or 0, 0), layers))
     kinds = entries.names("mlp_layer_types")
@@ -117,5 +120,5 @@ def _yarn_gain(rope: Rope) -> float:
     """What queries and keys both gain in all their elements, beside what the RoPE table gives the rotated ones."""
     if rope_kind(rope.scaling) == "default":
         return 1.0
-    weight = expect_float("mscale_all_dim", rope.scaling.get("mscale_all_dim", 0), 0)
+    weight = expect_float("mscale_all_dim", rope.scaling.get("mscale_all_dim", 0), 0, MAX_FACTOR)
     return 1 + 0.1 * weight * math.log(max(rope.scaling.get("factor", 1), 1))

@@ -3,7 +3,7 @@
 import dataclasses
 
 from ..checkpoint import also_spelled
-from ..config import NO_ROPE, ModelConfig, Recurrence, count_layers, layers_of_type
+from ..config import MAX_HEADS, NO_ROPE, ModelConfig, Recurrence, count_layers, layers_of_type
 from ..decoder import Layer
 from ..entries import Entries
 from ..recurrent_layers import DeltaRule
@@ -46,8 +46,10 @@ def configure(entries: Entries) -> ModelConfig:
     linear = entries.section("linear_attn_config")
     for source, keys in ((entries, _KEYS), (linear, _LINEAR_KEYS)):
         entries = Entries(entries | {new: source[old] for old, new in keys.items() if source.get(old) is not None})
-    config = deepseek_v3.configure(Entries(entries, rope_scaling=None, rope_parameters=None))
-    heads, size = entries.size("linear_num_heads"), entries.size("linear_head_dim")
+    config = deepseek_v3.configure(
+        Entries(entries, rope_scaling=None, rope_parameters=None, partial_rotary_factor=None)
+    )
+    heads, size = entries.size("linear_num_heads", most=MAX_HEADS), entries.size("linear_head_dim")
     layers = frozenset(layers_of_type(entries, "linear_attention", _listed_layers(linear, count_layers(entries))))
     taps = entries.size("linear_conv_kernel_dim")
     return dataclasses.replace(

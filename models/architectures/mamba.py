@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from ..checks import expect_float
-from ..config import NO_ROPE, SWIGLU, ModelConfig, Recurrence, count_layers, read_dtype
+from ..config import MAX_VOCABULARY, NO_ROPE, SWIGLU, ModelConfig, Recurrence, count_layers, read_dtype
 from ..decoder import Layer
-from ..entries import Entries
+from ..entries import MAX_FACTOR, Entries
 from ..layers import describe_norm
 from ..recurrent_layers import Mamba, Mamba2
 
@@ -46,14 +46,14 @@ def recurrent_config(entries: Entries, state: tuple[int, ...], **options: Any) -
     return ModelConfig(
         model_type=entries["model_type"],
         dtype=read_dtype(entries),
-        vocabulary=entries.size("vocab_size"),
+        vocabulary=entries.size("vocab_size", most=MAX_VOCABULARY),
         layers=layers,
         hidden_size=entries.size("hidden_size"),
         mlp_size=0,
         q_heads=0,
         kv_heads=0,
         head_size=0,
-        eps=expect_float("layer_norm_epsilon", entries["layer_norm_epsilon"], 0),
+        eps=expect_float("layer_norm_epsilon", entries["layer_norm_epsilon"], 0, MAX_FACTOR),
         rope=NO_ROPE,
         tied_embeddings=entries.flag("tie_word_embeddings"),
         windows=(None,) * layers,

@@ -3,7 +3,7 @@
 import math
 
 from ..checks import expect_float
-from ..config import ModelConfig
+from ..config import MAX_HEADS, ModelConfig
 from ..decoder import Layer
 from ..entries import Entries
 from ..recurrent_layers import Mamba2
@@ -16,7 +16,7 @@ _UNBOUNDED = (math.inf, {"__float__": "Infinity"}, None)
 
 
 def configure(entries: Entries) -> ModelConfig:
-    heads, size, groups = map(entries.size, ("num_heads", "head_dim", "n_groups"))
+    heads, size, groups = entries.size("num_heads", most=MAX_HEADS), entries.size("head_dim"), entries.size("n_groups")
     if heads * size != (inner := mamba.expanded_size(entries)):
         raise ValueError(f"num_heads ({heads}) times head_dim ({size}) must be expand times hidden_size ({inner})")
     if heads % groups:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ..checkpoint import Matrix
-from ..config import ModelConfig, Recurrence, count_layers, decoder_config, layers_of_type
+from ..config import MAX_HEADS, ModelConfig, Recurrence, count_layers, decoder_config, layers_of_type
 from ..decoder import Layer
 from ..entries import Entries
 from ..layers import Experts, Mlp
@@ -52,7 +52,7 @@ def describe_layer(config: ModelConfig, index: int) -> Layer:
 
 
 def _read_recurrence(entries: Entries) -> Recurrence:
-    heads, key_heads = entries.size("linear_num_value_heads"), entries.size("linear_num_key_heads")
+    heads, key_heads = entries.size("linear_num_value_heads", most=MAX_HEADS), entries.size("linear_num_key_heads")
     if heads % key_heads:
         raise ValueError(f"linear_num_value_heads ({heads}) must be a multiple of linear_num_key_heads ({key_heads})")
     interval = entries.size("full_attention_interval")

@@ -2,6 +2,7 @@
 
 from ..entries import Entries
 from ..folder import Folder
+from ..messages import blame
 from . import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4, on_load
 from .scheme import Quantization
 
@@ -31,7 +32,7 @@ def read_quantization(folder: Folder, requested: str | None) -> Quantization | s
 
 def _read_settings(folder: Folder) -> Quantization | None:
     config = Entries(folder.read_json("config.json"))
-    with folder.blame("config.json"):
+    with blame(folder.path, "config.json"):
         entries = config.section("quantization_config") or config.section("compression_config")
     sources = ["config.json"] if entries else []
     for name, method in SIDE_FILES.items():
@@ -45,5 +46,5 @@ def _read_settings(folder: Folder) -> Quantization | None:
                 )
     if not sources:
         return None
-    with folder.blame(" or ".join(sources)):
+    with blame(folder.path, " or ".join(sources)):
         return METHODS[entries.choice("quant_method", *METHODS, required=True)](entries)

@@ -7,6 +7,7 @@ from ..entries import Entries
 from ..quantized import Formats, Quantized
 from .fp8 import Bytes
 from .modelopt import Nvfp4
+from .patterns import Patterns
 from .scheme import (
     Quantization,
     Repack,
@@ -15,7 +16,6 @@ from .scheme import (
     block_granularity,
     group_granularity,
     read_skips,
-    regex,
     words,
 )
 
@@ -52,12 +52,14 @@ def read(entries: Entries) -> Quantization:
     for target, scheme in targets.items():
         if scheme and not (target in ("Linear", "lm_head") or target.startswith(("re:", "model."))):
             raise ValueError(f"the target {target!r} is not supported; it must be Linear, a module's name or a pattern")
-    patterns = {regex(target[3:]): targets[target] for target in sorted(targets) if target.startswith("re:")}
+    listed = [target for target in sorted(targets) if target.startswith("re:")]
+    patterns = Patterns([target.removeprefix("re:") for target in listed])
 
     def scheme_of(module: str) -> Scheme | None:
         """A name outranks a pattern, and a pattern a class."""
-        matches = (scheme for pattern, scheme in patterns.items() if pattern.match(module))
-        return targets[module] if module in targets else next(matches, targets.get("Linear"))
+        if module in targets:
+            return targets[module]
+        return targets.get("Linear" if (index := patterns.first_match(module)) is None else listed[index])
 
     return Quantization("compressed-tensors", scheme_of, read_skips(entries, "ignore"))
 

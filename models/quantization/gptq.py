@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 from ..checkpoint import Stored
 from ..entries import Entries
 from ..quantized import Formats, Quantized
-from .scheme import Quantization, Repack, Scheme, Tensors, group_granularity, regex, words
+from .patterns import Patterns
+from .scheme import Quantization, Repack, Scheme, Tensors, group_granularity, words
+
+_SETTINGS = ["bits", "group_size", "desc_act", "format", "checkpoint_format"]
+_SETTINGS += ["is_marlin_format", "pack_dtype", "adapter", "rotation"]
 
 
 @dataclass(frozen=True)
@@ -47,18 +51,15 @@ class Gptq(Scheme):
 
 
 def read(entries: Entries) -> Quantization:
-    usual = _scheme(entries)
+    common = Entries({key: entries.get(key) for key in _SETTINGS})  # Copied for each pattern, so no more than is read.
+    usual = _scheme(common)
     # The first pattern that matches a module skips it ("-:") or changes its settings.
     dynamic = entries.section("dynamic")
-    overrides = [
-        (regex(key[2:]), None)
-        if key.startswith("-:")
-        else (regex(key.removeprefix("+:")), _scheme(Entries(entries | dynamic.section(key))))
-        for key in dynamic
-    ]
+    patterns = Patterns([key[2:] if key.startswith(("-:", "+:")) else key for key in dynamic])
+    schemes = [None if key.startswith("-:") else _scheme(Entries(common | dynamic.section(key))) for key in dynamic]
 
     def scheme_of(module: str) -> Gptq | None:
-        return next((scheme for pattern, scheme in overrides if pattern.match(module)), usual)
+        return usual if (index := patterns.first_match(module)) is None else schemes[index]
 
     return Quantization("gptq", scheme_of, skips=lambda module: False)
 

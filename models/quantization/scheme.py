@@ -1,10 +1,9 @@
 """What each family of quantized checkpoints must say: which scheme a module has, and how a scheme's tensors read."""
 
-import re
+import fnmatch
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +13,9 @@ from numpy.typing import NDArray
 from ...interop.formats import Format, parse
 from ..checkpoint import FLOAT_DTYPES, Stored
 from ..checks import expect_int
-from ..entries import Entries
+from ..entries import MAX_WIDTH, Entries
 from ..quantized import Formats, Quantized
+from .patterns import Patterns
 
 type Tensors = Mapping[str, NDArray[Any]]  # A module's, by the last part of their names.
 type Repack = Callable[..., NDArray[Any]]  # The op `repack`, from and to host memory.
@@ -67,34 +67,27 @@ class Quantization:
 def read_skips(entries: Entries, *keys: str) -> Callable[[str], bool]:
     """Read lists of modules. An entry is `re:` and a regular expression, or whole parts of a name, with wildcards."""
     listed = [name for key in keys for name in entries.names(key)]
-    patterns = [regex(name.removeprefix("re:")) for name in listed if name.startswith("re:")]
+    patterns = Patterns([name.removeprefix("re:") for name in listed if name.startswith("re:")])
     # A model with many experts may list thousands of modules in full.
     plain = {name.strip(".") for name in listed}
-    globs = [f"*.{name}.*" for name in plain if "*" in name and not name.startswith("re:")]
+    wild = [fnmatch.translate(f"*.{name}.*") for name in plain if "*" in name and not name.startswith("re:")]
+    globs = Patterns(["|".join(wild)] if wild else [])
 
     def skips(module: str) -> bool:
         parts = module.split(".")
         runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
         return (
             not plain.isdisjoint(runs)
-            or any(fnmatchcase(f".{module}.", glob) for glob in globs)
-            or any(pattern.match(module) for pattern in patterns)
+            or globs.first_match(f".{module}.") is not None
+            or patterns.first_match(module) is not None
         )
 
     return skips
 
 
-def regex(text: str) -> re.Pattern[str]:
-    """Compile a pattern from a config."""
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
-
-
 def group_granularity(key: str, size: Any) -> str:
     """The granularity of a format with groups of `size`, where -1 is a whole row."""
-    if expect_int(key, size) == -1:
+    if expect_int(key, size, maximum=MAX_WIDTH) == -1:
         return "row"
     if size <= 0 or size % GROUP_MULTIPLE:
         raise ValueError(f"{key} {size} is not supported; it must be -1 or a multiple of {GROUP_MULTIPLE}")
@@ -105,7 +98,7 @@ def block_granularity(key: str, sizes: Any) -> str:
     """The granularity of a format with blocks of `sizes`."""
     if not isinstance(sizes, list) or len(sizes) != 2:
         raise ValueError(f"{key} must be a list of two integers, got {sizes!r}")
-    rows, columns = (expect_int(f"each of {key}", size, 1) for size in sizes)
+    rows, columns = (expect_int(f"each of {key}", size, 1, MAX_WIDTH) for size in sizes)
     return f"{rows}x{group_granularity(key, columns)}"
 
 

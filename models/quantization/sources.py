@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...interop.formats import parse
 from ...interop.reference import dequantize
 from ..checkpoint import NUMPY_DTYPES, Store
+from ..messages import blame
 from ..quantized import Quantized
 from ..runner import Device
 from ..sharding import Span
@@ -80,7 +81,7 @@ def _read_window(
     if isinstance(piece.scheme, OnLoad):
         shape = (outputs.stop - outputs.start, inputs.stop - inputs.start)
         return piece.scheme.quantize(lambda *span: device.put(floats(*span)), shape, device)
-    with checkpoint.blame(piece.module):
+    with blame(checkpoint.place, piece.module):
         for field, tensor in tensors.items():
             if "scale" in field and not np.isfinite(tensor).all():
                 raise ValueError(f"{field} must be finite")
