@@ -84,7 +84,8 @@ class ResultsFile:
                 # Not UTF-16, which `json` would accept: what is appended would not match it.
                 rows = [json.loads(line)] if (line := text.decode("utf-8-sig")).strip() else []
             except (ValueError, RecursionError):
-                if text.endswith(b"\n") or not _OPENING.startswith(text[: len(_OPENING)]):
+                # With a line ending of any kind, it is more than a result that was cut short.
+                if b"\n" in text or b"\r" in text or not _OPENING.startswith(text[: len(_OPENING)]):
                     raise self._foreign(place) from None
                 self._file.truncate(end)
                 return

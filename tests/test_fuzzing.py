@@ -32,6 +32,7 @@ from gemel.models.calibration import read_sample, split_sample
 from gemel.models.checkpoint import STORED_DTYPES, Checkpoint
 from gemel.models.kv_scales import ScalesFile, fingerprint, stored_ranges
 from gemel.models.prompt_file import Line, read_lines
+from gemel.models.quantization import SIDE_FILES
 from gemel.models.results_file import ResultsFile
 from gemel.models.source import Source
 
@@ -188,6 +189,16 @@ def test_quantization_settings(tmp_path, data):
         run_config(
             tmp_path, with_quantization(data.draw(st.sampled_from(["llama", "mixtral", "gpt_oss"])), quantization)
         )
+
+
+@fuzz(40)
+def test_quantization_side_file(tmp_path, data):
+    name = data.draw(st.sampled_from(list(SIDE_FILES)))
+    [original] = (each for each in QUANTIZATIONS if each["quant_method"] == SIDE_FILES[name])
+    (folder := tmp_path / name).mkdir(exist_ok=True)
+    (folder / name).write_bytes(data.draw(damaged(original)))
+    with read_or_refused(folder / name, "config.json or", "model.layers.", "lm_head"):
+        run_config(folder, with_quantization("llama", data.draw(st.sampled_from([None, original]))))
 
 
 @fuzz(60)

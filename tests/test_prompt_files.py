@@ -199,6 +199,8 @@ def test_an_output_of_anything_else_is_left_alone(run, output):
     row = output.read_text()
     output.write_text(row.strip(), encoding="utf-16")
     expect_refusal("its line 1 is not a result in UTF-8")
+    output.write_text(2 * row, newline="\r")
+    expect_refusal("its line 1 is not a result")
     output.write_text(row.replace('"version": 1', '"version": 2'))
     expect_refusal("must have format version 1, got 2")
     for foreign in ("my notes", '{"line": 1}\n', "null\n", "[" * 10**5):
