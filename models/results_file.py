@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .files import expect_writable
+from .messages import printable
 from .prompt_file import Line
 from .sampling import Completion
 from .text_files import MIB
@@ -99,12 +100,13 @@ class ResultsFile:
         if not (isinstance(row, dict) and {"version", "request"} <= row.keys() and type(row.get("line")) is int):
             raise self._foreign(place)
         if row["version"] != FORMAT_VERSION:
-            raise ValueError(f"{self._path} must have format version {FORMAT_VERSION}, got {row['version']!r}")
+            found = printable(repr(row["version"]))
+            raise ValueError(f"{self._path} must have format version {FORMAT_VERSION}, got {found}")
         if not type(row.get("sample")) is type(row.get("n")) is int or not 0 <= row["sample"] < row["n"]:
             raise self._foreign(place)
         if row["line"] not in self._digests or row["request"] != self._digests[row["line"]]:
             problem = f"answers line {row['line']} of another input, or with another model or options"
-            raise ValueError(f"{self._path} cannot be resumed: it {problem}. Choose another --output")
+            raise ValueError(printable(f"{self._path} cannot be resumed: it {problem}. Choose another --output"))
         return row
 
     def _foreign(self, place: int) -> ValueError:
