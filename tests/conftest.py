@@ -1,18 +1,16 @@
 """Rules for the whole suite: a test for other hardware is left out, and nothing is ever skipped."""
 
 import ctypes
-import gc
 import os
-import sys
-from pathlib import Path
 
 import pytest
+from mappings import make_room_to_compile
 
 # Both frameworks, and every xdist worker, share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Code that one run compiled must not stand in for what a later test has patched.
 os.environ["GEMEL_CACHE_DIR"] = ""
-pytest.register_assert_rewrite("cases", "ops.harness", "vllm_ops.harness")
+pytest.register_assert_rewrite("cases", "ops.harness", "ops.views", "vllm_ops.harness")
 
 
 def has_gpu():
@@ -39,10 +37,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="module", autouse=True)
 def room_to_compile():
-    """Each of XLA's CPU programs holds dozens of memory mappings. At Linux's limit of 65,530, compiling crashes."""
-    if "jax" in sys.modules and Path("/proc/self/maps").read_bytes().count(b"\n") > 20_000:
-        sys.modules["jax"].clear_caches()
-        gc.collect()
+    make_room_to_compile()
 
 
 def refuse_skips(report):

@@ -48,6 +48,10 @@ def whole_range(arguments):
     x[:] = tiny, -tiny, np.linspace(-6, 6, x.shape[1]), np.linspace(-50, 50, x.shape[1])
 
 
+def on_the_limit(arguments):
+    arguments["x"][:, ::2] = arguments["limit"]
+
+
 def in_place(arguments):
     arguments["out"] = arguments["x"]
 
@@ -74,6 +78,7 @@ CASES = [
     edited("extremes", gated((2,), 16, F16), extremes),
     edited("extremes", gated((2,), 16, F32), extremes),
     *(edited("extremes", gated((3,), 1000, F32, **options), extremes) for options in FORMULAS),
+    edited("on_the_limit", gated((2,), 8, BF16, activation="fatrelu", limit=0.5), on_the_limit),
     gated((4,), 1000, F16, activation="gelu"),
     gated((4,), 1000, F16, **KIMI),
     gated((2,), 24, BF16, activation="situ"),

@@ -101,6 +101,11 @@ def every_bfloat16(arguments):
     arguments["slots"][:] = np.arange(len(arguments["slots"]))
 
 
+def exact_both_ways(arguments):
+    """12 is 6 times 2 and 4 times 3, so neither choice of scale has any error."""
+    arguments["k"][:], arguments["v"][:] = 12, -12
+
+
 def unscaled_values(arguments):
     arguments["v_scale"] = None
 
@@ -157,6 +162,7 @@ CASES = [
     ),
     edited("every_bfloat16", write((12, 8, 512), BF16, "nvfp4", scales="head", layout="HND"), every_bfloat16),
     write((6, 1, 16), F32, "nvfp4", page_size=4, swizzled_v_scales=True, four_over_six=True),
+    edited("exact_both_ways", write((2, 1, 16), BF16, "nvfp4", four_over_six=True), exact_both_ways),
     write((9, 2, 128), F16, "nvfp4", scales="tensor", layout="HND", swizzled_v_scales=True),
     write((0, 2, 64), BF16, "nvfp4"),
     thorough(edited("odd_bits", transposed((7, 3, 80), BF16, run=8), odd_bits)),

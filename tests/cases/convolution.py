@@ -72,6 +72,8 @@ CASES = [
     counted(edited("slots", conv([32, 65, 34, 33], 5, F32, 8, held=F16, padding=35), with_slots(4, 2, 7, 1))),
     conv([1] * 7, 600, F16, 2, activation=None, bias=False),
     conv([3, 1, 5, 0, 2, 3, 3, 4, 1, 2, 3, 6], 16, BF16, padding=0, columns=5),
+    # Every sequence has a slot, and the third accepted all the drafts that one holds.
+    conv([3, 2, 3, 1], 8, F32, padding=0, columns=5),
     conv([40] * 2, 8, F32, 3),
     conv([], 8, BF16),
     on_gpu(conv([700, 1, 0, 3, 2000, 129, 64, 1, 31, 500, 2, 90], 10240 + 64, BF16, padding=70)),

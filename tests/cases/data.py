@@ -26,6 +26,11 @@ def is_poison(array):
     return ~bits(array) == 0
 
 
+def side_by_side(*arrays):
+    """As a fused projection holds them: one row for each token."""
+    return np.hstack([array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays])
+
+
 def scattered_slots(rng, tokens, capacity):
     """Distinct slots in no order. From five tokens up, four of them must write nothing."""
     # The first and last slots stay free: they are where a clamped or wrapped index would land.

@@ -9,7 +9,7 @@ from gemel.interop.contracts import CONTRACTS
 
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import same_bits, within
-from .data import BF16, F16, F32, INT32_MAX, is_poison, normal, poison
+from .data import BF16, F16, F32, INT32_MAX, is_poison, normal, poison, side_by_side
 
 # The error in norm of a chain of products whose operands have this dtype.
 ERRORS = {F32: 1e-5, BF16: 1e-2, F16: 1.25e-3}
@@ -91,8 +91,7 @@ def rule(
 
 def packed(case):
     def pack(arguments):
-        parts = [arguments[name].reshape(len(arguments[name]), -1) for name in "qkv"]
-        arguments.update(q=np.concatenate(parts, 1), k=None, v=None)
+        arguments.update(q=side_by_side(*map(arguments.get, "qkv")), k=None, v=None)
 
     return edited("packed", case, pack)
 
@@ -157,6 +156,8 @@ CASES = [
     unnormalized(even(rule([70], (1, 1), (32, 8), F32, "resets", beta_scale=2.0))),
     # Its last chunk is one token, which needs no level.
     rule([65], (1, 1), (16, 8), F32, "weak"),
+    # Its checkpoint is due after its last token.
+    rule([64], (1, 1), (16, 8), F32, "weak", kept="apart"),
     rule([130], (1, 1), (128, 64), BF16, "none", alike=0.03, state=BF16),
     rule([130], (1, 1), (32, 32), F16, "strong", by_channel=True),
     rule([0, 0], (1, 2), (16, 16), BF16, "weak"),

@@ -78,7 +78,8 @@ def steps(
             }
         if taps:
             weight = normal(rng, (taps, channels), F32, 0.5)
-            arguments |= {"conv_weight": weight.reshape(taps, 3, -1) if by_key and key_heads == heads else weight}
+            in_parts = by_key and (key_heads, key_size) == (heads, value_size)
+            arguments |= {"conv_weight": weight.reshape(taps, 3, -1) if in_parts else weight}
             arguments |= {"conv_bias": None if by_key else normal(rng, channels, dtype), "conv_state": history}
         if norm:
             arguments |= {"norm_gate": rows(heads, value_size), "norm_weight": normal(rng, value_size, F32)}

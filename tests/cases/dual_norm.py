@@ -36,6 +36,7 @@ V3 = (1536, 512)
 CASES = [
     dual(5, (96, 32), BF16, rest=16),
     dual(19, (21, 70), F32, rest=3, eps=0.5, second_eps=0.01),
+    dual(2, (8, 8), F32, eps=0.5, second_eps=0.0),
     dual(3, (1, 640), F16, apart=True),
     thorough(edited("zero_row", dual(5, (384, 64), BF16, format="fp8:128"), zero_row)),
     edited("zero_row", dual(5, (200, 64), F16, rest=8, format="fp8:row"), zero_row),

@@ -4,7 +4,7 @@ import numpy as np
 
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import rounded_once, within
-from .data import BF16, F16, F32, INT32_MAX, is_poison, normal, poison
+from .data import BF16, F16, F32, INT32_MAX, is_poison, normal, poison, side_by_side
 
 # Slots that name no state.
 DEAD = (-1, INT32_MAX)
@@ -77,7 +77,7 @@ def mamba(
 
         x, b, c = rows(*channels), rows(groups, state_size), rows(groups, state_size, scale=state_size**-0.5)
         if packed:
-            x, b, c = np.concatenate([each.reshape(tokens, -1) for each in (x, b, c)], 1), None, None
+            x, b, c = side_by_side(x, b, c), None, None
         a = -rate * rng.uniform(0.2, 1, shared if by_head else (*channels, state_size)).astype(F32)
         a[::2] /= 1000
         arguments = {

@@ -104,6 +104,11 @@ def ties(arguments):
         arguments["scales"][:, 0] = np.arange(1, len(x) + 1) * np.float32(0.74)
 
 
+def around_a_power(arguments):
+    """Scales of exactly 1, and of a little less and a little more."""
+    arguments["x"][:, 0] = 448, 446, 450
+
+
 # Rows 0, 1 and 137 on have no expert, the second expert has no rows, and the third fills more than one tile.
 EXPERTS = {"offsets": [2, 5, 5, 135, 137], "scale_offsets": [0, 128, 128, 384, 512]}
 EXPERT_SCALES = {"global_scale": [300.0, 1.0, 90.5, 2000.0]}
@@ -119,6 +124,7 @@ CASES = [
     edited("extremes", quantize("fp8:128", (5, 576), F16, buffers=True), extremes),
     quantize("fp8:128", (0, 128)),
     quantize("fp8:96:ue8m0:min_code=-200:max_code=224", (3, 288)),
+    edited("around_a_power", quantize("fp8:32:ue8m0", (3, 32)), around_a_power),
     quantize("fp8:32:packed", (7, 160), buffers=True),
     quantize("fp8:512:packed", (1, 1024)),
     quantize("fp8:4x48", (9, 100), F16, static=True),

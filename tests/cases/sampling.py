@@ -37,6 +37,11 @@ def ties(arguments):
     logits[:] = np.rint(logits.astype(np.float32) / 4).clip(max=0)
 
 
+def all_equal(arguments):
+    """Sums of these weights are exact, so the tokens ahead of one can hold just `top_p`."""
+    arguments["logits"][:] = 3
+
+
 def all_negative(arguments):
     """Lanes past the vocabulary must not win, even if they hold 0."""
     arguments["logits"] -= 100
@@ -70,6 +75,7 @@ CASES = [
     sampling("edges", EDGES, 77, F32),
     edited("ties", sampling("common", COMMON * 3, 77, BF16), ties),
     edited("ties", sampling("deep", [(20, 3000, 1), (20, 0, 0.47), GREEDY], 20011, F32), ties),
+    edited("all_equal", sampling("exact_cut", [(1, 0, 0.25), (1, 4, 0.5)] * 8, 8, F32), all_equal),
     edited("all_negative", sampling("common", COMMON, 769, F32), all_negative),
     edited("masked", sampling("common", COMMON, 769, F32), masked),
     edited("broken_rows", sampling("common", COMMON[:3] * 4, 77, F32), broken_rows),

@@ -7,11 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from drawn.attention import paged_attention, ragged_attention
+from drawn.draw import Draw
+from effort import examples
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from mappings import make_room_to_compile
 
-from cases.attention_inputs import E4M3, E5M2, attention
-from cases.data import BF16, F16, F32
+from cases.attention_inputs import attention
+from cases.data import BF16
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop.attention_plan import MAX_SPLITS, plan_attention
 from gemel.pallas_kernels.targets.mosaic import MosaicGpu
@@ -28,55 +32,20 @@ from .harness import (
 )
 from .scratch import allocated_by_pallas, allocated_by_triton
 
-# Lengths near the edges of pages and blocks come up more often than they would by chance.
-LENGTHS = st.sampled_from([0, 1, 15, 16, 17, 63, 64, 65, 128, 129]) | st.integers(0, 400)
-SPANS = st.sampled_from([1, 2, 16, 64]) | st.integers(1, 200)
-FLAGS = ["causal_sequences", "kept_keys", "prefix_ranges", "window_limits_ranges", "tree_bias", "sinks", "out_scale"]
+STRATEGIES = st.sampled_from([paged_attention] * 3 + [ragged_attention])
 OPTIONS = {"window": 16, "chunk_size": 16, "soft_cap": 4.0} | dict.fromkeys(
     ["causal_sequences", "prefix_ranges", "alibi_slopes", "tree_bias", "sinks", "out_scale"], True
 )
 
 
-@st.composite
-def attention_cases(draw):
-    def one_of(*choices):
-        return draw(st.sampled_from(choices))
-
-    options = {flag: True for flag in FLAGS if draw(st.booleans())} | {"causal": draw(st.booleans())}
-    options |= {name: draw(st.none() | SPANS) for name in ("window", "lookahead", "chunk_size")}
-    options["chunk_lookback"] = one_of(0, 1, 2) if options["chunk_size"] else 0
-    options["soft_cap"] = one_of(None, 4.0)
-    if slopes := one_of(None, "alibi_slopes", "alibi_slopes_by_sequence"):
-        options |= {slopes: True, "alibi_sqrt": draw(st.booleans())}
-
-    page_size = one_of(16, 48, 128, None)
-    cache = one_of(None, None, E4M3, E5M2, *(["int8", "fp8_by_token", "nvfp4"] if page_size else []))
-    if page_size:
-        options |= {"layout": one_of("NHD", "HND"), "max_pages": one_of(None, 40, 4096)}
-    if cache == "nvfp4":
-        options["swizzled_v_scales"] = draw(st.booleans())
-    return attention(
-        "drawn",
-        draw(st.lists(st.tuples(st.sampled_from([1, 1, 0, 3, 7, 40]), LENGTHS), min_size=1, max_size=4)),
-        one_of((1, 1), (4, 2), (5, 1)),
-        one_of(64, 32, 80),
-        one_of(BF16, F16, F32, *([E4M3] if cache else [])),
-        page_size=page_size,
-        padding=one_of(0, 2),
-        value_size=one_of(None, 64),
-        cache=cache,
-        scales=one_of("tensor", "head", "sequence"),
-        return_lse=True,
-        **options,
-    )
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(case=attention_cases(), seed=st.integers(0, 99))
-def test_any_options_pages_and_lengths(backend, case, seed):
+@settings(max_examples=examples(25), derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(strategy=STRATEGIES, random=st.randoms(), seed=st.integers(0, 99))
+def test_any_options_pages_and_lengths(backend, strategy, random, seed):
     """The seed shuffles the pages. Every slot and table entry that must not be read is a trap."""
-    (ops, convert), arguments = BACKENDS[backend], case.build(seed)
+    make_room_to_compile()
+    (ops, convert), case = BACKENDS[backend], strategy(Draw(random))
+    arguments = case.build(seed)
     arrays = converted(arguments, convert)
     with poisoned_allocations():
         expect_contract(case, arguments, arrays, call(ops, case.op, arrays))

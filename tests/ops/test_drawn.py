@@ -1,0 +1,28 @@
+"""Each backend against the reference, on shapes, dtypes and options that the tables do not list."""
+
+from drawn import STRATEGIES, drawn
+from effort import examples
+from mappings import make_room_to_compile
+
+from gemel import pallas_kernels
+from gemel.interop.contracts import CONTRACTS
+
+from .harness import check, jax_array, over
+from .views import check_views, fused_slice
+
+DRAWN = [drawn(op, number) for op in STRATEGIES for number in range(examples(3))]
+
+
+@over(DRAWN)
+def test_pallas(case):
+    make_room_to_compile()
+    check(case, pallas_kernels, jax_array)
+
+
+@over(DRAWN)
+def test_triton(case):
+    check_views(case, fused_slice)
+
+
+def test_every_op_is_drawn():
+    assert {case.op for case in DRAWN} == set(CONTRACTS)
