@@ -15,13 +15,16 @@ def empty_cache(pages, page_size, size, dtype, groups):
     return poison((pages, page_size, size + 4 * groups), "uint8" if groups else dtype)
 
 
-def decoded_alike(size, groups):
+def decoded_alike(size, groups, scales):
     """For keys that were computed before they were encoded: one near a tie may take either code."""
+    # An unrounded scale carries the float32 error of its largest key.
+    rtol = 1e-6 if scales == "unrounded" else 0
 
     def compare(got, want):
         got, want = (records.decode(cache, indexer_record(size, size // groups)) for cache in (got, want))
-        within(atol=2**-9 * np.nanmax(np.abs(want)), rtol=2**-3)(got, want)
-        assert np.count_nonzero((got != want) & ~np.isnan(want)) <= 1 + np.count_nonzero(~np.isnan(want)) // 100
+        within(atol=2**-9 * np.nanmax(np.abs(want), initial=0), rtol=2**-3)(got, want)
+        differ = ~np.isclose(got, want, rtol, atol=0, equal_nan=True)
+        assert np.count_nonzero(differ) <= 1 + np.count_nonzero(~np.isnan(want)) // 100
 
     return compare
 
@@ -45,7 +48,7 @@ def write(tokens, size, dtype, *, groups=1, page_size=16, norm=False, bias=False
             arguments["table"] = rng.uniform(-1, 1, (50, rotary)).astype(F32)
         return arguments
 
-    compare = same_bits if not (norm or rotary) else decoded_alike(size, groups) if groups else rounded_once
+    compare = same_bits if not (norm or rotary) else decoded_alike(size, groups, scales) if groups else rounded_once
     name = label((tokens, size), dtype, scales, groups=groups, norm=norm, bias=bias, rotary=rotary)
     return Case("write_index_keys", name, build, (compare,))
 

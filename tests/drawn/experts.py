@@ -85,8 +85,9 @@ def grouped_matmul(draw):
 def fused_experts(draw):
     experts, format = draw.size(9, least=2), draw.one_of(None, None, "mxfp4", "uint4:32:asymmetric", "fp8:row")
     sizes = draw.tokens(20), draw.size(min(experts, 4)), experts
-    widths = (draw.size(160, least=8, step=32 if format else 1) for _ in range(2))
     options = formula(draw) | draw.flags("biases", "weight_on_input")
     options |= draw.some(ranks=2, shared=draw.size(70), scale=2.5)
-    case = moe.layer(*sizes, *widths, draw.dtype(), **options)
+    widths, dtype = [draw.size(160, least=8, step=32 if format else 1) for _ in range(2)], draw.dtype()
+    # Integer weights may be rounded to a 16-bit dtype, a third rounding for which the comparison has no room.
+    case = moe.layer(*sizes, *widths, F32 if format == "uint4:32:asymmetric" else dtype, **options)
     return draw.out(moe.quantized(case, format) if format and not draw.empty else case)

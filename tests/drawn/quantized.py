@@ -51,7 +51,9 @@ def _inputs(draw, format):
 def quantized_matmul(draw):
     weight, x = draw.one_of(*PAIRS) if draw.flag() else (draw.one_of(*WEIGHTS), draw.dtype())
     sizes = draw.size(140), _inputs(draw, weight), weight, x
-    options = {"extras": tuple(draw.some(bias=True, output_scales=True))} | draw.some(to=draw.one_of(BF16, F16))
+    # The comparison counts in the result's last place, so that must not be finer than operands rounded to bfloat16.
+    to = draw.one_of(BF16, F16 if x in (F16, F32) or x.startswith("fp8") else BF16)
+    options = {"extras": tuple(draw.some(bias=True, output_scales=True))} | draw.some(to=to)
     if draw.empty or draw.flag():
         return draw.out(quantized_products.product(draw.tokens(draw.one_of(16, 130)), *sizes, **options))
     if draw.flag():

@@ -34,7 +34,8 @@ def delta_step(draw):
 
 def _rule(draw, most_per_key=2):
     key_heads, kind = draw.size(2), draw.one_of("softplus", "bounded", "none", "weak", "strong", "resets")
-    heads, sizes = (key_heads, key_heads * draw.size(most_per_key)), (draw.size(40), draw.size(40))
+    # Shorter keys are nearly parallel, which the table tests with a bound of its own.
+    heads, sizes = (key_heads, key_heads * draw.size(most_per_key)), (draw.size(40, least=8), draw.size(40))
     options = {"by_channel": draw.flag(), "padding": draw.padding(), "kept": draw.one_of(None, "apart", "in_state")}
     return delta_chunks.rule(draw.lengths(140, 5), heads, sizes, draw.dtype(), kind, **options, **draw.some(scale=0.3))
 
@@ -53,9 +54,9 @@ def walk_delta_chunks(draw):
     return draw.out(delta_chunks.second_half(_rule(draw)))
 
 
-def _mamba(draw, builder, most, has_heads, **options):
+def _mamba(draw, builder, most, has_heads, least=1, **options):
     lengths, groups = [] if draw.empty else draw.lengths(most), draw.size(3)
-    channels = (groups * draw.size(2), draw.size(40)) if has_heads else (groups * draw.size(100),)
+    channels = (groups * draw.size(2), draw.size(40, least=least)) if has_heads else (groups * draw.size(100),)
     options |= draw.flags("packed", "gated", "bare", "moved") | draw.some(limits=(0.05, 0.3), state_dtype=draw.dtype())
     options["dead"] = draw.between(0, min(len(lengths) // 2, 2))
     return draw.out(builder(lengths, channels, draw.size(40), groups, draw.dtype(), **options))
@@ -78,4 +79,5 @@ def selective_step(draw):
 
 
 def chunked_scan(draw):
-    return _mamba(draw, mamba.chunks, 140, True, **_checkpoints(draw, 20))
+    # Its bound in norm is on an average, which needs some channels to hold.
+    return _mamba(draw, mamba.chunks, 140, True, least=8, **_checkpoints(draw, 20))
