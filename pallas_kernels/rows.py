@@ -14,6 +14,7 @@ from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
 from .targets import dispatch
 from .targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide, output_buffer
+from .targets.copying import copies_bits
 
 __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
 
@@ -90,6 +91,7 @@ def _rows_in_use(rows: int, offsets: Ref | None) -> Scalar:
     return rows if offsets is None else jnp.minimum(rows, offsets[offsets.shape[0] - 1])
 
 
+@copies_bits
 def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offsets: Array | None) -> Array:
     (tokens, top_k), (rows, width), stretches = positions.shape, out.shape, Stretches.of(target, x)
 
@@ -111,6 +113,7 @@ def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offset
     return scattered.view(x.dtype)
 
 
+@copies_bits
 def gather_spans(target: Target, x: Array, indices: Array, out: Array | None, *, spans: tuple[Span, ...] = ()) -> Array:
     """`gather_rows`, or with `spans`, of the rows that they give the `indices`. For use inside an op."""
     (count,), (rows, width), stretches = indices.shape, x.shape, Stretches.of(target, x)

@@ -156,7 +156,7 @@ class Storing:
             if missing := packing.record.width - source.split.width:
                 pieces.append(rows.zeros(Span(source.split.width, missing), dtype))
             pieces = packing.encoded(rows, exact, pieces)
-        elif self.dtype not in FLOATS:
+        elif self.dtype.startswith("float8"):
             pieces = each_tile(lambda x: self._fp8(exact, x, scales.get(x.shape)), _widened(pieces))
         store(rows, refs["cache"], locate, pieces)
 

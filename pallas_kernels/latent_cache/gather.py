@@ -12,6 +12,7 @@ from ...interop.records import record_named
 from ..cache.codes import from_fp8
 from ..targets import dispatch
 from ..targets.base import Target, output_buffer
+from ..targets.copying import copies_bits
 from ..targets.exact import Exact
 from ..targets.located import Located, Piece, Shape, Slot, Span, quotient_and_rest
 from .records import Packing
@@ -44,6 +45,7 @@ def gather_latent_cache(
     return dispatch(_gather_latent_cache, results, *arrays, result=results[0], record=record)
 
 
+@copies_bits
 def _gather_latent_cache(
     target: Target,
     cache: Array,

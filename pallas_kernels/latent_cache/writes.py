@@ -11,6 +11,7 @@ from ...interop.contracts.latent_cache import Scaling, Split
 from ...interop.records import record_named
 from ..targets import dispatch
 from ..targets.base import Buffer, Target, output_buffer
+from ..targets.copying import copies_bits
 from .bodies import Source, Storing, heads_task, zeros_task
 from .records import Packing
 from .tasks import run_tasks
@@ -84,6 +85,7 @@ def join_heads(
     return dispatch(_join_heads, results, x, rope, v, out, out_v, described=results, value_size=int(value_size))
 
 
+@copies_bits
 def _write_latent_cache(
     target: Target,
     latent: Array,
@@ -160,6 +162,7 @@ def _latent_rope_and_cache(
     return [array.reshape(result.shape) for array, result in zip(written.values(), described, strict=True) if result]
 
 
+@copies_bits
 def _join_heads(
     target: Target,
     x: Array,

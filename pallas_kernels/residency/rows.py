@@ -12,6 +12,7 @@ from ..cache.codes import held_dtype
 from ..cache.slots import at_slot
 from ..targets import dispatch
 from ..targets.base import LIST, Block, Listed, Program, Ref, Target, divide, iota, list_length, next_power_of_2
+from ..targets.copying import copies_bits
 from ..targets.gpu import Access, GpuProgram
 
 __all__ = ["fetch_rows", "forget_rows"]
@@ -67,6 +68,7 @@ def _forget_rows(target: Target, held: Array, requests: Array, rows: Array, stat
     return forgotten.reshape(held.shape)
 
 
+@copies_bits
 def _fetch_rows(
     target: Target, source: Array, cache: Array, rows: Array, slots: Array, counts: Array | None, mask: Array | None
 ) -> Array:
