@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
@@ -243,8 +242,11 @@ def test_the_hub_is_asked_only_for_the_indexed_weights(sharded, tmp_path, monkey
 
 
 def test_a_hub_failure_is_one_line(monkeypatch):
+    class ConnectError(Exception):
+        """Like that of the Hub's HTTP library, it is no `OSError`."""
+
     def fail(*arguments, **options):
-        raise httpx.ConnectError("no route\nand much advice")
+        raise ConnectError("no route\nand much advice")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     assert_refused("owner/name", "owner/name is not a folder, and cannot be fetched .*: no route$")
