@@ -1,4 +1,10 @@
-"""The case tables, one module per family. Each has the same four lists, whose rows `case.py` describes."""
+"""The case tables, one module per family. Each has the same four lists, whose rows `case.py` describes.
+
+Each op also has a strategy there, `draw_<op>`, which goes from a `Draw` to a case.
+"""
+
+import random
+from dataclasses import replace
 
 from . import (
     activation,
@@ -35,6 +41,7 @@ from . import (
     sorting,
     tokens,
 )
+from .draw import Draw
 
 FAMILIES = (
     norm,
@@ -76,3 +83,15 @@ CASES = [case for family in FAMILIES for case in family.CASES]
 BAD_CALLS = [call for family in FAMILIES for call in family.BAD_CALLS]
 HUGE = [huge for family in FAMILIES for huge in family.HUGE]
 SWEEPS = [sweep for family in FAMILIES for sweep in family.SWEEPS]
+STRATEGIES = {
+    name.removeprefix("draw_"): strategy
+    for family in FAMILIES
+    for name, strategy in vars(family).items()
+    if name.startswith("draw_")
+}
+
+
+def drawn(op, number):
+    """The same case for the same `number`, whatever else is drawn. Every twentieth, from the first, has no tokens."""
+    case = STRATEGIES[op](Draw(random.Random(f"{op} {number}"), empty=number % 20 == 0))
+    return replace(case, name=f"{number}-{case.name}", build=lambda seed: case.build(seed + number))

@@ -132,3 +132,27 @@ BAD_CALLS = [
     BadCall(PLAIN, {"activation": "situ", "limit": 25.0}, ValueError, "situ takes no limit without a gate"),
     BadCall(PLAIN, {"x": zeros(1, 1, 1, 1, 8)}, ValueError, "x must have 1 to 4 axes"),
 ]
+
+
+def any_formula(draw):
+    """The options of a gated activation."""
+    own = draw.one_of({}, *FORMULAS)
+    return own | {"gate": draw.one_of("first", "second", "interleaved")}
+
+
+def any_activation(draw, builder, options):
+    rows, width, dtype = draw.rows(2), draw.size(2100), draw.dtype()
+    if draw.flag():
+        return draw.out(builder(rows, width, dtype, **options))
+    counts = [draw.between(-1, rows[0] + 1) for _ in range(rows[1] if rows[1:] else 1)]
+    return counted(builder(rows[::-1], width, dtype, **options), counts)
+
+
+def draw_gated_activation(draw):
+    return any_activation(draw, gated, any_formula(draw))
+
+
+def draw_activate(draw):
+    names = ({"activation": name} for name in ("gelu", "gelu_tanh", "relu2", "situ"))
+    limited = ({"activation": name, "limit": 1.5} for name in ("silu", "fatrelu", "swiglustep"))
+    return any_activation(draw, plain, draw.one_of({"alpha": 1.702}, *names, *limited))

@@ -227,3 +227,38 @@ BAD_CALLS = [
     BadCall(RAGGED, {"v": zeros(7, 2, 16)}, ValueError, "v must have shape [8, 2, value_size]"),
     BadCall(RAGGED, {"key_starts": zeros(2, dtype="int32")}, ValueError, "key_starts must have shape [3]"),
 ]
+
+
+DRAWN_FLAGS = [
+    "causal_sequences",
+    "kept_keys",
+    "prefix_ranges",
+    "window_limits_ranges",
+    "tree_bias",
+    "sinks",
+    "out_scale",
+]
+
+
+def any_attention(draw, caches, **options):
+    options |= draw.some(**dict.fromkeys(DRAWN_FLAGS, True), soft_cap=4.0, value_size=64) | draw.flags("causal")
+    options |= {name: draw.maybe(draw.size(200)) for name in ("window", "lookahead", "chunk_size")}
+    options["chunk_lookback"] = draw.between(0, 2) if options["chunk_size"] else 0
+    if slopes := draw.one_of(None, "alibi_slopes", "alibi_slopes_by_sequence"):
+        options |= {slopes: True} | draw.flags("alibi_sqrt")
+    cache = draw.one_of(None, None, E4M3, E5M2, *caches)
+    if cache == "nvfp4":
+        options |= draw.flags("swizzled_v_scales")
+    options |= {"cache": cache, "scales": draw.one_of("tensor", "head", "sequence"), "padding": draw.padding()}
+    batch, heads = draw.batch(draw.one_of(1, 7, 40), 400), draw.one_of((1, 1), (4, 2), (5, 1))
+    dtype = draw.one_of(BF16, F16, F32, *([E4M3] if cache else []))
+    return attention("drawn", batch, heads, draw.one_of(64, 32, 80), dtype, return_lse=True, **options)
+
+
+def draw_paged_attention(draw):
+    pages = {"page_size": draw.one_of(16, 48, 128), "max_pages": draw.one_of(None, 40, 4096)}
+    return any_attention(draw, ("int8", "fp8_by_token", "nvfp4"), layout=draw.one_of("NHD", "HND"), **pages)
+
+
+def draw_ragged_attention(draw):
+    return any_attention(draw, (), page_size=None)

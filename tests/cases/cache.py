@@ -216,3 +216,27 @@ BAD_CALLS = [
     BadCall(TRANSPOSED, {"v_cache": zeros(5, 2, 1, 8, 8)}, ValueError, "v_cache must have the 16 rows of a page"),
     BadCall(TRANSPOSED, {"k_cache": zeros(5, 2, 2, 16, 4, dtype="int8")}, TypeError, "k_cache must be float32 or"),
 ]
+
+
+def any_storage(draw):
+    """A cache's format, the step of its head sizes, and the options that go with it."""
+    form = draw.one_of(None, None, *FORMATS)
+    options = {"layout": draw.one_of("NHD", "HND"), "page_size": draw.size(48, step=4 if form == "nvfp4" else 1)}
+    if form:
+        options["scales"] = draw.one_of(None, "tensor", "head")
+    if form == "nvfp4":
+        options |= draw.flags("swizzled_v_scales", "four_over_six")
+    return form, 16 if form == "nvfp4" else 1, options
+
+
+def draw_write_cache(draw):
+    (form, step, options), tokens = any_storage(draw), draw.tokens()
+    options |= draw.some(value_size=draw.size(260, step=step)) | {"pages": tokens // options["page_size"] + 3}
+    return write((tokens, draw.size(9), draw.size(260, step=step)), draw.dtype(), form, **options)
+
+
+def draw_write_transposed_cache(draw):
+    form, run, rows = draw.one_of(None, "e4m3", "e5m2"), draw.size(16), draw.size(8)
+    options = {"run": run, "rows": rows, "page_size": draw.size(32, step=rows)} | draw.some(value_size=draw.size(130))
+    shape, scales = (draw.tokens(), draw.size(9), draw.size(130, step=run)), draw.one_of(None, "tensor", "head")
+    return transposed(shape, draw.dtype(), form, scales=form and scales, **options)

@@ -95,3 +95,11 @@ BAD_CALLS = [
     BadCall(PLAIN, {"x": zeros(3, 1024)}, ValueError, "the 3 tokens must split evenly"),
     BadCall(PLAIN, {"activation": "gelu"}, ValueError, "activation must be one of silu"),
 ]
+
+
+def draw_causal_conv(draw):
+    taps = draw.size(8, least=2)
+    options = {"held": draw.dtype(), "activation": draw.maybe("silu"), "bias": draw.flag(), "padding": draw.padding()}
+    options |= draw.some(columns=taps + draw.between(0, 3))
+    lengths = draw.lengths(5 if "columns" in options else 70, sequences=7)
+    return draw.out(conv(lengths, draw.size(600), draw.dtype(), taps, **options))

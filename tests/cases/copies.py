@@ -108,3 +108,15 @@ BAD_CALLS = [
     BadCall(COPY, {"destination": zeros(5, 32)}, ValueError, "destination must have shape [pages, 4, 8]"),
     BadCall(COPY, {"counts": zeros(3, dtype="int32")}, ValueError, "counts must have shape [2]"),
 ]
+
+
+def draw_convert_cache(draw):
+    dtypes = draw.dtype(), draw.one_of(E4M3, E5M2)
+    shape = (*draw.rows(), draw.size(600, least=5))
+    return draw.out(convert(shape, *draw.one_of(dtypes, dtypes[::-1]), draw.one_of(1.0, 0.3, 3.0)))
+
+
+def draw_copy_pages(draw):
+    page = draw.one_of((), (draw.size(2100),), (draw.size(16), draw.size(70)))
+    dtype = draw.one_of(BF16, F32, E4M3, "int8")
+    return copy(draw.tokens(12), page, dtype, longest=draw.maybe(draw.size(9)))

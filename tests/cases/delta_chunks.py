@@ -227,3 +227,25 @@ BAD_CALLS = [
     BadCall(second_half(SMALL), {"w": zeros(71, 1, 16)}, TypeError, "w must be bfloat16"),
     BadCall(second_half(SMALL), {"scores": zeros(71, 1, 32, dtype=BF16)}, ValueError, "scores must have shape"),
 ]
+
+
+def any_rule(draw, most_per_key=2):
+    key_heads, kind = draw.size(2), draw.one_of("softplus", "bounded", "none", "weak", "strong", "resets")
+    # Shorter keys are nearly parallel, which the table tests with a bound of its own.
+    heads, sizes = (key_heads, key_heads * draw.size(most_per_key)), (draw.size(40, least=8), draw.size(40))
+    options = {"by_channel": draw.flag(), "padding": draw.padding(), "kept": draw.one_of(None, "apart", "in_state")}
+    return rule(draw.lengths(140, 5), heads, sizes, draw.dtype(), kind, **options, **draw.some(scale=0.3))
+
+
+def draw_chunked_delta_rule(draw):
+    case = any_rule(draw)
+    return draw.out(packed(case) if draw.flag() else case)
+
+
+def draw_prepare_delta_chunks(draw):
+    taps = draw.one_of(0, draw.size(4, least=2))
+    return first_half(any_rule(draw, most_per_key=1 if taps else 2), taps)
+
+
+def draw_walk_delta_chunks(draw):
+    return draw.out(second_half(any_rule(draw)))

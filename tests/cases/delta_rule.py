@@ -195,3 +195,23 @@ BAD_CALLS = [
         "conv_state must have at least 4 columns",
     ),
 ]
+
+
+def draw_delta_gates(draw):
+    shape = draw.tokens(70), draw.size(20), *draw.one_of((), (draw.size(130),))
+    options = draw.one_of({}, {"lower_bound": -5.0}, {"sharpness": 0.5, "threshold": 1.0}) | draw.some(beta_scale=2.0)
+    return draw.out(gates(shape, draw.dtype(), bias=draw.flag(), **options))
+
+
+def draw_delta_step(draw):
+    lengths, columns, key_heads = draw.lengths(4), draw.size(4), draw.size(2)
+    count, sizes = len(lengths), (key_heads, key_heads * draw.size(3), draw.size(70), draw.size(70))
+    options = draw.flags("by_key", "raw", "packed") | draw.some(norm=draw.one_of("silu", "sigmoid"), scale=0.7)
+    if options["packed"]:
+        options |= draw.some(taps=draw.size(4, least=2))
+    slots = draw.random.sample(range(-1, count * columns + 1), count * columns)
+    if draw.flag():
+        options["accepted"] = [draw.size(columns) for _ in lengths]
+        slots = [slots[number::count] for number in range(count)]
+    options |= {"padding": draw.padding(), "held": draw.one_of(F32, draw.dtype())}
+    return draw.out(steps(lengths, slots[:count], sizes, draw.dtype(), **options))

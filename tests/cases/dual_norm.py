@@ -59,3 +59,10 @@ BAD_CALLS = [
     BadCall(PLAIN, {"format": "int8:row"}, ValueError, "format must be one of fp8:row, fp8:128"),
     BadCall(PLAIN, {"format": "fp8:128"}, ValueError, "format must have groups that divide"),
 ]
+
+
+def draw_dual_rms_norm(draw):
+    format = draw.one_of({}, {"format": "fp8:row"}, {"format": "fp8:128"})
+    widths = draw.size(700, step=128 if "fp8:128" in format.values() else 1), draw.size(600)
+    options = draw.some(rest=draw.size(20), apart=True, eps=0.5, second_eps=draw.one_of(0.0, 0.01))
+    return dual(draw.tokens(), widths, draw.dtype(), **format, **options)

@@ -41,3 +41,9 @@ BAD_CALLS = [
     BadCall(PLAIN, {"gate": zeros(1024)}, ValueError, "gate must have shape [4, 1024]"),
     BadCall(PLAIN, {"activation": "swish"}, ValueError, "activation must be one of silu, sigmoid"),
 ]
+
+
+def draw_gated_rms_norm(draw):
+    group = draw.size(200)
+    options = draw.some(group_size=group, activation="sigmoid", gate_first=True) | draw.flags("gate", "bias")
+    return draw.out(gated((*draw.rows(), group * draw.size(4)), draw.dtype(), **options))

@@ -58,3 +58,8 @@ BAD_CALLS = [
     BadCall(SMALL, {"x": zeros(1, 1, 1, 1, 2, dtype=F16)}, ValueError, "x must have one to four axes"),
     BadCall(SMALL, {"out": zeros(2, 16, dtype=F16)}, TypeError, "out must be bfloat16"),
 ]
+
+
+def draw_hadamard_transform(draw):
+    width = 2 ** draw.between(0, 12)
+    return draw.out(rotated((*draw.rows(3 if width < 512 else 1), width), draw.one_of(BF16, F16)))

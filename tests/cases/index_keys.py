@@ -6,6 +6,7 @@ from gemel.interop.formats import FP8
 from gemel.interop.records import indexer_record
 from gemel.interop.reference import records
 
+from .cache import E4M3
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import rounded_once, same_bits, summed, summed_in_fp8, within
 from .data import BF16, F16, F32, INT32_MAX, normal, poison, scattered_slots
@@ -216,3 +217,32 @@ BAD_CALLS = [
     BadCall(PAGED, {"query_starts": None}, ValueError, "the 5 sequences must divide the tokens, got 42"),
     BadCall(PAGED, {"columns": -1}, ValueError, "columns must not be negative"),
 ]
+
+
+def any_indexer(draw):
+    """The queries' heads, size and dtype."""
+    return draw.size(20), draw.size(144, step=16), draw.one_of(BF16, F16, F32, E4M3)
+
+
+def draw_index_logits(draw):
+    options = draw.flags("codes", "scaled", "fill")
+    return plain(draw.tokens(), draw.size(300), *any_indexer(draw), **options)
+
+
+def draw_paged_index_logits(draw):
+    options = draw.flags("codes", "scaled", "fill") | draw.some(page_size=draw.size(64), columns=draw.size(200))
+    return paged(draw.batch(35, 150), *any_indexer(draw), padding=draw.padding(), **options)
+
+
+def draw_write_index_keys(draw):
+    groups = draw.one_of(0, 1, 1, 2)
+    size = draw.size(256, step=16 * max(groups, 1))
+    options = draw.flags("norm", "bias") | draw.some(rotary=draw.size(size, step=2), page_size=draw.size(64, least=2))
+    scales = draw.one_of("power_of_two", "unrounded", "exponent")
+    return write(draw.tokens(), size, draw.dtype(), groups=groups, scales=scales, **options)
+
+
+def draw_gather_index_keys(draw):
+    groups = draw.size(2)
+    options = {"groups": groups, "page_size": draw.size(64), "spare": draw.padding()}
+    return gather(draw.lengths(80), draw.size(256, step=16 * groups), **options)

@@ -4,6 +4,7 @@ import numpy as np
 
 from gemel.interop.formats import FP8
 
+from .cache import E4M3
 from .case import BadCall, Case, Huge, Sweep, label, on_gpu, thorough, zeros
 from .compare import rounded_once, same_bits
 from .data import BF16, F16, F32, is_poison, normal, poison, scattered_slots
@@ -94,3 +95,15 @@ BAD_CALLS = [
     BadCall(NVFP4, {"table": zeros(50, 16)}, ValueError, "NVFP4 needs heads of a multiple of 16 and a table of 32"),
     BadCall(NVFP4, {"v_scale": None}, TypeError, "v_scale must be an array"),
 ]
+
+
+def draw_indexed_rope_and_cache(draw):
+    dtype, heads = draw.dtype(), (draw.size(6), draw.size(3), draw.size(3, least=0))
+    stored = draw.one_of(dtype, E4M3, E5M2, "uint8")
+    buffers = draw.some(out_q=dtype, out_q_fp8=E4M3)
+    buffers |= draw.some(out_index_q=draw.one_of(dtype, E4M3)) if heads[2] else {}
+    buffers |= {"kv_cache": stored} | (draw.some(index_cache=draw.one_of(dtype, E4M3)) if heads[2] else {})
+    size = draw.size(128, least=32, step=16 if stored == "uint8" else 1)
+    options = {"rotary_size": draw.size(size, step=32 if stored == "uint8" else 2), "page_size": draw.size(16, step=4)}
+    options |= draw.flags("zero_centered", "round_keys") | draw.some(eps=0.5, q_scale=0.007)
+    return indexed(draw.tokens(12), heads, size, dtype, buffers=buffers, **options)

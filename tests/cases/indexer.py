@@ -147,3 +147,15 @@ BAD_CALLS = [
     BadCall(SLOTS, {"sequences": zeros(3, dtype="int32")}, ValueError, "sequences must have shape [4]"),
     BadCall(SLOTS, {"gathered": zeros(4, dtype="int32")}, TypeError, "gathered_starts must be an array"),
 ]
+
+
+def draw_select_top_k(draw):
+    columns, queries = draw.size(draw.one_of(300, 9000), least=6), draw.one_of(1, 1, 3)
+    ends = [draw.one_of(columns, draw.between(-1, columns + 2)) for _ in range(draw.tokens(9 // queries))]
+    starts = [draw.between(-1, columns // 2) for _ in ends] if queries == 1 and draw.flag() else None
+    return draw.out(top_k("drawn", columns, draw.size(300), draw.dtype(), ends, starts, queries))
+
+
+def draw_positions_to_slots(draw):
+    options = draw.flags("counts") | draw.some(runs=draw.size(5), sequences=draw.size(9), max_pages=draw.size(9))
+    return draw.out(slots(draw.tokens(20), draw.size(300), draw.size(64), **options))

@@ -6,6 +6,7 @@ from gemel.interop.contracts import CONTRACTS
 from gemel.interop.formats import FP8
 from gemel.interop.records import RECORDS
 
+from .cache import E4M3
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import rounded_once, same_bits
 from .data import BF16, F16, F32, bits, is_poison, normal, poison, scattered_slots
@@ -228,3 +229,39 @@ BAD_CALLS = [
     BadCall(JOINED, {"rope_size": 5}, ValueError, "rope must end with the rope values"),
     BadCall(JOINED, {"value_size": 9}, ValueError, "value_size must be at most the 8 columns of x"),
 ]
+
+
+def any_latent_row(draw):
+    """What a latent cache holds, and the sizes of its two parts."""
+    if draw.flag():
+        return draw.one_of(None, E4M3, E5M2), (draw.size(130), draw.size(64, step=2))
+    record = draw.one_of(*RECORDS)
+    return record, RECORD_SIZES.get(record, V3)
+
+
+def draw_write_latent_cache(draw):
+    form, sizes = any_latent_row(draw)
+    options = draw.some(layers=(draw.size(3),), wider=draw.size(9), page_size=draw.size(9))
+    return write(draw.tokens(12), sizes, draw.dtype(), form, **options)
+
+
+def draw_latent_rope_and_cache(draw):
+    (form, sizes), tokens = any_latent_row(draw), draw.tokens(9)
+    options = draw.flags("interleaved", "fp8", "packed") | {"q_size": draw.size(130, least=64)}
+    options |= draw.some(stored=draw.between(0, tokens), q_eps=0.5, page_size=draw.size(9))
+    if sizes[1]:
+        options |= draw.some(keys=(draw.size(3), draw.size(40)))
+    elif form == "fp8_g128_no_rope":
+        options |= {"packed": True, "rotates": False}
+    else:
+        options |= {"packed": True, "rotary_size": 64}
+    if form in (E4M3, E5M2):
+        options["scaling"] = draw.one_of("quotient", "reciprocal", "product")
+    return fused(tokens, draw.size(5), sizes, draw.dtype(), form, **options)
+
+
+def draw_join_heads(draw):
+    values = draw.one_of({}, {"values": draw.size(130)}, {"value_size": draw.size(130)})
+    options = draw.flags("shared", "fp8") | draw.some(wider=draw.size(9)) | values
+    sizes = draw.size(130), draw.size(70)
+    return draw.out(joined(draw.tokens(12), draw.size(9), sizes, draw.dtype(), **options))

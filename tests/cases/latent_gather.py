@@ -6,6 +6,7 @@ from gemel.interop.formats import FP8
 from gemel.interop.records import RECORDS
 from gemel.interop.reference import records
 
+from .cache import E4M3
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import same_bits
 from .data import BF16, F16, F32, INT32_MAX, poison
@@ -112,3 +113,13 @@ BAD_CALLS = [
         "host_cache needs a record that lies in one piece",
     ),
 ]
+
+
+def draw_gather_latent_cache(draw):
+    form = draw.one_of(BF16, F16, F32, E4M3, E5M2, *RECORDS)
+    options = {"width": draw.size(130), "page_size": draw.size(9), "spare": draw.maybe(draw.padding())}
+    options |= draw.flags("offsets") | draw.some(dtype=draw.dtype())
+    options |= draw.flags("scaled") if form in (E4M3, E5M2) else {}
+    # This record's scales lie apart from its rows.
+    options |= draw.flags("host") if form != "fp8_g64" else {}
+    return draw.out(gather(tuple(draw.lengths(20)), form, **options))

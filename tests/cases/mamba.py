@@ -217,3 +217,32 @@ BAD_CALLS = [
     BadCall(CHUNKS, {"b": zeros(76, 1, 128)}, TypeError, "b must be bfloat16"),
     BadCall(CHUNKS, {"state": zeros(4, 2, 64, 512)}, ValueError, "state must have a state_size of at most 256"),
 ]
+
+
+def any_mamba(draw, builder, most, has_heads, least=1, **options):
+    lengths, groups = [] if draw.empty else draw.lengths(most), draw.size(3)
+    channels = (groups * draw.size(2), draw.size(40, least=least)) if has_heads else (groups * draw.size(100),)
+    options |= draw.flags("packed", "gated", "bare", "moved") | draw.some(limits=(0.05, 0.3), state_dtype=draw.dtype())
+    options["dead"] = draw.between(0, min(len(lengths) // 2, 2))
+    return draw.out(builder(lengths, channels, draw.size(40), groups, draw.dtype(), **options))
+
+
+def any_checkpoints(draw, least):
+    return {} if draw.empty else draw.some(every=draw.size(4 * least, least=least))
+
+
+def draw_selective_scan(draw):
+    heads = draw.flag()
+    return any_mamba(
+        draw, scan, 12, heads, by_head=heads and draw.flag(), ungated=draw.flag(), **any_checkpoints(draw, 2)
+    )
+
+
+def draw_selective_step(draw):
+    heads = draw.flag()
+    return any_mamba(draw, step, 3, heads, by_head=heads and draw.flag(), columns=draw.one_of(0, 2, 3))
+
+
+def draw_chunked_scan(draw):
+    # Its bound in norm is on an average, which needs some channels to hold.
+    return any_mamba(draw, chunks, 140, True, least=8, **any_checkpoints(draw, 20))

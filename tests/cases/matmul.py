@@ -91,3 +91,13 @@ BAD_CALLS = [
     BadCall(GROUPED, {"weight": zeros(1025, 8, 16)}, ValueError, "weight must stack at most 1024"),
     BadCall(GROUPED, {"bias": zeros(8)}, ValueError, "bias must have shape [2, 8]"),
 ]
+
+
+def draw_skinny_matmul(draw):
+    options = draw.some(weight_dtype=F32, out_dtype=draw.dtype()) | {"bias_axes": draw.between(0, 2)}
+    return draw.out(skinny(draw.tokens(130), draw.size(140), draw.size(600), draw.dtype(), **options))
+
+
+def draw_grouped_matmul(draw):
+    sizes = draw.lengths(70, sequences=6), draw.size(140), draw.size(300)
+    return draw.out(grouped(*sizes, draw.dtype(), margin=draw.padding(), bias=draw.flag()))

@@ -99,3 +99,9 @@ BAD_CALLS = [
     BadCall(SMALL, {"out_scale": zeros(1), "out": zeros(2, 3, 16, dtype=BF16)}, TypeError, f"out must be {FP8}"),
     BadCall(SMALL, {"out_lse": zeros(2, 3)}, ValueError, "out_lse must have shape [3, 2]"),
 ]
+
+
+def draw_merge_attention(draw):
+    shape = draw.tokens(20), draw.size(9), draw.size(600)
+    options = draw.flags("lse", "fp8") | draw.some(prefix_tokens=draw.between(0, shape[0]))
+    return draw.out(merge(shape, draw.dtype(), **options))

@@ -216,3 +216,27 @@ BAD_CALLS = [
     BadCall(RECORD, {"record": "fp4_g16"}, ValueError, "cache must have shape [pages, page_size, 352]"),
     BadCall(RECORD, {"q": zeros(3, 2, 512, dtype=BF16)}, ValueError, "record fp8_g128 needs queries of width 576"),
 ]
+
+
+def any_latents(draw):
+    """The sizes of a row's two parts, the queries' dtype, and the options that both ops have."""
+    cache = draw.one_of(None, None, E4M3, draw.one_of(*RECORDS))
+    if cache in RECORDS:
+        sizes, dtype = (512, RECORDS[cache].width - 512), F16 if cache == "fp8_g128_float16" else BF16
+    else:
+        sizes = draw.size(144, step=16), draw.size(64, least=0, step=16)
+        dtype = draw.one_of(BF16, F16, F32, *([E4M3] if cache else []))
+    return sizes, dtype, {"cache": cache, "apart": bool(sizes[1]) and draw.flag()} | draw.flags("return_lse")
+
+
+def draw_latent_attention(draw):
+    sizes, dtype, options = any_latents(draw)
+    options |= {"page_size": draw.one_of(16, 48, 64), "padding": draw.padding()} | draw.flags("causal")
+    return draw.out(dense("drawn", draw.batch(9, 300), draw.size(9), sizes, dtype, **options))
+
+
+def draw_sparse_latent_attention(draw):
+    sizes, dtype, options = any_latents(draw)
+    options |= draw.flags("counted", "sinks", "return_max_scores") | {"page_size": draw.size(64)}
+    options |= draw.some(extra=(draw.size(40), draw.size(4)))
+    return draw.out(sparse("drawn", draw.tokens(6), draw.size(300), draw.size(9, least=2), sizes, dtype, **options))

@@ -6,6 +6,7 @@ from gemel.interop import reference
 from gemel.interop.formats import FP8
 from gemel.interop.records import RECORDS
 
+from .cache import E4M3
 from .case import BadCall, Case, Huge, Sweep, label, on_gpu, thorough, zeros
 from .compare import within
 from .data import BF16, F16, F32, INT32_MAX, normal, poison
@@ -105,3 +106,9 @@ BAD_CALLS = [
     BadCall(SMALL, {"cache_scale": zeros(1)}, ValueError, "cache_scale scales fp8"),
     BadCall(SMALL, {"chunk_rows": 0}, ValueError, "chunk_rows must be positive"),
 ]
+
+
+def draw_latent_prefill(draw):
+    sizes = draw.size(48, least=16, step=8), draw.size(32, step=8), draw.size(48, least=16, step=8), draw.size(70)
+    options = draw.some(cached=E4M3, chunk_rows=draw.size(64, least=24), spare=draw.size(20), return_lse=True)
+    return prefill(draw.batch(20, 40), draw.size(3), sizes, draw.dtype(), padding=draw.padding(), **options)

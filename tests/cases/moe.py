@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .activation import any_formula
 from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .codes import encoded
 from .compare import requantized, summed_twice
@@ -159,3 +160,14 @@ BAD_CALLS = [
     BadCall(CODED, {"x_scale": zeros(1, 1)}, ValueError, "need an x_format that is by tensor"),
     BadCall(GOOD, {"scale": float("nan")}, ValueError, "scale must be finite"),
 ]
+
+
+def draw_fused_experts(draw):
+    experts, format = draw.size(9, least=2), draw.one_of(None, None, "mxfp4", "uint4:32:asymmetric", "fp8:row")
+    sizes = draw.tokens(20), draw.size(min(experts, 4)), experts
+    options = any_formula(draw) | draw.flags("biases", "weight_on_input")
+    options |= draw.some(ranks=2, shared=draw.size(70), scale=2.5)
+    widths, dtype = [draw.size(160, least=8, step=32 if format else 1) for _ in range(2)], draw.dtype()
+    # Integer weights may be rounded to a 16-bit dtype, a third rounding for which the comparison has no room.
+    case = layer(*sizes, *widths, F32 if format == "uint4:32:asymmetric" else dtype, **options)
+    return draw.out(quantized(case, format) if format and not draw.empty else case)

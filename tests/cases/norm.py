@@ -90,3 +90,17 @@ BAD_CALLS = [
     BadCall(ADDING, {"residual": zeros(4, 8, dtype=BF16)}, TypeError, "residual must be float32"),
     BadCall(ADDING, {"residual": zeros(1, 8)}, ValueError, "residual must have shape [4, 8]"),
 ]
+
+
+def any_norm(draw, op):
+    shape, weight = (*draw.rows(), draw.size(2100)), draw.one_of("shared", "per_row", "no")
+    options = draw.some(weight_dtype=draw.dtype(), eps=0.1, zero_centered=True, scale=1e-3)
+    return draw.out(norm(op, shape, draw.dtype(), weight=weight, **options))
+
+
+def draw_rms_norm(draw):
+    return any_norm(draw, "rms_norm")
+
+
+def draw_add_rms_norm(draw):
+    return any_norm(draw, "add_rms_norm")

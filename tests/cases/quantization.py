@@ -5,6 +5,7 @@ import numpy as np
 from gemel.interop.contracts import CONTRACTS
 from gemel.interop.formats import FP8, parse
 
+from .activation import any_formula
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, zeros
 from .compare import same_bits, within
 from .data import BF16, F16, F32, INT32_MAX, bits, normal, poison
@@ -219,3 +220,43 @@ BAD_CALLS = [
     BadCall(GATED, {"counts": OFFSETS[:1], "scales": zeros(4, 1)}, ValueError, "counts cannot go with scales"),
     BadCall(GATED, {"unused_scale": 1.0}, ValueError, "unused_scale need counts"),
 ]
+
+
+DRAWN_FUSABLE = (
+    "fp8:row",
+    "fp8:32",
+    "fp8:128",
+    "fp8:64:ue8m0",
+    "fp8:128:packed",
+    "int8:row",
+    "int8:64",
+    "nvfp4",
+    "mxfp4",
+)
+DRAWN_ALONE = ("fp8:tensor", "int8:tensor", "int8:row:asymmetric", "uint4:32:asymmetric", "int4:32", "uint2:16")
+DRAWN_STATIC = ("fp8:tensor", "fp8:row", "int8:tensor", "int8:row")
+
+
+def any_quantizer(draw, builder, formats, **options):
+    static = draw.one_of(False, False, True)
+    format = draw.one_of(*(DRAWN_STATIC if static else formats))
+    form = parse(format)
+    if form.element.kind == "fp4":
+        format += draw.one_of("", ":swizzled")
+    if format.startswith("nvfp4"):
+        options |= draw.some(arrays={"global_scale": [90.5]})
+    shape = draw.tokens(), draw.size(1100, step=form.columns or 1)
+    return builder(format, shape, draw.dtype(), static=static, buffers=draw.flag(), **options)
+
+
+def draw_quantize(draw):
+    return any_quantizer(draw, quantize, DRAWN_FUSABLE + DRAWN_ALONE)
+
+
+def draw_norm_and_quantize(draw):
+    options = draw.some(residual=True, round_twice=True, zero_centered=True, eps=0.1)
+    return any_quantizer(draw, norm, DRAWN_FUSABLE, **options)
+
+
+def draw_activate_and_quantize(draw):
+    return any_quantizer(draw, activation, DRAWN_FUSABLE, **any_formula(draw), **draw.flags("rounded"))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gemel.interop.formats import FP8
+from gemel.interop.formats import FP8, parse
 
 from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .codes import encoded
@@ -197,3 +197,47 @@ BAD_CALLS = [
     BadCall(BYTES, {"x_zeros": zeros(2, 1, dtype="int32")}, ValueError, "x_zeros needs weight_sums"),
     BadCall(DECODE, {"zeros": None}, TypeError, "zeros must be an array"),
 ]
+
+
+DRAWN_WEIGHTS = (
+    "uint4:32",
+    "uint4:128:asymmetric",
+    "int4:row",
+    "uint2:48:asymmetric",
+    "uint8:16:asymmetric",
+    "int8:row",
+)
+DRAWN_WEIGHTS += ("int8:tensor", "fp8:row", "fp8:128x128", "nvfp4", "mxfp4")
+# Those of the weight, and of `x`.
+DRAWN_PAIRS = [
+    ("fp8:row", "fp8:row"),
+    ("fp8:tensor", "fp8:tensor"),
+    ("fp8:128x128", "fp8:128"),
+    ("int8:row", "int8:row"),
+]
+DRAWN_PAIRS += [("int8:64x64", "int8:64"), ("uint4:128", "int8:row"), ("int4:128", "fp8:row"), ("nvfp4", "nvfp4")]
+
+
+def any_inputs(draw, format):
+    """Whole bytes of codes. Only fp4 needs whole groups."""
+    element = parse(format).element
+    return draw.size(600, step=element.group or element.per_byte)
+
+
+def draw_quantized_matmul(draw):
+    weight, x = draw.one_of(*DRAWN_PAIRS) if draw.flag() else (draw.one_of(*DRAWN_WEIGHTS), draw.dtype())
+    sizes = draw.size(140), any_inputs(draw, weight), weight, x
+    # The comparison counts in the result's last place, so that must not be finer than operands rounded to bfloat16.
+    to = draw.one_of(BF16, F16 if x in (F16, F32) or x.startswith("fp8") else BF16)
+    options = {"extras": tuple(draw.some(bias=True, output_scales=True))} | draw.some(to=to)
+    if draw.empty or draw.flag():
+        return draw.out(product(draw.tokens(draw.one_of(16, 130)), *sizes, **options))
+    if draw.flag():
+        return draw.out(grouped(draw.lengths(40), *sizes, gap=draw.maybe(2), **options))
+    return draw.out(routed(draw.size(3), draw.tokens(12), *sizes, groups=draw.size(4), **options))
+
+
+def draw_dequantize(draw):
+    format, storage = draw.one_of(*DRAWN_WEIGHTS), {"scales_dtype": draw.dtype()}
+    # It takes weights, which cannot be empty.
+    return draw.out(decode(draw.size(140), any_inputs(draw, format), format, draw.dtype(), **storage))

@@ -137,3 +137,26 @@ BAD_CALLS = [
     BadCall(SCALES, {"rows": 129}, ValueError, "rows must be at most the 128 of scales"),
     BadCall(SCALES, {"offsets": zeros(2, dtype=I32)}, TypeError, "counts must be an array"),
 ]
+
+
+def draw_repack(draw):
+    layout = draw.one_of("awq", "gptq", "exllama", "compressed", "gptq_zeros", "gptq_v1_zeros", "compressed_zeros")
+    bits = draw.one_of(4, 8, *([] if layout == "awq" else [2, 3]))
+    # The fewest codes that fill whole words.
+    step, is_zeros = 32 if bits == 3 else 32 // bits, layout.endswith("zeros")
+    outputs = draw.size(140, step=step if is_zeros or layout == "awq" else 1) * (not draw.empty)
+    inputs, to = (draw.size(9), "zeros") if is_zeros else (draw.size(300, step=step), draw.one_of("codes", "exllama"))
+    options = draw.some(stack=(draw.size(3),), ordered=True)
+    return draw.out(repacked(layout, bits, outputs, inputs, to, **options))
+
+
+def draw_gather_columns(draw):
+    return draw.out(columns(draw.tokens(140), draw.size(600), draw.size(600), draw.one_of(BF16, F32, FP8)))
+
+
+def draw_unswizzle_scales(draw):
+    height, width = draw.size(384, step=128), draw.size(40, step=4)
+    rows = draw.tokens(height)
+    cut = draw.between(0, min(rows, 128))
+    groups = draw.one_of((), [(cut, draw.between(0, rows - cut), 0), (0, cut, height - 128)])
+    return draw.out(unswizzled(height, width, rows, draw.one_of(FP8, "uint8"), groups))

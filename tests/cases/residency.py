@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .cache import E4M3
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import same_bits
 from .data import BF16, F32, INT32_MAX, poison, scattered_slots
@@ -154,3 +155,21 @@ BAD_CALLS = [
     ),
     BadCall(FETCH, {"source": zeros(0, 1024, dtype="uint8")}, ValueError, "source and cache must not be empty"),
 ]
+
+
+def draw_resolve_residency(draw):
+    cells, options = draw.size(300, least=4), draw.flags("paged", "reports")
+    requests = sorted(draw.between(-1, 5) for _ in range(draw.tokens(8)))
+    page_size, padding = draw.size(min(cells, 16)), min(draw.padding(), len(requests))
+    return draw.out(resolve(requests, draw.size(cells), cells, page_size, padding=padding, **options))
+
+
+def draw_forget_rows(draw):
+    layers = draw.one_of((), (draw.size(3),))
+    return forget(draw.tokens(20), (*layers, draw.size(5), draw.size(1100)), draw.flag())
+
+
+def draw_fetch_rows(draw):
+    options = draw.flags("counts", "mask") | {"host_rows": draw.size(70), "page_size": draw.size(16, least=2)}
+    dtype = draw.one_of(BF16, F32, E4M3, "uint8")
+    return fetch(draw.tokens(5), draw.size(20), draw.size(1100), dtype, **options)

@@ -54,3 +54,10 @@ BAD_CALLS = [
     BadCall(PLAIN, {"saved": zeros(4, 4, 1024)}, TypeError, "saved must be bfloat16"),
     BadCall(PLAIN, {"query": zeros(1, 1024)}, ValueError, "query must have shape [1024]"),
 ]
+
+
+def draw_attend_residuals(draw):
+    capacity = draw.size(11)
+    options = draw.flags("delta", "normed") | draw.some(save_at=draw.between(0, capacity - 1))
+    count = draw.between(0, capacity)
+    return draw.out(attend(draw.tokens(9), draw.size(600), draw.dtype(), count, capacity, **options))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .cache import FAR_PAGES, FORMATS, cache_count, empty_caches
+from .cache import FAR_PAGES, FORMATS, any_storage, cache_count, empty_caches
 from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import rounded_once, rounded_once_in, same_bits
 from .data import BF16, F16, F32, INT32_MAX, bits, is_poison, normal
@@ -170,3 +170,24 @@ BAD_CALLS = [
     BadCall(FUSED, {"q_weight": zeros(8)}, TypeError, "k_weight must be an array"),
     BadCall(FUSED, {"out": zeros(4, 4, 8)}, ValueError, "out must have shape [4, 2, 8]"),
 ]
+
+
+def draw_rope_and_cache(draw):
+    form, step, options = any_storage(draw)
+    size, heads = draw.size(260, least=2, step=step), (draw.size(9), draw.size(4))
+    options |= draw.flags("normed", "interleaved") | {"rotary_size": draw.size(size, step=2)}
+    return draw.out(fused(draw.tokens(18), heads, size, draw.dtype(), form, **options))
+
+
+def draw_apply_rope(draw):
+    size = draw.size(260, least=2)
+    rotary = draw.size(size, step=2)
+    options = draw.flags("interleaved", "inverse") | draw.some(offset=draw.between(0, size - rotary))
+    heads = draw.size(9), draw.size(5, least=0)
+    return rope(draw.tokens(), heads, size, draw.dtype(), rotary_size=rotary, table=draw.dtype(), **options)
+
+
+def draw_qk_norm_rope(draw):
+    size, heads = draw.size(260, least=2), (draw.size(9), draw.size(5, least=0), draw.size(3, least=0))
+    options = draw.some(interleaved=True, table=draw.dtype(), eps=0.1)
+    return norm_rope(draw.tokens(), heads, size, draw.dtype(), rotary_size=draw.size(size, step=2), **options)

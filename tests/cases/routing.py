@@ -165,3 +165,18 @@ BAD_CALLS = [
     BadCall(HASHED, {"bias": zeros(16)}, ValueError, "bias does not go with expert_table"),
     BadCall(HASHED, grouped(4, 2), ValueError, "groups goes with neither"),
 ]
+
+
+def draw_route(draw):
+    options = {"scoring": draw.one_of("softmax", "sigmoid", "softplus_sqrt")} | draw.flags("padding", "out")
+    options |= draw.some(scale=2.5, logit_scale=0.3, bias=draw.dtype())
+    options |= draw.one_of({}, {"renormalize": True}, {"renormalize": True, "eps": 0.25})
+    experts = eligible = draw.size(300, least=2)
+    match draw.one_of("plain", "groups", "table"):
+        case "groups":
+            groups, size = draw.size(12), draw.size(24, least=2)
+            options |= {"groups": groups, "kept_groups": draw.size(groups)}
+            experts, eligible = groups * size, options["kept_groups"] * size
+        case "table":
+            options |= {"table": "int32", "bias": None} | draw.flags("images")
+    return routed(draw.tokens(), experts, draw.size(min(eligible, 10), least=2), draw.dtype(), **options)

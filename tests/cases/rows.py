@@ -142,3 +142,23 @@ BAD_CALLS = [
     BadCall(SUM, {"offsets": zeros(3, dtype=I32)}, ValueError, "offsets needs positions"),
     BadCall(SUM, {"expert_map": zeros(3, dtype=I32)}, ValueError, "expert_map needs ids"),
 ]
+
+
+def any_moved(draw):
+    """Tokens, their routes, and a width."""
+    return draw.tokens(9), draw.size(9), draw.size(2100)
+
+
+def draw_scatter_rows(draw):
+    return scatter(*any_moved(draw), draw.one_of(BF16, F32, FP8, "int8"), offsets=draw.flag())
+
+
+def draw_gather_rows(draw):
+    dtype = draw.one_of(F16, F32, FP8, "int32")
+    return draw.out(gather(draw.size(30), draw.tokens(), draw.size(2100), dtype))
+
+
+def draw_combine_rows(draw):
+    if draw.flag():
+        return draw.out(unpermute(*any_moved(draw), draw.dtype(), offsets=draw.flag()))
+    return draw.out(summed(*any_moved(draw), draw.dtype(), **draw.flags("ids", "mapped")))

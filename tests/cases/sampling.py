@@ -100,3 +100,14 @@ BAD_CALLS = [
     BadCall(GOOD, {"top_p": zeros(4, dtype=F16)}, TypeError, "top_p must be float32"),
     BadCall(GOOD, {"seeds": zeros(1, dtype="int32")}, ValueError, "seeds must have shape [4]"),
 ]
+
+
+def draw_sample(draw):
+    vocabulary = draw.size(draw.one_of(100, 2000, 20000))
+
+    def settings():
+        top_k = draw.one_of(0, draw.size(vocabulary + 1), draw.size(9))
+        return draw.one_of(0, 0.7, 1, 20), top_k, draw.one_of(1, 0.31, 0.93)
+
+    case = sampling("drawn", [settings() for _ in range(draw.tokens(7))], vocabulary, draw.dtype())
+    return edited("ties", case, ties) if draw.flag() else case

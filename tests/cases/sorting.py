@@ -223,3 +223,34 @@ BAD_CALLS = [
     BadCall(DESCRIBE, {"inner": 2**30}, ValueError, "inner is too large"),
     BadCall(DESCRIBE, {"out_down": stale(4, 3)}, ValueError, "out_down must have shape [3, 3]"),
 ]
+
+
+def any_routes(draw):
+    """The shape of the ids, this device's experts, and those of all devices if there are others."""
+    experts = draw.size(draw.one_of(9, 300))
+    return (draw.tokens(300), draw.size(8)), experts, draw.one_of(0, experts + draw.size(40))
+
+
+def any_spare(draw):
+    return draw.maybe((draw.between(0, 70), draw.between(0, 9)))
+
+
+def draw_sort_routes(draw):
+    shape, experts, all_experts = any_routes(draw)
+    options = draw.flags("buffers", "dropped_last", "as_tokens") | draw.some(fill=experts)
+    return sort(shape, experts, all_experts=all_experts, **options)
+
+
+def draw_align_routes(draw):
+    shape, experts, all_experts = any_routes(draw)
+    case = align(shape, experts, draw.size(64), all_experts=all_experts, spare=(spare := any_spare(draw)))
+    return with_adapters(case) if not (spare or draw.empty) and draw.flag() else case
+
+
+def draw_align_batches(draw):
+    return batches(draw.size(70), draw.tokens(130), draw.size(64), any_spare(draw))
+
+
+def draw_describe_groups(draw):
+    options = draw.flags("buffers", "transposed", "gated") | draw.some(capacity=draw.tokens(700))
+    return describe(draw.size(1024), **options)

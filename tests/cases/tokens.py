@@ -114,3 +114,20 @@ BAD_CALLS = [
     BadCall(PENALIZE, {"seen": zeros(2, 8)}, TypeError, "seen must be bool or uint8"),
     BadCall(PENALIZE, {"penalties": zeros(8)}, ValueError, "penalties must have shape [2]"),
 ]
+
+
+def draw_embed(draw):
+    rows, start, padding, added = draw.size(40), draw.between(0, 99), draw.between(0, 5), draw.between(0, 5)
+    shard = {"start": start, "end": start + rows, "added_start": 200, "added_end": 200 + added, "padding": padding}
+    sizes = rows + padding + added, draw.tokens(), draw.size(2100)
+    return draw.out(embedding(*sizes, draw.one_of(BF16, F32, FP8), **draw.one_of({}, shard)))
+
+
+def draw_hash_ngrams(draw):
+    sizes = draw.size(9, least=2), draw.size(9), draw.one_of(9, 2**17, INT32_MAX)
+    return ngrams(draw.lengths(12, sequences=6), *sizes, padding=draw.padding())
+
+
+def draw_penalize_repeats(draw):
+    options = {"mask": draw.one_of("bool", "uint8"), "both": draw.flag(), "penalty": draw.dtype()}
+    return repeats(draw.tokens(20), draw.size(4200), draw.dtype(), **options)

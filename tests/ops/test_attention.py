@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from drawn.attention import paged_attention, ragged_attention
-from drawn.draw import Draw
 from effort import examples
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from mappings import make_room_to_compile
 
+from cases.attention import draw_paged_attention, draw_ragged_attention
 from cases.attention_inputs import attention
 from cases.data import BF16
+from cases.draw import Draw
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop.attention_plan import MAX_SPLITS, plan_attention
 from gemel.pallas_kernels.targets.mosaic import MosaicGpu
@@ -32,7 +32,7 @@ from .harness import (
 )
 from .scratch import allocated_by_pallas, allocated_by_triton
 
-STRATEGIES = st.sampled_from([paged_attention] * 3 + [ragged_attention])
+STRATEGIES = st.sampled_from([draw_paged_attention] * 3 + [draw_ragged_attention])
 OPTIONS = {"window": 16, "chunk_size": 16, "soft_cap": 4.0} | dict.fromkeys(
     ["causal_sequences", "prefix_ranges", "alibi_slopes", "tree_bias", "sinks", "out_scale"], True
 )

@@ -1,9 +1,9 @@
 """Each backend against the reference, on shapes, dtypes and options that the tables do not list."""
 
-from drawn import STRATEGIES, drawn
 from effort import examples
 from mappings import make_room_to_compile
 
+from cases import STRATEGIES, drawn
 from gemel import pallas_kernels
 from gemel.interop.contracts import CONTRACTS
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from random import Random
 
-from cases.case import with_out
-from cases.data import BF16, F16, F32
+from .case import with_out
+from .data import BF16, F16, F32
 
 
 @dataclass(frozen=True)
