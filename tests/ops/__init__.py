@@ -1,1 +1,1 @@
-"""Tests that run the tables of `cases`. A new op needs rows there, and nothing here."""
+"""Tests that run the tables of `cases`, and the cases of `drawn`. A new op needs nothing here."""
