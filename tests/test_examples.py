@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from test_latent_models import V3
 from test_scheduling import TINY
-from tiny_models import save_model, save_tokenizer
+from tiny_models import edit_json, save_model, save_tokenizer
 
 from gemel import torch_kernels
 from gemel.models import LLM, SamplingParams, cli
@@ -28,6 +29,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 PAGES = {page.name: blocks for page in PAGES if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))}
 # These change the process, or need it started in their own way.
 ENVIRONMENTS = {
+    "adding-a-model.md": {},
     "collectives.md": {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"},
     "drop-in.md": {},
     "parallel.md": {"JAX_NUM_CPU_DEVICES": "8"},
@@ -39,6 +41,14 @@ def tiny(name):
     sizes = V3 | {"num_attention_heads": 8, "num_key_value_heads": 8} if name == DEEPSEEK else TINY
     model_type = "deepseek_v3" if name == DEEPSEEK else "llama"
     return save_tokenizer(save_model(Path(name), model_type, **sizes | {"max_position_embeddings": 48}))
+
+
+def for_a_new_model():
+    folder = save_model(Path("willow"), "qwen2", num_hidden_layers=1, max_position_embeddings=8, **TINY)
+    edit_json(folder / "config.json", remove=["architectures"], model_type="willow")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name.replace(".mlp.", ".ffn."): each for name, each in tensors.items()}, folder / "model.safetensors")
+    return {"folder": folder}
 
 
 def for_engine():
@@ -66,6 +76,7 @@ def for_recurrent():
 
 # What a page takes for granted.
 GIVEN = {
+    "adding-a-model.md": for_a_new_model,
     "collectives.md": lambda: {"x": torch.ones(2, 8), "weight": torch.ones(8, 8)},
     "drop-in.md": lambda: (
         {"torch": torch, "name": SMOL, "weight": torch.ones(8), "x": torch.ones(2, 8)} | {"out": torch.empty(2, 8)}

@@ -168,6 +168,6 @@ def draw_fused_experts(draw):
     options = any_formula(draw) | draw.flags("biases", "weight_on_input")
     options |= draw.some(ranks=2, shared=draw.size(70), scale=2.5)
     widths, dtype = [draw.size(160, least=8, step=32 if format else 1) for _ in range(2)], draw.dtype()
-    # Integer weights may be rounded to a 16-bit dtype, a third rounding for which the comparison has no room.
+    # Integer weights and their scales may both be rounded to 16 bits, which the comparison has no room for.
     case = layer(*sizes, *widths, F32 if format == "uint4:32:asymmetric" else dtype, **options)
     return draw.out(quantized(case, format) if format and not draw.empty else case)
