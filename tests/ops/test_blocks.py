@@ -1,5 +1,7 @@
 """What the expert layers take from the sorts: functions that run inside an op, and so have no case of their own."""
 
+from operator import attrgetter
+
 import jax
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 def run_inside(backend, module, name, wanted, *arrays, **options):
     """Call a backend's function as an op would, for results shaped like `wanted`."""
     ops, convert = BACKENDS[backend]
-    function, arrays = getattr(getattr(ops, module), name), [convert(array) for array in arrays]
+    function, arrays = attrgetter(f"{module}.{name}")(ops), [convert(array) for array in arrays]
     if ops is pallas_kernels:
         results = dispatch(function, tuple(Result(each.shape, each.dtype.name) for each in wanted), *arrays, **options)
     else:
@@ -33,7 +35,7 @@ def test_block_routes_is_align_routes(backend):
     arguments = routing(0, (21, 3), 4, 9)
     wanted = reference.align_routes(**arguments, block_size=8)
     arrays = arguments["ids"], arguments["expert_map"]
-    results = run_inside(backend, "sorting", "block_routes", wanted, *arrays, experts=4, block_size=8)
+    results = run_inside(backend, "sorting.routes", "block_routes", wanted, *arrays, experts=4, block_size=8)
     for got, want in zip(results, wanted, strict=True):
         same_bits(got, want)
 
@@ -50,7 +52,7 @@ def test_block_routes_is_align_routes(backend):
 def test_block_groups_lists_the_rows_between_offsets(backend, offsets, rows, experts):
     lists = [rows, experts, [2 * sum(expert >= 0 for expert in experts)]]
     wanted = [np.int32(each) for each in lists]
-    results = run_inside(backend, "sorting", "block_groups", wanted, np.int32(offsets), rows=6, block_size=2)
+    results = run_inside(backend, "sorting.groups", "block_groups", wanted, np.int32(offsets), rows=6, block_size=2)
     assert [result.tolist() for result in results] == lists
 
 
