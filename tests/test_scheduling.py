@@ -1,6 +1,7 @@
 """Arrivals, cancellations, shared prefixes, preemption and the cache's size, on the reference ops."""
 
 import dataclasses
+import gc
 import sys
 from collections import Counter
 
@@ -178,12 +179,14 @@ def test_a_step_does_the_same_work_whatever_waits():
             return count
 
         tracer = sys.gettrace()
+        gc.disable()  # A collection runs other libraries' callbacks, whose lines would count.
         sys.settrace(count)
         try:
             for _ in range(120):
                 engine.advance()
         finally:
             sys.settrace(tracer)
+            gc.enable()
         assert engine.scheduler.waiting
         return events["line"]
 
