@@ -36,7 +36,7 @@ TARGETS = {
     "Both, CPU": "interpreted",
 }
 EVIDENCE = {
-    "run": "The tests pass on this hardware.",
+    "run": "The tests pass on this hardware, but for [those listed](testing.md#what-fails-on-a-gpu).",
     "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
     "compiled": "The kernels compile for this hardware. They have not run on it.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
