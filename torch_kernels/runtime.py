@@ -28,6 +28,8 @@ class Device(NamedTuple):
 
     capability: int
     processors: int
+    # Names the table of tuned settings. A device that is only imagined has none.
+    card: str = ""
 
     @property
     def rounds_to_fp8(self) -> bool:
@@ -166,7 +168,7 @@ def compile_only(capability: int) -> Iterator[list[Any]]:
 @functools.cache
 def _gpu(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
-    return Device(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Device(10 * properties.major + properties.minor, properties.multi_processor_count, properties.name)
 
 
 def expect_one_device(arguments: dict[str, Any]) -> Tensor:

@@ -221,6 +221,8 @@ class Target(abc.ABC):
     """A way to run Pallas kernels. `processors` is how many programs the device runs side by side."""
 
     processors: int
+    # Names the table of tuned settings. Only Mosaic GPU on a real device has one.
+    card: str = dataclasses.field(default="", kw_only=True)
 
     # A GPU wants many small programs; the others want few, with whole rows.
     is_gpu: ClassVar[bool]

@@ -29,7 +29,7 @@ _H100_PROCESSORS = 132
 # Enough that the interpreters split keys as real devices do.
 _NOMINAL_PROCESSORS = 8
 _TARGETS: dict[str, Callable[[], Target]] = {
-    "mosaic_gpu": lambda: MosaicGpu(_gpu_processors()),
+    "mosaic_gpu": lambda: MosaicGpu(_gpu_processors(), card=next((gpu.device_kind for gpu in _gpus()), "")),
     "triton": lambda: Triton(_gpu_processors()),
     "tpu": lambda: Blocked(processors=2, interpret=False),
     "interpret": lambda: Blocked(_NOMINAL_PROCESSORS, interpret=True),
