@@ -132,4 +132,6 @@ def _is_nested(value: object, depth: int) -> bool:
 
 
 def _replaced(heuristic: Any, settings: Settings) -> Any:
-    return heuristic._replace(**settings) if isinstance(heuristic, tuple) else dataclasses.replace(heuristic, **settings)
+    if hasattr(heuristic, "_replace"):
+        return heuristic._replace(**settings)
+    return dataclasses.replace(heuristic, **settings)
