@@ -17,6 +17,9 @@ sequence among short ones. Where that could cost more than a launch, a small ker
 
 Those programs start first, and take the sequences that have splits. The usual programs take the rest, whole.
 
+Sequences of about one length run in waves, of which the last may leave most of the device idle. With `evens_waves`, the
+schedule then splits only the first few sequences, whose tiles would be that wave, among the `leading` programs.
+
 Blocks of keys start at multiples of their size, and one that a row does not see leaves its sums as they were. So with
 one tiling and no splits, a row's bits depend on nothing but its own query and keys.
 """
@@ -34,6 +37,8 @@ LEAST_SCALE = 1e-30
 # Below this context, merging costs more than splitting saves.
 _MIN_KEYS_TO_SPLIT = 512
 MIN_KEYS_PER_SPLIT = 128
+# Below this one, a schedule and a merge cost more than half a wave of programs.
+_MIN_KEYS_TO_EVEN = 1024
 # The most tokens and sequences that get a schedule. Each token's result passes through float32 parts.
 MAX_BALANCED = 512
 _MAX_PARTS = 4096
@@ -50,6 +55,7 @@ class AttentionPlan(NamedTuple):
     tiles: int
     splits: int
     leading: int = 0
+    evens_waves: bool = False
 
     def grid(self, kv_heads: int) -> tuple[int, int]:
         """The KV heads of a tile are adjacent, along the first axis."""
@@ -57,11 +63,19 @@ class AttentionPlan(NamedTuple):
 
 
 def plan_attention(
-    *, tokens: int, sequences: int, group: int, kv_heads: int, max_keys: int, rows: int, resident_programs: int
+    *,
+    tokens: int,
+    sequences: int,
+    group: int,
+    kv_heads: int,
+    max_keys: int,
+    rows: int,
+    resident_programs: int,
+    evens_waves: bool = False,
 ) -> AttentionPlan:
     """Plan tiles of `rows` rows. Keys are split only as far as it takes to give the device `resident_programs`.
 
-    With a `max_keys` of 0, they never are.
+    With a `max_keys` of 0, they never are. `evens_waves` is for a kernel that is no faster on an idler device.
     """
     if tokens == 0:
         return AttentionPlan(group, rows, slack=0, tiles=0, splits=1)
@@ -73,8 +87,10 @@ def plan_attention(
     splits = max(splits, 1) if max_keys >= _MIN_KEYS_TO_SPLIT else 1
     most_splits = min(lanes, MAX_SPLITS, _MAX_PARTS // tokens)
     could_be_uneven = sequences > 1 and max_keys > splits * _MAX_UNBALANCED_KEYS and most_splits > splits
-    if could_be_uneven and max(tokens, sequences) <= MAX_BALANCED:
-        return AttentionPlan(group, rows, slack, tiles, most_splits, leading=lanes)
+    waves, stragglers = divmod(busy_tiles, max(lanes, 1))
+    ends_idle = evens_waves and waves > 0 and 0 < 2 * stragglers <= lanes and max_keys >= _MIN_KEYS_TO_EVEN
+    if (could_be_uneven or ends_idle) and max(tokens, sequences) <= MAX_BALANCED:
+        return AttentionPlan(group, rows, slack, tiles, most_splits, lanes, evens_waves)
     return AttentionPlan(group, rows, slack, tiles, splits)
 
 

@@ -83,7 +83,7 @@ def plan_tiles(
     )
     if sequences is None:
         return planned(tokens=tokens * -(-heads // rows), sequences=1, group=rows)._replace(group=heads)
-    plan = planned(tokens=tokens, sequences=sequences, group=heads)
+    plan = planned(tokens=tokens, sequences=sequences, group=heads, evens_waves=True)
     return plan._replace(splits=min(plan.splits, max(_MAX_PARTS // (tokens * heads), 2))) if plan.leading else plan
 
 

@@ -18,7 +18,7 @@ from ...interop.contracts.checks import Result, Results
 from ..targets import dispatch
 from ..targets.base import Block, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
-from . import hopper, portable
+from . import hopper, portable, prefill
 from .balance import balance
 from .merge import merge_parts
 from .operands import loadable
@@ -148,7 +148,7 @@ def _attention(
         tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized, scaled)
         rows, keys, resident = tiling.rows, tiling.keys, tiling.programs_per_processor
         launcher: Target = dataclasses.replace(target, warpgroups=tiling.warpgroups)
-        body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling)
+        body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling) if tiling.consumers == 1 else None
     else:
         row_bytes = max(head_size, value_size) * jnp.dtype(operands).itemsize
         (rows, keys), resident = portable.choose_tile(target, rows_per_sequence, group, row_bytes), 2
@@ -197,10 +197,9 @@ def _attention(
     parts = output_buffer(None if split else out, (*parts_shape, value_size), jnp.float32 if split else dtype)
     part_lse = Block(jax.ShapeDtypeStruct((*parts_shape, 1), jnp.float32)) if split or return_lse else None
     operand_blocks = Block(q.reshape(tokens, kv_heads, group, head_size)), Block(k), Block(v)
-    attended, lse = launcher.launch(
-        body(problem),
-        grid=(*plan.grid(kv_heads), column_parts),
-        tile=None,
+    grid = (*plan.grid(kv_heads), column_parts)
+    launch = functools.partial(launcher.launch, body(problem), grid=grid, tile=None) if body else functools.partial(prefill.launch, problem, tiling, grid)
+    attended, lse = launch(
         scalars=[None if block_table is None else block_table.ravel(), query_starts, kv_bounds, schedule, *scalars],
         inputs=[tree_bias, None if split else out_scale, *scale_caches, *operand_blocks],
         outputs=[Block(parts), part_lse],

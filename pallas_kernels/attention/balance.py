@@ -22,8 +22,17 @@ def balance(problem: Problem, query_starts: Array, kv_bounds: Array, most_keys: 
             length = p.load_at(kv_bounds, sequence + 1, real) - length
         tiles = divide(jnp.maximum(stop - start, 0) * plan.group + (plan.rows - 1), plan.rows)
         units = divide(jnp.clip(length, 0, most_keys), MIN_KEYS_PER_SPLIT)
-        share = divide(p.reduce("sum", tiles * units) + (plan.leading - 1), plan.leading)
+        work = p.reduce("sum", tiles * units)
+        share = divide(work + (plan.leading - 1), plan.leading)
         splits = jnp.minimum(divide(units, jnp.full_like(units, jnp.maximum(share, 1))), plan.splits)
+        if plan.evens_waves:
+            busy = jnp.where(units > 0, tiles, 0)
+            all_busy = p.reduce("sum", busy)
+            straggling = jnp.where(p.prefix_sum(busy) - busy < lax.rem(all_busy, plan.leading), busy, 0)
+            ways = jnp.minimum(divide(plan.leading, jnp.maximum(p.reduce("sum", straggling), 1)), plan.splits)
+            is_even = 4 * divide(work, jnp.maximum(all_busy, 1)) >= 3 * p.reduce("max", units)
+            evened = jnp.where(straggling > 0, jnp.minimum(units, ways), 0)
+            splits += (evened - splits) * ((all_busy > plan.leading) & is_even).astype(jnp.int32)
 
         def owners(ends: Array, place: Array) -> Array:
             """How many of the sequences end at or before each place. Past them all, there are no splits."""

@@ -61,11 +61,11 @@ class Task(NamedTuple):
 
         def scoped(buffers: list[tuple[Ref, ...]], *scratch: Ref) -> T:
             owned = zip(caches, scales, buffers, strict=True)
-            return use(*(Stream(cache, own, self.work, *parts) for cache, own, parts in owned), *scratch)
+            return use(*(Stream(cache, own, self.work.begin, *parts) for cache, own, parts in owned), *scratch)
 
-        buffers = [Stream.buffers(self.problem, cache.width, tiling.stages, tiling.consumers) for cache in caches]
-        shared_by = (WARPGROUP_AXIS,) if tiling.warpgroups > 1 else ()
-        return pl.run_scoped(scoped, buffers, *scratch, collective_axes=shared_by)
+        copies = tiling.keys // math.gcd(tiling.keys, self.problem.page_size)
+        buffers = [Stream.buffers((tiling.stages, tiling.keys, cache.width), self.problem.stored, copies, 1) for cache in caches]
+        return pl.run_scoped(scoped, buffers, *scratch)
 
     def fill(self, *streams: Stream) -> None:
         """Fetch a block into each slot."""
@@ -101,7 +101,7 @@ def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quan
     """
     widest, block = max(head_size, value_width), 64 * (head_size + value_width)
     if rows_per_sequence > WGMMA_ROWS and widest <= WGMMA_COLUMNS and not quantized:
-        keys, stages = (128, 3) if widest <= 128 else (64, 2)
+        keys, stages = (128, 3) if widest <= 128 else (128 if head_size <= 192 and value_width <= 128 else 64, 2)
         return Tiling(2 * WGMMA_ROWS, keys, stages, programs_per_processor=1)
     if rows_per_sequence <= WARP_ROWS and widest <= 128 and quantized and not scaled:
         return Tiling(WARP_ROWS, keys=128, stages=2, programs_per_processor=2)
@@ -113,7 +113,7 @@ def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quan
 
 def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
     """The kernel for `problem`."""
-    schedule = {WARP_ROWS: _by_warps, WGMMA_ROWS: _by_one_warpgroup, 2 * WGMMA_ROWS: _by_two_warpgroups}[tiling.rows]
+    schedule = {WARP_ROWS: _by_warps, WGMMA_ROWS: _by_one_warpgroup}[tiling.rows]
 
     def attention_kernel(p: MosaicProgram, *arguments: Ref) -> None:
         refs = Refs.of(*arguments)
@@ -188,78 +188,6 @@ def _by_one_warpgroup(task: Task) -> None:
         for cache in pages.arrays[:2]
     )
     task.with_streams(consume, swizzled((WGMMA_ROWS, problem.head_size), problem.operands), *floats)
-
-
-def _by_two_warpgroups(task: Task) -> None:
-    """A third warpgroup fetches for two consumers. Where the second has no rows, the first is `alone`."""
-    problem, tiling, _, work, pages = task
-    role, alone = lax.axis_index(WARPGROUP_AXIS), work.first_row + WGMMA_ROWS >= work.end_row
-
-    def assign_roles(k: Stream, v: Stream, queries: Ref) -> None:
-        @pl.when(role < jnp.where(alone, 1, 2))
-        def _() -> None:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            own = task._replace(work=work._replace(first_row=work.first_row + role * WGMMA_ROWS))
-            _consume(own, k, v, queries.at[role], alone)
-
-        @pl.when(role == 2)
-        def _() -> None:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-
-            @pl.loop(work.begin, work.end)
-            def _(block: Array) -> None:
-                runs = pages.runs(block, tiling.keys)
-                for stream in (k, v):
-                    stream.await_release(block)
-                    stream.fetch(block, runs)
-
-    task.with_streams(assign_roles, swizzled((2, WGMMA_ROWS, problem.head_size), problem.operands))
-
-
-def _consume(task: Task, k: Stream, v: Stream, query: Ref, alone: Array) -> None:
-    """A block's softmax runs while the tensor cores weigh the values of the block before."""
-    problem, tiling, refs, work, _ = task
-    scoring, state = _start(task, query)
-
-    def weigh(products: Array, block: Array, state: Softmax) -> tuple[Array, Array, Softmax]:
-        return state.advance(*scoring(products, task.first_key(block), work.is_masked(block)))
-
-    def values_of(block: Array) -> Ref:
-        return _cleared(v.ring.at[v.slot(block)], work.span, task.first_key(block))
-
-    def attend(block: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
-        earlier_weights, before = carry
-        # Without a window, only the last block can hold unused rows.
-        values = v.ring.at[v.slot(block - 1)] if work.span.lowest is None else values_of(block - 1)
-        keys = k.wait(block)
-
-        def overlapped(scores: Ref, sums: Ref) -> tuple[Array, Softmax]:
-            plgpu.wgmma(scores, query, keys.transpose((1, 0)))
-            sums[...] = before.weighted
-            plgpu.wgmma(sums, earlier_weights, values)
-            products = plgpu.wgmma_accumulator_load(scores, wait_n=1)
-            k.release(block, alone)
-            weights, decay, (peak, total, _) = weigh(products, block, before)
-            # The compilers would put the softmax after the wait for the sums, but cannot pass a barrier's loop.
-            weights, decay, peak, total = lax.optimization_barrier((weights, decay, peak, total))
-            v.wait(block)
-            weighted = sums[...]
-            v.release(block - 1, alone)
-            return weights.astype(problem.operands), Softmax(peak, total, weighted * spread(decay, weighted))
-
-        widths = tiling.keys, problem.value_width
-        return pl.run_scoped(overlapped, *(plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, n), jnp.float32) for n in widths))
-
-    def attend_to_all(state: Softmax) -> Softmax:
-        products = _product(query, k.wait(work.begin))
-        k.release(work.begin, alone)
-        weights, _, state = weigh(products, work.begin, state)
-        v.wait(work.begin)
-        weights, state = lax.fori_loop(work.begin + 1, work.end, attend, (weights.astype(problem.operands), state))
-        return state._replace(weighted=_accumulate(state.weighted, weights, values_of(work.end - 1)))
-
-    state = lax.cond(work.begin < work.end, attend_to_all, lambda state: state, state)
-    state.store(mosaic_rows.WideningProgram(), problem, refs, work)
 
 
 def _start(task: Task, query: Ref) -> tuple[Scoring, Softmax]:

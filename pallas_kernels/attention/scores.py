@@ -15,6 +15,7 @@ from .work import Work, sees_ahead
 
 # In a loop, each head's load would wait for the one before.
 _UNROLLED_HEADS = 8
+_FEW_ROWS = 64
 
 
 class Scoring:
@@ -78,9 +79,11 @@ class Scoring:
 
     def _masked(self, scores: Array, first_key: Array) -> Array:
         offset, span = self.offsets(scores.shape), self._work.span
-        seen = offset <= spread(self._last - first_key, scores)
+        # Two bits of a key's offset come from its thread. The rest is a literal, which then needs no register.
+        common, own = (offset & ~6, offset & 6) if self._problem.plan.rows > _FEW_ROWS else (offset, 0)
+        seen = common <= spread(self._last - first_key, scores) - own
         if span.lowest is not None:
-            seen &= span.or_kept(offset >= spread(self._first - first_key, scores), first_key + offset)
+            seen &= span.or_kept(common >= spread(self._first - first_key, scores) - own, first_key + offset)
         return jnp.where(seen, scores, -math.inf)
 
     def _with_tree(self, scores: Array, first_key: Array) -> Array:

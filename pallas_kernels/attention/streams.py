@@ -1,6 +1,5 @@
 """Keys and values on their way through rings of shared memory, by Hopper's copy engine."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,46 +7,44 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..targets.base import Ref
+from ..targets.base import Ref, Scalar
 from ..targets.mosaic import swizzled
 from ..targets.pages import Paged
-from .problem import Problem
-from .work import Work
 
 type Runs = list[tuple[Any, ...]]
 
 
 class Stream(NamedTuple):
-    """The keys or the values of a program, whose blocks take a ring's slots in turn."""
+    """The keys or the values of a program, whose blocks take a ring's slots in turn, from block `origin` on."""
 
     cache: Paged
     scales: Paged | None
-    work: Work
+    origin: Array
     ring: Ref
     arrived: Ref
     released: Ref
 
     @staticmethod
-    def buffers(problem: Problem, width: int, stages: int, consumers: int) -> tuple[Any, ...]:
+    def buffers(shape: tuple[int, int, int], dtype: str, copies: int, consumers: int) -> tuple[Any, ...]:
         """What to allocate for the last three fields."""
-        copies = problem.keys // math.gcd(problem.keys, problem.page_size)
+        stages = shape[0]
         return (
-            swizzled((stages, problem.keys, width), problem.stored),
+            swizzled(shape, dtype),
             plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
             plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
         )
 
     def slot(self, block: Array) -> Array:
         """Where a block lies in the ring."""
-        return lax.rem(block - self.work.begin, self.ring.shape[0])
+        return lax.rem(block - self.origin, self.ring.shape[0])
 
-    def fetch(self, block: Array, runs: Runs) -> None:
+    def fetch(self, block: Array, runs: Runs, first_row: Scalar = 0) -> None:
         """Start copying a block's `runs` of rows, once all of this warpgroup has come here."""
         slot, (cache, size, width, first, _) = self.slot(block), self.cache
         columns = (pl.ds(pl.multiple_of(jnp.int32(first), width), width),) if width < size else ()
-        run = self.ring.shape[1] // len(runs)
+        [run] = (index.size for index in runs[0] if isinstance(index, pl.Slice))
         for i, rows in enumerate(runs):
-            destination = self.ring.at[slot, pl.ds(i * run, run)]
+            destination = self.ring.at[slot, pl.ds(first_row + i * run, run)]
             plgpu.copy_gmem_to_smem(cache.ref.at[*rows, *columns], destination, self.arrived.at[slot])
 
     def wait(self, block: Array) -> Ref:
@@ -57,11 +54,9 @@ class Stream(NamedTuple):
 
     def await_release(self, block: Array) -> None:
         """Wait until the consumers are done with whatever a block's slot held."""
-        reused = block - self.work.begin >= self.ring.shape[0]
+        reused = block - self.origin >= self.ring.shape[0]
         pl.when(reused)(lambda: plgpu.barrier_wait(self.released.at[self.slot(block)]))
 
-    def release(self, block: Array, alone: Array) -> None:
-        """Tell the producer that this consumer is done with a block. If it is `alone`, it speaks for both."""
-        barrier = self.released.at[self.slot(block)]
-        plgpu.barrier_arrive(barrier)
-        pl.when(alone)(lambda: plgpu.barrier_arrive(barrier))
+    def release(self, block: Array) -> None:
+        """Tell the producer that this consumer is done with a block."""
+        plgpu.barrier_arrive(self.released.at[self.slot(block)])

@@ -75,6 +75,7 @@ class Work(NamedTuple):
     sequence: Sequence
     kv_head: Array
     split: Scalar
+    splits: Scalar
     first_row: Array
     end_row: Array
     first_column: Scalar
@@ -113,7 +114,7 @@ class Work(NamedTuple):
         unmasked_end = jnp.minimum(jnp.maximum(divide(seen_by_all, keys), unmasked_begin), end)
         kv_head = lax.rem(jnp.int32(flat), problem.kv_heads)
         tile = (first_row, sequence.stop * plan.group, part * problem.value_width)
-        return Work(sequence, kv_head, split, *tile, span, begin, unmasked_begin, unmasked_end, end)
+        return Work(sequence, kv_head, split, splits, *tile, span, begin, unmasked_begin, unmasked_end, end)
 
     def is_masked(self, block: Array) -> Array:
         """Whether a block may have keys that some row does not see."""

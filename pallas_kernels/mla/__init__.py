@@ -16,7 +16,7 @@ from ...interop.records import RECORDS
 from ..attention.balance import balance
 from ..attention.operands import loadable
 from ..targets import dispatch
-from ..targets.base import Block, Target, output_buffer
+from ..targets.base import Block, Buffer, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
 from ..targets.sources import Strip
 from . import hopper, portable
@@ -136,7 +136,7 @@ def _latent_attention(
         rows=rows,
         resident_programs=resident,
     )
-    split = plan.splits > 1
+    split, keeps_padding = plan.splits > 1, out is not None
     problem = Problem(
         target=target,
         plan=plan,
@@ -156,7 +156,7 @@ def _latent_attention(
         operands=operands,
         scale=scale,
         negated=False,
-        zero_padding=out is None or split or sparse,
+        zero_padding=out is None or (split and not plan.leading) or sparse,
         pieces=pieces,
         record=layout,
         strips=tuple(strips),
@@ -180,17 +180,29 @@ def _latent_attention(
     shape = (tokens, heads, plan.splits)
     parts = output_buffer(None if split else out, (*shape, value_size), jnp.float32 if split else result.dtype)
     by_row = Block(jax.ShapeDtypeStruct((*shape, 1), jnp.float32))
-    attended, lse, max_scores = launcher.launch(
+    whole: list[Buffer | None] = [None, None]
+    if split:
+        whole[0] = output_buffer(out, (tokens, heads, 1, value_size), result.dtype)
+        whole[1] = jax.ShapeDtypeStruct((tokens, heads, 1, 1), jnp.float32) if return_lse else None
+    attended, lse, max_scores, *begun = launcher.launch(
         body(problem),
         grid=(*plan.grid(kv_heads=1), 1),
         tile=None,
         scalars=[query_starts, schedule, *counts, *jax.tree.map(jnp.ravel, scales)],
         inputs=[None if array is None else Block(array) for array in inputs],
-        outputs=[Block(parts), by_row if split or return_lse else None, by_row if return_max else None],
+        outputs=[
+            Block(parts),
+            by_row if split or return_lse else None,
+            by_row if return_max else None,
+            *(None if each is None or schedule is None else Block(each) for each in whole),
+        ],
     )
     if split:
-        merged, starts = output_buffer(out, result.shape, result.dtype), None if out is None else query_starts
-        attended, lse = merge_parts(target, attended, lse, schedule, starts, sinks, empty_lse, merged, return_lse)
+        out, out_lse = (out, None) if schedule is None else begun
+        merged = output_buffer(out, result.shape, result.dtype)
+        merged_lse = output_buffer(out_lse, (tokens, heads, 1), jnp.float32) if return_lse else None
+        starts = query_starts if keeps_padding else None
+        attended, lse = merge_parts(target, attended, lse, schedule, starts, sinks, empty_lse, merged, merged_lse)
     return [
         attended.reshape(result.shape),
         *(None if x is None else x.reshape(tokens, heads).T for x in (lse, max_scores)),

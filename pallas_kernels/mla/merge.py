@@ -3,14 +3,13 @@
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.latent_plan import plan_merge
 from ..attention.softmax import NO_SCORE, Softmax
-from ..targets.base import Block, Buffer, Listed, Program, Ref, Target, divide
+from ..targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide
 from ..targets.gpu import GpuProgram
 
 
@@ -23,18 +22,24 @@ def merge_parts(
     sinks: Array | None,
     empty_lse: float,
     out: Buffer,
-    return_lse: bool,
+    lse: Buffer | None,
 ) -> list[Array]:
-    """Average `parts` `[tokens, heads, splits, value_size]` into `out`, but for the padding of any `query_starts`."""
+    """Average `parts` `[tokens, heads, splits, value_size]` into `out`, but for the padding of any `query_starts`.
+
+    A token that a `schedule` does not split has its result already.
+    """
     tokens, heads, splits, value_size = parts.shape
     tile_heads, at_once = plan_merge(tokens, heads, splits, most_at_once=8) if target.is_gpu else (heads, 1)
     tile = (tile_heads, value_size)
 
-    def latent_merge_kernel(
-        p: Program, schedule: Ref, query_starts: Ref, parts: Ref, part_lse: Ref, sinks: Ref, out: Ref, lse: Ref
+    def latent_merge_kernel(p: Program, schedule: Ref, *refs: Ref) -> None:
+        used = splits if schedule is None else schedule[p.ids[0]]
+        pl.when(used > 1)(lambda: merge(p, used, *refs))
+
+    def merge(
+        p: Program, used: Scalar, query_starts: Ref, parts: Ref, part_lse: Ref, sinks: Ref, out: Ref, lse: Ref
     ) -> None:
         token, first_head = p.ids[0], p.ids[1] * tile_heads
-        used = splits if schedule is None else jnp.maximum(schedule[token], 1)
 
         def part(split: Array) -> tuple[Array, Array]:
             """Every element has its head's log-sum-exp beside it, so no thread needs another's."""
@@ -71,8 +76,5 @@ def merge_parts(
             Block(part_lse),
             None if sinks is None else Block(sinks[:, None], (tile_heads, 1), lambda _, part, *__: (part, 0)),
         ],
-        outputs=[
-            by_heads(out),
-            by_heads(jax.ShapeDtypeStruct((tokens, heads, 1), jnp.float32)) if return_lse else None,
-        ],
+        outputs=[by_heads(out), None if lse is None else by_heads(lse)],
     )

@@ -41,3 +41,6 @@ class Refs(NamedTuple):
     out: Ref  # [tokens, heads, splits, value_size]
     lse: Ref | None  # likewise, with a last axis of 1
     max_scores: Ref | None
+    # With a schedule, the `out` and `lse` of a tile whose keys are not split.
+    whole_out: Ref | None
+    whole_lse: Ref | None

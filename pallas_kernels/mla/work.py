@@ -1,6 +1,7 @@
 """Finding a program's queries and keys, and storing what it makes of them."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from ..attention import problem as attention
 from ..attention import work as ragged
 from ..attention.softmax import NO_SCORE, Softmax
 from ..cache.codes import from_fp8
-from ..targets.base import Program, Scalar, divide, iota, spread
+from ..targets.base import Program, Ref, Scalar, divide, iota, spread
 from ..targets.sources import Source
 from .problem import Problem, Refs
 
@@ -31,6 +32,7 @@ class Work(NamedTuple):
     first_row: Array
     end_row: Array
     split: Scalar
+    splits: Scalar
     sources: list[Source]
     sequence: ragged.Sequence | None
 
@@ -78,13 +80,15 @@ class Work(NamedTuple):
         """Store what is wanted of each row's scores, and return the factor from its sums to its result."""
         (peak, total, _), refs, plan = state, self.refs, self.problem.plan
         empty = total == 0
-        for ref, values, otherwise in (
-            (refs.lse, peak * math.log(2) + jnp.log(total), self.problem.empty_lse),
-            (refs.max_scores, peak * math.log(2), -math.inf),
-        ):
+
+        def store(ref: Ref | None, values: Array, otherwise: float) -> None:
             if ref is not None:
                 tile = lax.broadcast_in_dim(jnp.where(empty, otherwise, values), (plan.rows, _NARROWEST), (0,))
                 p.store_rows(ref.at[:, :, self.split], self.first_row, self.end_row, tile)
+
+        logs = peak * math.log(2) + jnp.log(total)
+        self._deliver(lambda ref: store(ref, logs, self.problem.empty_lse), refs.lse, refs.whole_lse)
+        store(refs.max_scores, peak * math.log(2), -math.inf)
         if refs.sinks is not None:
             sinks = p.load_rows(refs.sinks, self.first_row - (self.end_row - plan.group), plan.group, plan.rows)
             total += jnp.exp2(jnp.sum(sinks, 1) * LOG2_E - peak)
@@ -95,8 +99,18 @@ class Work(NamedTuple):
         problem, end_row = self.problem, self.end_row
         if not problem.zero_padding:
             end_row = jnp.minimum(end_row, self.refs.query_starts[problem.sequences] * problem.plan.group)
-        columns = self.refs.out.at[:, :, self.split, first : first + width]
-        p.store_rows(columns, self.first_row, end_row, sums * spread(factors, sums))
+        attended = sums * spread(factors, sums)
+
+        def store(ref: Ref) -> None:
+            p.store_rows(ref.at[:, :, self.split, first : first + width], self.first_row, end_row, attended)
+
+        self._deliver(store, self.refs.out, self.refs.whole_out)
+
+    def _deliver(self, store: Callable[[Ref], None], usual: Ref, whole: Ref) -> None:
+        if self.refs.schedule is None:
+            store(usual)
+        else:
+            lax.cond(self.splits == 1, lambda: store(whole), lambda: store(usual))
 
 
 def _of_sequence(p: Program, problem: Problem, refs: Refs) -> Work:
@@ -104,7 +118,7 @@ def _of_sequence(p: Program, problem: Problem, refs: Refs) -> Work:
     work = ragged.Work.of(p, problem, attention.Refs(*bounds, Tables(), refs.q, refs.cache, refs.cache, refs.out, None))
     keys = (work.sequence.index, work.sequence.length, work.begin, work.end)
     source = Source(refs.cache, refs.table, problem.strips, problem.page_size, False, *keys)
-    return Work(problem, refs, work.first_row, work.end_row, work.split, [source], work.sequence)
+    return Work(problem, refs, work.first_row, work.end_row, work.split, work.splits, [source], work.sequence)
 
 
 def _of_token(p: Program, problem: Problem, refs: Refs) -> Work:
@@ -123,4 +137,4 @@ def _of_token(p: Program, problem: Problem, refs: Refs) -> Work:
         begin, end = (jnp.clip((split + side) * each - sum(blocks[:i]), 0, blocks[i]) for side in range(2))
         sources.append(Source(cache, table, problem.strips, problem.page_sizes[i], True, token, counts[i], begin, end))
     first_row = token * plan.group + (tile - token * tiles) * plan.rows
-    return Work(problem, refs, first_row, (token + 1) * plan.group, split, sources, None)
+    return Work(problem, refs, first_row, (token + 1) * plan.group, split, plan.splits, sources, None)

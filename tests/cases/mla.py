@@ -139,6 +139,7 @@ DENSE = [
     dense("prefill", [(70, 150)], 2, TINY, F32, page_size=32, **WITH_LSE),
     with_out(dense("split", LONG, 2, TINY, F32, padding=1, **WITH_LSE)),
     dense("balanced", [(1, 600), (1, 30), *[(1, 2)] * 7], 2, TINY, F32, max_pages=300, **WITH_LSE),
+    with_out(dense("waves", [(1, 400), (2, 390), *[(1, 384)] * 17], 2, TINY, F32, max_pages=64, padding=1, **WITH_LSE)),
     dense("few", FEW, 4, V3, BF16, cache=E4M3, **WITH_LSE),
     dense("few", FEW, 4, V3, E4M3, cache=E4M3, apart=True, **WITH_LSE),
     dense("few", FEW, 2, TINY, F32, cache=E4M3),
@@ -165,6 +166,8 @@ SPARSE = [
 REAL_SHAPES = [
     dense("decode", [(1, keys) for keys in range(1, 4096, 250)], 128, V3, BF16, page_size=64, **WITH_LSE),
     dense("uneven", UNEVEN * 4, 16, V3, BF16, page_size=64, max_pages=600, **WITH_LSE),
+    dense("waves", [(2, keys) for keys in range(1000, 1111, 3)], 128, V3, BF16, page_size=64, padding=2, **WITH_LSE),
+    with_out(dense("waves", [(1, 0), *[(1, 1100)] * 140], 16, V3, BF16, page_size=64, cache=E4M3, padding=3)),
     with_out(dense("chunks", [(130, 900), (2, 3000), (1, 1)], 40, V3, F16, padding=5, **WITH_LSE)),
     dense("drafts", [(2, 5000), (2, 333)], 64, V3, BF16, page_size=64, cache="fp8_g128", **WITH_LSE),
     sparse("prefill", 150, 2048, 128, V3, BF16, page_size=1, counted=True, return_max_scores=True, **AS_VLLM),

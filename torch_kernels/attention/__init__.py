@@ -20,7 +20,7 @@ from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
 from . import hopper
 from .balance import balance
-from .kernel import attention_kernel, specialized_kernel
+from .kernel import attention_kernel
 from .merge import merge_parts
 from .problem import Problem
 
@@ -218,10 +218,10 @@ def _attention(
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
     rows_per_sequence, paged = rows_to_tile_for(tokens, sequences, group, batch_invariant), block_table is not None
     specialized = (
-        hopper.supports(k, v, options, tables, device) and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE[head_size]
+        hopper.supports(q, k, v, options, tables, device) and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE[head_size]
     )
     if specialized:
-        tiling = Tiling(hopper.ROWS, hopper.KEYS, warps=4, stages=1, programs_per_processor=1)
+        tiling = Tiling(64 * hopper.X.consumers, hopper.KEYS, warps=4, stages=1, programs_per_processor=1)
     else:
         cache = (max(head_size, value_size), operands.itemsize, k.itemsize == 1, tables.k_scale_cache is not None)
         tiling = choose_tiling(rows_per_sequence, sequences * kv_heads, *cache, device)
@@ -246,15 +246,8 @@ def _attention(
         parts = q.new_empty((tokens, q_heads, plan.splits, value_size), dtype=torch.float32)
         part_lse = parts.new_empty(parts.shape[:-1])
     negated, scale = signed_scale(head_size, scale)
-    launch(
-        specialized_kernel if specialized else attention_kernel,
-        plan.grid(kv_heads),
-        warps=tiling.warps,
-        stages=tiling.stages,
-        registers=tiling.registers,
+    arguments = dict(  # noqa: C408
         q=strided(loadable(q)),
-        k_cache=fixed_strides(loadable(k)),
-        v_cache=fixed_strides(loadable(v)),
         block_table=strided(block_table),
         query_starts=strided(query_starts),
         kv_bounds=strided(kv_bounds),
@@ -267,8 +260,6 @@ def _attention(
         pages=pages,
         max_keys=max_keys,
         scale=scale / math.log(2),
-        ranges=None if tables.prefix_ranges is None else tables.prefix_ranges.shape[1],
-        nodes=None if tables.tree_bias is None else len(tables.tree_bias),
         OPTIONS=options,
         PROBLEM=Problem(
             kv_heads=kv_heads,
@@ -280,14 +271,28 @@ def _attention(
             slack=plan.slack,
             leading=plan.leading,
             keys=tiling.keys,
-            specialized=specialized,
             integer_codes=k.dtype == torch.int8,
             negated=negated,
             zero_padding=zero_padding or split,
             has_fp8=has_fp8(q),
         ),
-        OPERANDS=operands,
     )
+    if specialized:
+        hopper.attend(plan.grid(kv_heads), k, v, device, arguments)
+    else:
+        launch(
+            attention_kernel,
+            plan.grid(kv_heads),
+            warps=tiling.warps,
+            stages=tiling.stages,
+            registers=tiling.registers,
+            **arguments,
+            k_cache=fixed_strides(loadable(k)),
+            v_cache=fixed_strides(loadable(v)),
+            ranges=None if tables.prefix_ranges is None else tables.prefix_ranges.shape[1],
+            nodes=None if tables.tree_bias is None else len(tables.tree_bias),
+            OPERANDS=operands,
+        )
     if split:
         assert part_lse is not None
         merge_parts(parts, part_lse, query_starts, schedule, tables.out_scale, out, lse, zero_padding)

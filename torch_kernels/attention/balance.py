@@ -36,6 +36,7 @@ def balance(
         ROWS=plan.rows,
         SLACK=plan.slack,
         LEADING=plan.leading,
+        EVENS_WAVES=plan.evens_waves,
         PAGED=paged,
         MAX_SEQUENCES=MAX_BALANCED,
         WINDOW=_WINDOW,
@@ -57,6 +58,7 @@ def _balance_kernel(
     ROWS: tl.constexpr,
     SLACK: tl.constexpr,
     LEADING: tl.constexpr,
+    EVENS_WAVES: tl.constexpr,
     PAGED: tl.constexpr,
     MAX_SEQUENCES: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -73,7 +75,15 @@ def _balance_kernel(
         length = tl.load(at(kv_bounds, (sequence + 1,)), real, 0) - length
     tiles = tl.cdiv((stop - start) * GROUP, ROWS)
     units = tl.minimum(tl.maximum(length, 0), most_keys) // _UNIT
-    splits = tl.minimum(units // tl.maximum(tl.cdiv(tl.sum(tiles * units, 0), LEADING), 1), most_splits)
+    work = tl.sum(tiles * units, 0)
+    splits = tl.minimum(units // tl.maximum(tl.cdiv(work, LEADING), 1), most_splits)
+    if EVENS_WAVES:
+        busy = tl.where(units > 0, tiles, 0)
+        all_busy = tl.sum(busy, 0)
+        straggling = tl.where(tl.cumsum(busy, 0) - busy < all_busy % LEADING, busy, 0)
+        ways = tl.minimum(LEADING // tl.maximum(tl.sum(straggling, 0), 1), most_splits)
+        in_waves = (all_busy > LEADING) & (4 * (work // tl.maximum(all_busy, 1)) >= 3 * tl.max(units, 0))
+        splits = tl.where(in_waves, tl.where(straggling > 0, tl.minimum(ways, units), 0), splits)
 
     token = index[:, None]
     token_splits = tl.max(tl.where((start <= token) & (token < stop), splits, 0), 1)

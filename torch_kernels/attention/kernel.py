@@ -2,15 +2,13 @@
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
 
 from ...interop.contracts.attention import Tables
 from ..runtime import Strided
 from ..tiles import await_inputs
-from .hopper import hopper_body
 from .portable import portable_body
 from .problem import Call
-from .work import Share, find_share, find_span
+from .work import find_share, own_place
 
 _SIZES = ["tokens", "sequences", "pages", "max_keys", "ranges", "nodes"]
 
@@ -41,11 +39,11 @@ def attention_kernel(
 ) -> None:
     """One tile of rows, one KV head and one split of the keys."""
     await_inputs(PDL)
-    share, idle = find_share(query_starts, kv_bounds, schedule, tokens, sequences, max_keys, PROBLEM)
+    share, idle = find_share(query_starts, kv_bounds, schedule, tokens, sequences, max_keys, own_place(), PROBLEM)
     if idle:
         return
     # Assigned to a name, the strides that are compiled in would become values.
-    _attend(
+    portable_body(
         Call(q, k_cache, v_cache, block_table, tables, out, lse, pages, scale, ranges),
         share,
         nodes,
@@ -53,18 +51,3 @@ def attention_kernel(
         PROBLEM,
         OPERANDS,
     )
-
-
-@triton.jit
-def _attend(
-    call: Call, share: Share, nodes: int | None, OPTIONS: tl.constexpr, PROBLEM: tl.constexpr, OPERANDS: tl.constexpr
-) -> None:
-    span = find_span(call, share, nodes, OPTIONS, PROBLEM)
-    if PROBLEM.specialized:
-        hopper_body(call, share, span, OPTIONS, PROBLEM)
-    else:
-        portable_body(call, share, span, OPTIONS, PROBLEM, OPERANDS)
-
-
-# The same source, compiled as Gluon.
-specialized_kernel = gluon.jit(attention_kernel.fn, do_not_specialize=_SIZES)

@@ -8,14 +8,15 @@ from .operands import load_queries, load_rows, scaled_queries
 from .problem import Call
 from .scores import scored, scoring_of
 from .softmax import first_state, result_of, store_lse, store_result, weigh
-from .work import Share, Span, first_key_of, is_used, look_up, place_of
+from .work import Share, find_span, first_key_of, is_used, look_up, place_of
 
 
 @triton.jit
 def portable_body(
-    call: Call, share: Share, span: Span, OPTIONS: tl.constexpr, PROBLEM: tl.constexpr, OPERANDS: tl.constexpr
+    call: Call, share: Share, nodes: int | None, OPTIONS: tl.constexpr, PROBLEM: tl.constexpr, OPERANDS: tl.constexpr
 ) -> None:
     """Fold a program's keys into its rows' softmax, and store the result."""
+    span = find_span(call, share, nodes, OPTIONS, PROBLEM)
     row, column = share.first_row + tl.arange(0, PROBLEM.rows), padded_range(PROBLEM.value_size)
     query = load_queries(call, share, row, padded_range(PROBLEM.head_size), PROBLEM)
     query, scales = scaled_queries(call, share, query, PROBLEM.negated, OPERANDS)

@@ -20,7 +20,6 @@ class Problem:
     slack: int
     leading: int
     keys: int
-    specialized: bool  # whether it runs the Hopper body
     integer_codes: bool
     negated: bool
     zero_padding: bool

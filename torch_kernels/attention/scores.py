@@ -84,9 +84,12 @@ def scored(
         if HAS_TREE:  # noqa: SIM102  One test is made when compiling, the other when running.
             if stop > context:
                 scores += _tree_biases(tables.tree_bias, scoring.query, start + offset - context, span.tree_nodes)
-        seen = offset[None, :] <= (scoring.last_seen - start)[:, None]
+        # Two bits of a key's offset come from its thread. The rest is a literal, which then needs no register.
+        own = (offset & 6)[None, :] if scores.shape[0] > _FEW_ROWS else 0
+        common = offset[None, :] ^ own
+        seen = common <= (scoring.last_seen - start)[:, None] - own
         if OPTIONS.forgets:
-            recent = offset[None, :] >= (scoring.first_seen - start)[:, None]
+            recent = common >= (scoring.first_seen - start)[:, None] - own
             seen &= recent if tables.kept_keys is None else recent | (offset < span.kept - start)[None, :]
         scores = tl.where(seen, scores, HIDDEN)
     return scores, factors

@@ -51,6 +51,12 @@ class Span(NamedTuple):
 
 
 @triton.jit
+def own_place() -> tl.tuple:
+    """This program's index and the grid's size, along each of two axes."""
+    return tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.num_programs(1)
+
+
+@triton.jit
 def find_share(
     query_starts: Strided,
     kv_bounds: Strided,
@@ -58,17 +64,18 @@ def find_share(
     tokens: int,
     sequences: int,
     max_keys: int,
+    place: tl.tuple,
     PROBLEM: tl.constexpr,
 ) -> tl.tuple:
-    """This program's share, and whether that is empty."""
+    """The share of a `place` in the plan's grid, and whether that is empty."""
     GROUP: tl.constexpr = PROBLEM.group
     ROWS: tl.constexpr = PROBLEM.rows
+    program, programs, split, splits = place
     # The last tiles of a prefill see the most keys, so they start first.
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // PROBLEM.kv_heads
-    kv_head, split, splits = tl.program_id(0) % PROBLEM.kv_heads, tl.program_id(1), tl.num_programs(1)
+    tile, kv_head = (programs - 1 - program) // PROBLEM.kv_heads, program % PROBLEM.kv_heads
     if schedule is not None:
-        leads = tl.program_id(0) < PROBLEM.leading * PROBLEM.kv_heads
-        entry = tl.load(schedule + tokens + tl.program_id(0) // PROBLEM.kv_heads, leads, tile * MAX_SPLITS)
+        leads = program < PROBLEM.leading * PROBLEM.kv_heads
+        entry = tl.load(schedule + tokens + program // PROBLEM.kv_heads, leads, tile * MAX_SPLITS)
         tile, split = entry // MAX_SPLITS, entry % MAX_SPLITS
     sequence = _find_sequence(query_starts, sequences, tile, GROUP, ROWS, PROBLEM.slack)
     real = sequence < sequences

@@ -16,7 +16,7 @@ from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
 from .kernel import latent_kernel, specialized_kernel
 from .merge import merge_parts
-from .problem import Problem
+from .problem import Problem, Results
 
 __all__ = ["latent_attention", "sparse_latent_attention"]
 
@@ -167,10 +167,12 @@ def _latent_attention(
         schedule = balance(plan, tokens, query_starts, counts, capacity, paged=True)
 
     # Results get a split axis, [tokens, heads, splits, ...]. Unsplit, the only part is the result.
-    parts, part_lse, split = out[:, :, None], None if lse is None else lse.T[:, :, None], plan.splits > 1
-    if split:
+    by_row = (None if each is None else each.T[:, :, None] for each in (lse, max_scores))
+    results = whole = Results(*map(strided, (out[:, :, None], *by_row)))
+    if split := plan.splits > 1:
         parts = q.new_empty((tokens, heads, plan.splits, value_size), dtype=torch.float32)
         part_lse = parts.new_empty(parts.shape[:-1])
+        results = Results(strided(parts), strided(part_lse), None)
     launch(
         specialized_kernel if specialized else latent_kernel,
         plan.grid(kv_heads=1),
@@ -189,9 +191,8 @@ def _latent_attention(
         q_scale=q_scale,
         cache_scale=cache_scale,
         sinks=None if split else strided(sinks),
-        out=strided(parts),
-        lse=strided(part_lse),
-        max_scores=None if max_scores is None else strided(max_scores.T[:, :, None]),
+        results=results,
+        whole=whole if plan.leading else None,
         tokens=tokens,
         sequences=len(table),
         limit=_slots(cache) if sparse else pages,
@@ -216,13 +217,12 @@ def _latent_attention(
             sparse=sparse,
             causal=causal,
             specialized=specialized,
-            zero_padding=zero_padding or split,
+            zero_padding=zero_padding or (split and not plan.leading),
             has_fp8=has_fp8(q),
         ),
         OPERANDS=DTYPES[operands],
     )
     if split:
-        assert part_lse is not None
         used_tokens = None if zero_padding or query_starts is None else query_starts[-1:]
         merge_parts(parts, part_lse, schedule, used_tokens, sinks, empty_lse, out, lse)
 

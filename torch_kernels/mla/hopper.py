@@ -14,6 +14,7 @@ from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, hopper_registers
 from ..attention.scores import HIDDEN, NO_SCORE, filled
 from ..attention.softmax import weigh
 from ..attention.work import Share
+from ..runtime import Strided
 from .operands import load_queries, score_factors
 from .problem import Call
 from .producer import COALESCED, COLUMNS, KEYS, ROPE, ROWS, STAGES, Shared, await_step, half_of, produce, signal
@@ -93,7 +94,7 @@ def _lead(
         shared.weights.store(weights.to(OPERANDS))
         _publish(shared, decay)
         sums = _add_block(sums, gl.convert_layout(decay, gl.SliceLayout(1, _SUMS)), shared, step, 0)
-    factors = finish(call, share, row, peak, total, PROBLEM.group)
+    factors = finish(call, share, row, peak, total, PROBLEM)
     await_step(shared.released, steps - 1)
     _publish(shared, factors)
     _store_half(call, share, shared, sums, gl.convert_layout(factors, gl.SliceLayout(1, _SUMS)), 0, PROBLEM)
@@ -162,12 +163,23 @@ def _store_half(
     call: Call, share: Share, shared: Shared, sums: gl.tensor, factors: gl.tensor, HALF: gl.constexpr,
     PROBLEM: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A result of the queries' dtype passes through their memory, so that a thread stores 16 bytes at a time."""
     attended, room = sums * factors[:, None], shared.queries.index(HALF)
-    if call.out.base.dtype.element_ty == room.dtype:
+    if PROBLEM.leading and share.splits == 1:
+        _store_through(room, call.whole.out, share, attended, HALF, PROBLEM)
+    else:
+        _store_through(room, call.results.out, share, attended, HALF, PROBLEM)
+
+
+@gluon.jit
+def _store_through(
+    room: gl.shared_memory_descriptor, out: Strided, share: Share, attended: gl.tensor, HALF: gl.constexpr,
+    PROBLEM: gl.constexpr,
+) -> None:  # fmt: skip
+    """A result of the queries' dtype passes through their memory, so that a thread stores 16 bytes at a time."""
+    if out.base.dtype.element_ty == room.dtype:
         room.store(attended.to(room.dtype))
         gl.thread_barrier()
         attended = room.load(COALESCED)
     row = share.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, attended.type.layout))
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, attended.type.layout))
-    store_columns(call, share, row, column, attended, HALF * COLUMNS, COLUMNS, PROBLEM)
+    store_columns(out, share, row, column, attended, HALF * COLUMNS, COLUMNS, PROBLEM)

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..attention.work import Share, find_share
+from ..attention.work import Share, find_share, own_place
 from ..runtime import Strided
 from ..tiles import await_inputs
 from .hopper import hopper_body
 from .portable import portable_body
-from .problem import Call, Source
+from .problem import Call, Results, Source
 from .work import count_of, find_stretches, share_of_token
 
 _SIZES = ["tokens", "sequences", "limit", "capacity", "extra_limit", "extra_capacity"]
@@ -30,9 +30,8 @@ def latent_kernel(
     q_scale: tl.tensor | None,
     cache_scale: tl.tensor | None,
     sinks: Strided | None,
-    out: Strided,
-    lse: Strided | None,
-    max_scores: Strided | None,
+    results: Results,
+    whole: Results,
     tokens: int,
     sequences: int,
     limit: int,
@@ -50,7 +49,7 @@ def latent_kernel(
     if PROBLEM.sparse:
         share = share_of_token(PROBLEM)
     else:
-        share, idle = find_share(query_starts, counts, schedule, tokens, sequences, capacity, PROBLEM)
+        share, idle = find_share(query_starts, counts, schedule, tokens, sequences, capacity, own_place(), PROBLEM)
         if idle:
             return
     keys: tl.tuple = (count_of(share, counts, capacity, PROBLEM),)
@@ -68,9 +67,8 @@ def latent_kernel(
             q_scale,
             cache_scale,
             sinks,
-            out,
-            lse,
-            max_scores,
+            results,
+            whole,
             scale,
             empty_lse,
         ),

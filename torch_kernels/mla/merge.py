@@ -20,7 +20,10 @@ def merge_parts(
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
-    """Average `parts` `[tokens, heads, splits, value_size]` into `out`, up to the one element of any `used_tokens`."""
+    """Average `parts` `[tokens, heads, splits, value_size]` into `out`, up to the one element of any `used_tokens`.
+
+    A token that a `schedule` does not split has its result already.
+    """
     tokens, heads, splits, value_size = parts.shape
     tile_heads, at_once = plan_merge(tokens, heads, splits, most_at_once=16)
     launch(
@@ -65,7 +68,9 @@ def _latent_merge_kernel(
     await_inputs(PDL)
 
     if schedule is not None:
-        splits = tl.maximum(tl.load(schedule + token), 1)
+        splits = tl.load(schedule + token)
+        if splits <= 1:
+            return
     peak, total = tl.full(head.shape, NO_SCORE, tl.float32), tl.zeros(head.shape, tl.float32)
     merged = tl.zeros([TILE_HEADS, 1, column.shape[2]], tl.float32)
     for first in range(0, splits, AT_ONCE):

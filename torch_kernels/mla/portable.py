@@ -33,10 +33,13 @@ def portable_body(call: Call, share: Share, stretches: tl.tuple, PROBLEM: tl.con
         state = _attend(call.sources[i], share, stretches[i], row, queries, factors, state, PROBLEM, OPERANDS)
 
     peak, total, sums = state
-    factors = finish(call, share, row, peak, total, PROBLEM.group)
+    factors = finish(call, share, row, peak, total, PROBLEM)
     for i in tl.static_range(len(sums)):
         column, attended = padded_range(PROBLEM.pieces[i].width), sums[i] * factors[:, None]
-        store_columns(call, share, row, column, attended, PROBLEM.pieces[i].first, PROBLEM.pieces[i].width, PROBLEM)
+        if PROBLEM.leading and share.splits == 1:
+            store_columns(call.whole.out, share, row, column, attended, PROBLEM.pieces[i].first, PROBLEM.pieces[i].width, PROBLEM)
+        else:
+            store_columns(call.results.out, share, row, column, attended, PROBLEM.pieces[i].first, PROBLEM.pieces[i].width, PROBLEM)
 
 
 @triton.jit

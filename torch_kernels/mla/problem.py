@@ -43,8 +43,16 @@ class Source(NamedTuple):
     page_size: int
 
 
+class Results(NamedTuple):
+    """Where a program's rows go. Each has an axis for the splits."""
+
+    out: Strided
+    lse: Strided | None
+    max_scores: Strided | None
+
+
 class Call(NamedTuple):
-    """The arguments that a body needs. `out`, `lse` and `max_scores` have an axis for the splits."""
+    """The arguments that a body needs. With a schedule, a tile whose keys are not split goes to `whole`."""
 
     q: Strided
     q_rope: Strided | None
@@ -52,8 +60,7 @@ class Call(NamedTuple):
     q_scale: tl.tensor | None
     cache_scale: tl.tensor | None
     sinks: Strided | None
-    out: Strided
-    lse: Strided | None
-    max_scores: Strided | None
+    results: Results
+    whole: Results
     scale: float
     empty_lse: float
