@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 from torch import Tensor
 
-from . import mosaic_launch
+from . import mosaic_compiler, mosaic_launch
 
 _DTYPES = {
     "i1": torch.bool,
@@ -164,7 +164,7 @@ def _moves_nothing(name: str, op: Any) -> bool:
 def _action(name: str, op: Any) -> Callable[..., object]:
     """A function of an op's operands and then its results. It keeps nothing of MLIR's alive."""
     match name:
-        case "mosaic_gpu_v2":
+        case mosaic_compiler.PLAIN_CALL | mosaic_compiler.CHAINED_CALL:
             module = op.attributes["mhlo.backend_config"]["module"].value_bytes
             return lambda *buffers: mosaic_launch.launch(module, buffers)
         case "AllocateBuffer":

@@ -1,17 +1,12 @@
 """Launch a compiled Mosaic GPU kernel on torch's current stream, without XLA."""
 
-import ctypes
 import functools
-import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
 
 import torch
 
+from .mosaic_compiler import compile_module
 from .replay import STREAM, note_launch
-
-# Takes the loaded kernel, a stream, and the addresses of the operands and then of the results.
-_HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 
 
 def launch(module: bytes, buffers: Sequence[torch.Tensor]) -> None:
@@ -25,16 +20,12 @@ def launch(module: bytes, buffers: Sequence[torch.Tensor]) -> None:
 
 @functools.cache
 def _load(module: bytes, device: int) -> Callable[..., None]:
-    """`plgpu.as_torch_kernel` uses the same entry point, but only ever with the default stream."""
     _bind_context()
-    compiled = _compiler()(module, len(module))
-    if not compiled:
-        raise RuntimeError(f"Mosaic GPU could not compile a kernel for cuda:{device}")
-    kernel, host_function = compiled[0], _HostFunction(compiled[1])
+    compiled = compile_module(module)
 
     def start(stream: int, *addresses: int) -> None:
         _bind_context()
-        host_function(kernel, stream, (ctypes.c_void_p * len(addresses))(*addresses))
+        compiled.launch(stream, addresses)
 
     return start
 
@@ -42,11 +33,3 @@ def _load(module: bytes, device: int) -> Callable[..., None]:
 def _bind_context() -> None:
     """Mosaic calls the driver, which needs a context. A new thread has none until it calls CUDA's runtime."""
     torch.cuda.is_current_stream_capturing()
-
-
-@functools.cache
-def _compiler() -> Callable[[bytes, int], Sequence[int]]:
-    plugin = next(filter(importlib.util.find_spec, ("jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12")))
-    compile_module = ctypes.CDLL(importlib.import_module(plugin)._get_library_path()).MosaicGpuCompile
-    compile_module.argtypes, compile_module.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.POINTER(ctypes.c_void_p)
-    return compile_module

@@ -6,6 +6,7 @@ picks the target and only then traces the kernel.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -17,9 +18,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.sharding import ManualAxisType
+from jaxlib.mlir import ir
 
 from ...interop.contracts.checks import Results, no_gradient
-from . import ahead
+from . import ahead, chaining
 from .base import Target
 from .blocked import Blocked
 from .mosaic import MosaicGpu
@@ -91,11 +93,18 @@ def _call(*leaves: jax.Array, target: str, kernel: Callable[..., Any], tree: Any
 
 
 def _lower(platform: str, context: Any, *operands: Any, results: Results, forced: str | None, **call: Any) -> Any:
-    traced = functools.partial(_call, target=forced or _target_of(platform), **call)
+    target, module = forced or _target_of(platform), context.module_context
+    traced = functools.partial(_call, target=target, **call)
     # A kernel sees one device's arrays. What varies over a `shard_map`'s axes was settled by `_describe`.
     local = context.replace(avals_in=[each.update(manual_axis_type=ManualAxisType()) for each in context.avals_in])
+    block = ir.InsertionPoint.current.block
+    earlier = len(block.operations)
     with jax.enable_x64(False), _check_vma(False):
-        return mlir.lower_fun(traced, multiple_results=True)(local, *operands)
+        lowered = mlir.lower_fun(traced, multiple_results=True)(local, *operands)
+    # An exported program must run where Gemel is absent.
+    if target == "mosaic_gpu" and _gpus() and not module.lowering_parameters.for_export and chaining.start():
+        chaining.chain(itertools.islice(block, earlier, None), module.symbol_table)
+    return lowered
 
 
 def _describe(*leaves: Any, results: Results, **_: Any) -> list[Any]:
