@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .decode_step import GROUPS as STEP_GROUPS
-from .families import ROWS
+from .families import ROWS, held_out
 
 type Record = dict[str, Any]
 
@@ -56,4 +56,5 @@ GOALS = [
     Goal("Decode step, Qwen3-8B, batch 1", ["decode step, Qwen3-8B, 1 x 1024"], 1.12),
     Goal("Decode step, Qwen3-8B, batch 64", ["decode step, Qwen3-8B, 64 x 1024"], 1.05),
     Goal("Decode step, Qwen3-30B-A3B, batch 1", ["decode step, Qwen3-30B-A3B, 1 x 1024"], 1.25),
+    Goal("Ten shapes that were not tuned on", _of(held_out.GROUP), 0),
 ]

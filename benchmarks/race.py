@@ -18,7 +18,8 @@ from .peer import Call
 from .row import Row
 from .timing import JaxReplay, time_torch
 
-CONTENDERS = ("pallas", "triton", "vllm", "xla", "torch.compile")
+BASELINES = ("xla", "torch.compile")
+CONTENDERS = ("pallas", "triton", "vllm", *BASELINES)
 # A few roundings to bfloat16. One wrong row among 8192 is 1e-2.
 _MAX_RELATIVE_ERROR = 8e-3
 

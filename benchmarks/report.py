@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,9 +10,12 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
+from gemel.interop.tuning import file_stem
+
 from . import decode_step, warm_up
 from .families import ROWS
 from .goals import GOALS, WORST, Goal, Record
+from .race import BASELINES
 from .row import is_compute_bound
 from .targets import MAX_MEMORY_RATIO, MAX_WARM_UP_SECONDS, MAX_WINDOW_GROWTH, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
 
@@ -28,7 +30,10 @@ _COLUMNS = {**BACKENDS, "vllm": "vLLM", "xla": "XLA", "torch.compile": "torch.co
 
 @dataclasses.dataclass
 class Results:
-    """One card's rows. A row is always replaced whole, so that its times come from one run."""
+    """One card's rows. A row is always replaced whole, so that its times come from one run.
+
+    The times of baselines that a run left out are kept apart, and enter no ratio.
+    """
 
     card: str
     software: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -49,11 +54,15 @@ class Results:
 
     @property
     def path(self) -> Path:
-        return FOLDER / f"{re.sub(r'\W+', '-', self.card.lower())}.json"
+        return FOLDER / f"{file_stem(self.card)}.json"
 
     def add(self, row: Record) -> None:
         """Replace or add a row, and save. Rows keep the table's order, and one that has left the table is dropped."""
-        measured = {each["name"]: each for each in (*self.rows, row)}
+        measured = {each["name"]: each for each in self.rows}
+        old = measured.get(row["name"], {})
+        times = old.get("earlier_us", {}) | old.get("us", {})
+        earlier = {name: times[name] for name in BASELINES if name in times and name not in row["us"]}
+        measured[row["name"]] = row | ({"earlier_us": earlier} if earlier else {})
         self.rows = [measured[name] for name in GROUPS if name in measured]
         FOLDER.mkdir(exist_ok=True)
         stored = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -88,7 +97,7 @@ def goals(results: Results) -> list[str]:
     def cells(goal: Goal) -> list[str]:
         ratios = [goal.ratios(results.rows, backend).values() for backend in BACKENDS]
         figures = (_marked(goal.combine(each), goal.target) if each else "" for each in ratios)
-        return [goal.label, f"{len(ratios[0])} of {len(goal.names)}", f"{goal.target}", *figures]
+        return [goal.label, f"{len(ratios[0])} of {len(goal.names)}", f"{goal.target or ''}", *figures]
 
     ratios = [WORST.ratios(results.rows, backend) for backend in BACKENDS]
     rows = {name: [each[name] for each in ratios] for name in ratios[0]}
@@ -108,7 +117,9 @@ def details(results: Results) -> str:
         best = min(us for name, us in row["us"].items() if name in BACKENDS)
         compute_bound = is_compute_bound(row["flops"], row["bytes"])
         rate = f"{row['flops'] / best / 1e6:.0f} TFLOPS" if compute_bound else f"{row['bytes'] / best / 1e6:.2f} TB/s"
-        return [row["name"], *(_microseconds(row["us"].get(name)) for name in _COLUMNS), rate]
+        times = {name: f"({_microseconds(us)})" for name, us in row.get("earlier_us", {}).items()}
+        times |= {name: _microseconds(us) for name, us in row["us"].items()}
+        return [row["name"], *(times.get(name, "") for name in _COLUMNS), rate]
 
     return _table(
         ["Row", *_COLUMNS.values(), "Gemel's best"], map(cells, (row for row in results.rows if row["bytes"]))
@@ -211,6 +222,7 @@ def page(results: Results) -> str:
         *memory(results),
         *against_limits(results),
         "## Every row, in microseconds",
+        *["A baseline's time in brackets is from another run."] * any("earlier_us" in row for row in results.rows),
         details(results),
         *unmeasured(results),
     ]
@@ -252,8 +264,8 @@ def _marked(ratio: float, target: float) -> str:
     return f"{ratio:.2f}" + (" (missed)" if ratio < target else "")
 
 
-def _microseconds(us: float | None) -> str:
-    return "" if us is None else f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"
+def _microseconds(us: float) -> str:
+    return f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,41 +1,73 @@
-"""Spreads rows over processes. They all compile at once, and then each in turn has the card to itself."""
+"""Spreads jobs over processes. They all compile at once, and then each in turn has the card to itself."""
 
 import functools
+import gc
 import multiprocessing
 import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
+from typing import Any, Self
 
-from . import limits, peer
-from .families import ROWS
-from .goals import STREAMING, Record
-from .race import Entrant, prepare, race
-from .row import Row
-from .targets import SHARES_OF_LIMIT
+import torch
 
-_BY_NAME = {row.name: row for row in ROWS}
+from . import peer
+
+# Compiles a job, and gives the function that measures it. That function holds no device memory until it is called.
+type Prepare[J, R] = Callable[[J], Callable[[], R]]
+
+_PREPARED: dict[Hashable, Callable[[], Any]] = {}
 
 
-def race_rows(
-    rows: Sequence[Row], contenders: tuple[str, ...], peer_folder: Path | None, jobs: int
-) -> Iterator[tuple[Row, Record | None]]:
-    """Each row with its record. One that fails has None, and its error is printed."""
-    new_worker = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), _start, (peer_folder,))
-    shares = {new_worker(): rows[first::jobs] for first in range(len(rows))[:jobs]}
-    # An error here comes back when the row is measured, unless it came of sharing the card's memory.
-    wait([worker.submit(_compile, row.name, contenders) for worker, share in shares.items() for row in share])
-    for worker, share in shares.items():
-        for row in share:
+class Workers:
+    """Processes that have loaded the peer, if there is one."""
+
+    def __init__(self, count: int, peer_folder: Path | None = None) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._new = functools.partial(ProcessPoolExecutor, 1, context, _start, (peer_folder,))
+        self._pools = [self._new() for _ in range(count)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pool in self._pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def run[J: Hashable, R](self, prepare: Prepare[J, R], jobs: Sequence[J]) -> Iterator[tuple[J, R | None]]:
+        """Each job with its result. One that fails has None, and its error is printed."""
+        for place, share in enumerate(self._compile(prepare, jobs)):
+            for job in share:
+                try:
+                    yield job, self._pools[place].submit(_measure, prepare, job).result()
+                except Exception:
+                    traceback.print_exc()
+                    self._replace_if_broken(place)
+                    yield job, None
+
+    def _compile[J: Hashable](self, prepare: Prepare[J, Any], jobs: Sequence[J]) -> list[list[J]]:
+        """The jobs that each process took. An error comes back when its job is measured, unless memory was short."""
+        shares: list[list[J]] = [[] for _ in self._pools]
+        idle, busy = list(range(len(self._pools))), {}
+        for job in jobs:
+            if not idle:
+                idle = [busy.pop(future) for future in wait(busy, return_when=FIRST_COMPLETED).done]
+            shares[place := idle.pop()].append(job)
             try:
-                yield row, worker.submit(_measure, row.name, contenders).result()
-            except Exception:
-                traceback.print_exc()
-                # An error on the device would fail every later row of the same process.
-                worker.shutdown()
-                worker = new_worker()
-                yield row, None
-        worker.shutdown()
+                busy[self._pools[place].submit(_compile, prepare, job)] = place
+            except RuntimeError:  # The process has died.
+                self._pools[place] = self._new()
+                idle.append(place)
+        wait(busy)
+        return shares
+
+    def _replace_if_broken(self, place: int) -> None:
+        """An error on the device would fail every later job of the same process."""
+        try:
+            self._pools[place].submit(_expect_working_device).result()
+        except RuntimeError:
+            self._pools[place].shutdown()
+            self._pools[place] = self._new()
 
 
 def _start(peer_folder: Path | None) -> None:
@@ -43,19 +75,16 @@ def _start(peer_folder: Path | None) -> None:
         peer.load(peer_folder)
 
 
-@functools.cache
-def _entrants(name: str, contenders: tuple[str, ...]) -> dict[str, Entrant]:
-    return prepare(_BY_NAME[name], contenders)
+def _compile[J: Hashable](prepare: Prepare[J, Any], job: J) -> None:
+    _PREPARED[job] = prepare(job)
+    # Every capture of a graph collects garbage first, and would look through all that has been compiled.
+    gc.collect()
+    gc.freeze()
 
 
-def _compile(name: str, contenders: tuple[str, ...]) -> None:
-    _entrants(name, contenders)
+def _measure[J: Hashable, R](prepare: Prepare[J, R], job: J) -> R:
+    return (_PREPARED.pop(job, None) or prepare(job))()
 
 
-def _measure(name: str, contenders: tuple[str, ...]) -> Record:
-    row = _BY_NAME[name]
-    record = {key: getattr(row, key) for key in ("name", "family", "group", "bytes", "flops")}
-    record["us"] = race(row, _entrants(name, contenders))
-    if row.group in SHARES_OF_LIMIT or name in STREAMING:
-        record["limit_us"] = round(limits.least_us(row), 2)
-    return record
+def _expect_working_device() -> None:
+    torch.cuda.synchronize()

@@ -36,7 +36,7 @@ class Offer(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    settings: Mapping[str, Settings]
+    settings: Mapping[tuple[str, str], Settings]
     offers: dict[tuple[str, str], Offer]
 
 
@@ -51,9 +51,10 @@ def tuned[S](card: str, kernel: str, heuristic: S, problem: Mapping[str, object]
     key = " ".join(f"{name}={value}" for name, value in problem.items())
     if trial := _TRIAL.get():
         trial.offers[kernel, key] = Offer({name: getattr(heuristic, name) for name in choices}, choices)
-        return _replaced(heuristic, trial.settings.get(kernel, {}))
+        return _replaced(heuristic, trial.settings.get((kernel, key), {}))
     settings = table_of(card).get(kernel, {}).get(key, {})
-    if any(value not in choices.get(name, ()) for name, value in settings.items()):
+    allowed = {name: (*values, getattr(heuristic, name)) for name, values in choices.items()}
+    if any(value not in allowed.get(name, ()) for name, value in settings.items()):
         logger.warning("%s no longer takes the tuned %s for %s, and uses its heuristic", kernel, settings, key)
         return heuristic
     return _replaced(heuristic, settings)
@@ -65,8 +66,8 @@ def bucket(size: int) -> int:
 
 
 @contextlib.contextmanager
-def trial(settings: Mapping[str, Settings]) -> Iterator[dict[tuple[str, str], Offer]]:
-    """Give the named kernels these settings, and the others their heuristics. Yields the offers, by kernel and problem.
+def trial(settings: Mapping[tuple[str, str], Settings]) -> Iterator[dict[tuple[str, str], Offer]]:
+    """Use these settings, by kernel and problem, and the heuristics otherwise. Yields the offers, keyed likewise.
 
     Compiled JAX functions and torch's replays keep the settings that they were made with.
     """

@@ -1,5 +1,6 @@
 """The benchmarks' judge and their report. Nothing here depends on a time."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
-from benchmarks import drop_in, goals, report, workers
+from benchmarks import drop_in, goals, report, run, workers
 from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mamba, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
@@ -121,21 +122,40 @@ def test_what_a_card_lacks_is_named_by_its_group_or_else_by_its_row():
     assert report.unmeasured(report.Results("card", rows=some))[1] == f"{rows[0]['name']}; permute."
 
 
-def test_a_failed_row_does_not_share_its_process_with_the_next(monkeypatch):
-    threads = []
-
-    def measure(name, _):
+@pytest.mark.parametrize("breaks_the_device", [True, False])
+def test_a_job_that_breaks_its_device_does_not_share_its_process_with_the_next(breaks_the_device, monkeypatch):
+    def measure(job):
         threads.append(threading.current_thread())
-        if name == ROWS[1].name:
-            raise RuntimeError("an illegal memory access")
-        return name
+        if job == 1:
+            raise RuntimeError("wrong")
+        return job
 
+    def expect_working_device():
+        if breaks_the_device:
+            raise RuntimeError("an illegal memory access")
+
+    threads = []
     monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    monkeypatch.setattr(workers, "_compile", lambda *_: None)
-    monkeypatch.setattr(workers, "_measure", measure)
-    records = [record for _, record in workers.race_rows(ROWS[:3], (), None, jobs=1)]
-    assert records == [ROWS[0].name, None, ROWS[2].name]
-    assert threads[0] is threads[1] is not threads[2]
+    monkeypatch.setattr(workers, "_expect_working_device", expect_working_device)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    with workers.Workers(1) as pool:
+        assert dict(pool.run(lambda job: lambda: measure(job), range(3))) == {0: 0, 1: None, 2: 2}
+    assert threads[0] is threads[1] and (threads[1] is not threads[2]) == breaks_the_device
+
+
+def test_a_run_without_baselines_keeps_their_times_out_of_its_ratios(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "FOLDER", tmp_path)
+    results, row = report.Results("card"), {"name": ROWS[0].name, "group": ROWS[0].group, "bytes": 1, "flops": 0}
+    for us in ({"pallas": 4, "vllm": 3, "xla": 8}, {"pallas": 2}, {"pallas": 1}):
+        results.add(row | {"us": us})
+    assert not results.ratios(ROWS[0].group, "pallas", "xla")
+    assert "| 1.00 |  |  | (8.00) |  |" in report.details(report.Results.read(results.path))
+
+
+def test_only_a_row_with_a_peer_goes_without_baselines():
+    with_peer, without = (next(row for row in ROWS if bool(row.peer) == has) for has in (True, False))
+    assert run.heat_of(with_peer, has_peer=True, baselines=False).contenders == ("pallas", "triton", "vllm")
+    assert "xla" in run.heat_of(without, has_peer=True, baselines=False).contenders
 
 
 def test_the_committed_pages_are_current_and_have_every_row():

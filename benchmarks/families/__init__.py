@@ -12,6 +12,7 @@ from . import (
     delta_chunks,
     delta_steps,
     hadamard,
+    held_out,
     index_keys,
     indexer,
     latent_cache,
@@ -64,5 +65,7 @@ FAMILIES = (
     repacking,
     quantized_products,
     latent_layer,
+    held_out,
 )
 ROWS = [row for family in FAMILIES for row in family.ROWS]
+BY_NAME = {row.name: row for row in ROWS}
