@@ -37,8 +37,8 @@ LEAST_SCALE = 1e-30
 # Below this context, merging costs more than splitting saves.
 _MIN_KEYS_TO_SPLIT = 512
 MIN_KEYS_PER_SPLIT = 128
-# Below this one, a schedule and a merge cost more than half a wave of programs.
-_MIN_KEYS_TO_EVEN = 1024
+# For each wave of programs, a schedule and its merge take about as long as a program does for this many keys.
+_KEYS_TO_EVEN = 320
 # The most tokens and sequences that get a schedule. Each token's result passes through float32 parts.
 MAX_BALANCED = 512
 _MAX_PARTS = 4096
@@ -88,8 +88,8 @@ def plan_attention(
     most_splits = min(lanes, MAX_SPLITS, _MAX_PARTS // tokens)
     could_be_uneven = sequences > 1 and max_keys > splits * _MAX_UNBALANCED_KEYS and most_splits > splits
     waves, stragglers = divmod(busy_tiles, max(lanes, 1))
-    ends_idle = evens_waves and waves > 0 and 0 < 2 * stragglers <= lanes and max_keys >= _MIN_KEYS_TO_EVEN
-    if (could_be_uneven or ends_idle) and max(tokens, sequences) <= MAX_BALANCED:
+    ends_idle = waves > 0 and 0 < 2 * stragglers <= lanes and max_keys >= _KEYS_TO_EVEN * max(waves, 3)
+    if (could_be_uneven or (evens_waves and ends_idle)) and max(tokens, sequences) <= MAX_BALANCED:
         return AttentionPlan(group, rows, slack, tiles, most_splits, lanes, evens_waves)
     return AttentionPlan(group, rows, slack, tiles, splits)
 

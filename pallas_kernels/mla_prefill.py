@@ -48,6 +48,8 @@ def latent_prefill(
 
 
 def _linear(x: Array, weight: Array) -> Array:
+    # XLA would merge the two products of one input, and then copy their results apart.
+    x, weight = lax.optimization_barrier((x, weight))
     # Left to itself, a GPU rounds float32 operands to TF32.
     return lax.dot_general(x, weight, (((1,), (1,)), ((), ())), "highest" if x.dtype == jnp.float32 else "default")
 

@@ -146,7 +146,7 @@ def _attention(
     if isinstance(target, MosaicGpu) and hopper.supports(operands, stored, head_size, value_size, value_width):
         quantized, scaled = stored != operands, tables.k_scale_cache is not None
         tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized, scaled)
-        rows, keys, resident = tiling.rows, tiling.keys, tiling.programs_per_processor
+        rows, keys, resident = 64 * prefill.X["consumers"] if tiling.consumers > 1 else tiling.rows, tiling.keys, tiling.programs_per_processor
         launcher: Target = dataclasses.replace(target, warpgroups=tiling.warpgroups)
         body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling) if tiling.consumers == 1 else None
     else:

@@ -27,9 +27,7 @@ from .softmax import Softmax
 from .streams import Stream
 from .work import Work
 
-_CONSUMERS = 2
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
-X = dict(held=True, warps=True, section=0, late=True, turns=False, stages=0)
+X = dict(held=True, warps=True, section=0, late=True, turns=False, stages=0, consumers=2, overlap=True, slots=1)
 
 
 class Queries(NamedTuple):
@@ -77,37 +75,38 @@ def launch(problem: Problem, tiling: Tiling, grid: tuple[int, int, int], **opera
 
         def assign_roles(queries: Queries, buffers: list[tuple[Ref, ...]]) -> None:
             job = Job(problem, grid, refs, queries, buffers)
-            pl.when(role < _CONSUMERS)(lambda: _consume(job, role))
-            pl.when(role == _CONSUMERS)(lambda: _produce(job, p.ids[0], taken))
+            pl.when(role < X["consumers"])(lambda: _consume(job, role))
+            pl.when(role == X["consumers"])(lambda: _produce(job, p.ids[0], taken))
 
         queries = Queries(
-            swizzled((_CONSUMERS, WGMMA_ROWS, problem.head_size), problem.operands),
-            plgpu.SMEM((2,), jnp.int32),
-            plgpu.Barrier(num_arrivals=2, num_barriers=1),
-            plgpu.Barrier(num_arrivals=_CONSUMERS),
+            swizzled((X["slots"] * X["consumers"], WGMMA_ROWS, problem.head_size), problem.operands),
+            plgpu.SMEM((3,), jnp.int32),
+            plgpu.Barrier(num_arrivals=2, num_barriers=X["slots"]),
+            plgpu.Barrier(num_arrivals=X["consumers"], num_barriers=X["slots"]),
         )
         copies = tiling.keys // math.gcd(tiling.keys // (WARPS if X["warps"] else 1), problem.page_size)
         buffers = [
-            Stream.buffers((X["stages"] or tiling.stages, tiling.keys, width), problem.stored, copies, _CONSUMERS)
+            Stream.buffers((X["stages"] or tiling.stages, tiling.keys, width), problem.stored, copies, X["consumers"])
             for width in (problem.head_size, problem.value_width)
         ]
         pl.run_scoped(assign_roles, queries, buffers, collective_axes=WARPGROUP_AXIS)
 
-    launcher = dataclasses.replace(target, warpgroups=_CONSUMERS + 1, reduction_bytes=0)
+    launcher = dataclasses.replace(target, warpgroups=X["consumers"] + 1, reduction_bytes=0)
     return launcher.launch(prefill_kernel, grid=(min(total, target.processors),), tile=None, **operands, scalar_outputs=[taken])[:2]
 
 
 def _produce(job: Job, first_ticket: Array, taken: Ref | None) -> None:
     problem, grid, refs, queries, _ = job
-    plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+    plgpu.set_max_registers(40 if X["consumers"] == 2 else 32, action="decrease")
 
     def announce(ticket: Array, tiles: Array, work: Work | None) -> None:
-        pl.when(tiles > 0)(lambda: plgpu.barrier_wait(queries.released))
+        slot = lax.rem(tiles, X["slots"])
+        pl.when(tiles >= X["slots"])(lambda: plgpu.barrier_wait(queries.released.at[slot]))
         if work is not None:
-            pl.loop(0, _CONSUMERS)(lambda role: _fetch_queries(job, work, role))
-        mosaic_rows.arrive_after_copies(queries.arrived, tiles * 0)
-        queries.tickets[0] = ticket
-        plgpu.barrier_arrive(queries.arrived.at[0])
+            pl.loop(0, X["consumers"])(lambda role: _fetch_queries(job, work, role, slot))
+        mosaic_rows.arrive_after_copies(queries.arrived, slot)
+        queries.tickets[slot] = ticket
+        plgpu.barrier_arrive(queries.arrived.at[slot])
 
     def serve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         ticket, tiles, steps = carry
@@ -127,14 +126,19 @@ def _produce(job: Job, first_ticket: Array, taken: Ref | None) -> None:
             stream.await_release(block)
             plgpu.warp_map(lambda warp: stream.fetch(block, runs, warp * keys))
 
-        @pl.loop(work.begin, end + 1)
+        if not X["overlap"]:
+            pl.loop(work.begin, end)(lambda block: (fetch(k, block), fetch(v, block))[0])
+            if taken is not None:
+                _take_ticket(taken, queries.tickets)
+
+        @(pl.loop(work.begin, end + 1) if X["overlap"] else lambda f: None)
         def _(block: Array) -> None:
             pl.when(block < end)(lambda: fetch(k, block))
             if taken is not None:
                 pl.when(block == end)(lambda: _take_ticket(taken, queries.tickets))
             pl.when(block > work.begin)(lambda: fetch(v, block - 1))
 
-        following = jnp.int32(math.prod(grid)) if taken is None else queries.tickets[1]
+        following = jnp.int32(math.prod(grid)) if taken is None else queries.tickets[2]
         return following, tiles + jnp.where(busy, 1, 0), steps + end - work.begin
 
     _, tiles, _ = lax.while_loop(lambda carry: carry[0] < math.prod(grid), serve, (first_ticket, jnp.int32(0), jnp.int32(0)))
@@ -158,7 +162,7 @@ def _take_ticket(taken: Ref, tickets: Ref) -> None:
         llvm.inline_asm(
             ir.Type.parse("!llvm.void"),
             [mgpu.utils.single_thread_predicate(mgpu.utils.ThreadSubset.WARPGROUP), mgpu.utils.memref_ptr(taken), mgpu.utils.memref_ptr(tickets)],
-            "{ .reg .b32 ticket; @$0 atom.relaxed.gpu.add.s32 ticket, [$1], 1; @$0 st.shared.b32 [$2 + 4], ticket; }",
+            "{ .reg .b32 ticket; @$0 atom.relaxed.gpu.add.s32 ticket, [$1], 1; @$0 st.shared.b32 [$2 + 8], ticket; }",
             "b,l,r,~{memory}",
             has_side_effects=True,
         )
@@ -167,7 +171,7 @@ def _take_ticket(taken: Ref, tickets: Ref) -> None:
     take(taken, tickets)
 
 
-def _fetch_queries(job: Job, work: Work, role: Array) -> None:
+def _fetch_queries(job: Job, work: Work, role: Array, slot) -> None:
     problem, ring = job.problem, job.queries.tiles
     shape, group, width = (WGMMA_ROWS, problem.head_size), problem.plan.group, math.gcd(problem.head_size, 64)
     layout = MosaicProgram((), (WGMMA_ROWS, width)).layout
@@ -176,7 +180,7 @@ def _fetch_queries(job: Job, work: Work, role: Array) -> None:
     index = (divide(row, group), work.kv_head, lax.rem(row, group) if group > 1 else 0, column)
     access = Access(job.refs.q.ref, shape, index, row < work.end_row, run=8, ways=1)
     plain = (((place >> 3) * (shape[1] // width) + (column >> width.bit_length() - 1)) * 8 + (place & 7)) * width + (column & width - 1)
-    offsets = role * math.prod(shape) + (plain ^ (plain >> 3 & width - 8))
+    offsets = (slot * X["consumers"] + role) * math.prod(shape) + (plain ^ (plain >> 3 & width - 8))
     where, where_types = mosaic_memory.operands_of(access, layout)
     ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
 
@@ -207,24 +211,26 @@ def _turn(kind: str, role: Array) -> None:
 
 def _consume(job: Job, role: Array) -> None:
     problem, _, refs, queries, _ = job
-    plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+    plgpu.set_max_registers(232 if X["consumers"] == 2 else 160, action="increase")
     pl.when(role == 1)(lambda: _turn("arrive", role))
 
-    def receive() -> Array:
-        plgpu.barrier_wait(queries.arrived.at[0])
-        return queries.tickets[0]
+    def receive(tiles) -> Array:
+        slot = lax.rem(tiles, X["slots"])
+        plgpu.barrier_wait(queries.arrived.at[slot])
+        return queries.tickets[slot]
 
     def serve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        ticket, steps = carry
+        ticket, tiles, steps = carry
+        slot = lax.rem(tiles, X["slots"])
         work = job.work_of(ticket)
         work = work._replace(first_row=work.first_row + role * WGMMA_ROWS)
         k, v = job.streams(work, steps)
         busy = work.first_row < work.end_row
-        pl.when(busy)(lambda: _attend(job, work, k, v, role))
+        pl.when(busy)(lambda: _attend(job, work, k, v, role, slot))
 
         @pl.when(work.first_row >= work.end_row)
         def _() -> None:
-            plgpu.barrier_arrive(queries.released)
+            plgpu.barrier_arrive(queries.released.at[slot])
 
             @pl.loop(work.begin, work.end)
             def _(block: Array) -> None:
@@ -234,22 +240,22 @@ def _consume(job: Job, role: Array) -> None:
                 if X["turns"]:
                     pl.when(block > work.begin)(lambda: (_turn("sync", role), _turn("arrive", role))[0])
 
-        return receive(), steps + work.end - work.begin
+        return receive(tiles + 1), tiles + 1, steps + work.end - work.begin
 
-    lax.while_loop(lambda carry: carry[0] >= 0, serve, (receive(), jnp.int32(0)))
+    lax.while_loop(lambda carry: carry[0] >= 0, serve, (receive(jnp.int32(0)), jnp.int32(0), jnp.int32(0)))
 
 
-def _attend(job: Job, work: Work, k: Stream, v: Stream, role: Array) -> None:
+def _attend(job: Job, work: Work, k: Stream, v: Stream, role: Array, slot) -> None:
     """A block's softmax runs while the tensor cores weigh the values of the block before."""
     problem, _, refs, queries, _ = job
     span, keys = work.span, problem.keys
     scoring = Scoring(MosaicProgram((), None), problem, refs, work, WGMMA_ROWS, problem.scale * LOG2_E)
     state = Softmax.start(WGMMA_ROWS, problem.value_width, work, scoring.by_head("sinks"))
     held = X["held"] and max(problem.head_size, problem.value_width) <= 128
-    query = queries.tiles.at[role]
+    query = queries.tiles.at[slot * X["consumers"] + role]
     if held:
         query = plgpu.load(query, layout=plgpu.Layout.WGMMA)
-        plgpu.barrier_arrive(queries.released)
+        plgpu.barrier_arrive(queries.released.at[slot])
     else:
         mosaic_rows.order_after_copies()
 
@@ -304,12 +310,28 @@ def _attend(job: Job, work: Work, k: Stream, v: Stream, role: Array) -> None:
         await_keys(work.begin + 1)
         weights, state = lax.fori_loop(work.begin + 1, work.end, attend, (weights.astype(problem.operands), state))
         if not held:
-            plgpu.barrier_arrive(queries.released)
+            plgpu.barrier_arrive(queries.released.at[slot])
         weighted = _accumulate(state.weighted, weights, values_of(work.end - 1))
         v.release(work.end - 1)
         return state._replace(weighted=weighted)
 
     if not held:
-        pl.when(work.begin >= work.end)(lambda: plgpu.barrier_arrive(queries.released))
-    state = lax.cond(work.begin < work.end, attend_to_all, lambda state: state, state)
+        pl.when(work.begin >= work.end)(lambda: plgpu.barrier_arrive(queries.released.at[slot]))
+
+    def plain(block, state):
+        from .hopper import _product
+        products = _product(query, k.wait(block))
+        k.release(block)
+        if not held:
+            pl.when(block == work.end - 1)(lambda: plgpu.barrier_arrive(queries.released.at[slot]))
+        weights, decay, state = weigh(products, block, state)
+        weights, weighted = weights.astype(problem.operands), state.weighted * spread(decay, state.weighted)
+        weighted = _accumulate(weighted, weights, values_of(block))
+        v.release(block)
+        return state._replace(weighted=weighted)
+
+    if X["overlap"]:
+        state = lax.cond(work.begin < work.end, attend_to_all, lambda state: state, state)
+    else:
+        state = lax.fori_loop(work.begin, work.end, plain, state)
     state.store(mosaic_rows.WideningProgram(), problem, refs, work)

@@ -38,6 +38,7 @@ class Settings:
     section: int = 0
     ablate: str = ""
     warps: int = 1
+    ahead: bool = True
 
 
 X = Settings()
@@ -117,7 +118,7 @@ def attend(grid: tuple[int, int], k: Tensor, v: Tensor, device: Device, argument
         taken=taken,
         programs=grid[0],
         splits=grid[1],
-        X=X if k.shape[-1] == 128 else dataclasses.replace(X, stages=2, held=X.held % 2),
+        X=X if k.shape[-1] == 128 else dataclasses.replace(X, stages=2, held=X.held),
     )
 
 
@@ -220,7 +221,15 @@ def _produce(call, batch, streams, tickets, taken, OPTIONS: gl.constexpr, PROBLE
             _announce(q, tickets, tiles, ticket)
             tiles += 1
         # Keys are needed a step before their values.
-        for i in range(blocks + 1):
+        if not X.ahead:
+            for i in range(blocks):
+                runs = _runs_of(call, share, span, (span.begin + i) * _KEYS, OPTIONS, PROBLEM)
+                _fetch(k, steps + i, call.k_cache, runs, share.kv_head)
+                _fetch(v, steps + i, call.v_cache, runs, share.kv_head)
+            ticket = total
+            if total > gl.num_programs(0):
+                ticket = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed")
+        for i in range(blocks + 1 if X.ahead else 0):
             if i < blocks:
                 runs = _runs_of(call, share, span, (span.begin + i) * _KEYS, OPTIONS, PROBLEM)
                 _fetch(k, steps + i, call.k_cache, runs, share.kv_head)
@@ -420,13 +429,15 @@ def _attend(call, share, span, scoring, streams, tile, first, state, ROLE: gl.co
             _await(k, step)
             products = warpgroup_mma_wait(0, [_multiply(query, k, step)])
             _release(k, step)
+            if X.held < len(q.rings) and q.arrived.shape[0] == 1:
+                mbarrier.arrive(q.released.index(_slot(q, tile)), pred=step == last)
             peak, total, weights, decay = _weigh(call, share, span, scoring, products, step + shift, peak, total, OPTIONS, PROBLEM, X)
             operand = gl.convert_layout(weights.to(DTYPE), _OPERAND)
             weighted *= decay[:, None]
             _await(v, step)
             weighted = warpgroup_mma(operand, _block(v, step), weighted)
             _release(v, step)
-        if X.held < len(q.rings):
+        if X.held < len(q.rings) and q.arrived.shape[0] > 1:
             _release(q, tile)
     return peak, total, weighted
 
@@ -434,11 +445,12 @@ def _attend(call, share, span, scoring, streams, tile, first, state, ROLE: gl.co
 @gluon.jit
 def _clear(v, step, span, block, OPTIONS: gl.constexpr):
     """Unused rows may hold NaN, which a weight of 0 would not remove. All consumers write the same bytes."""
-    strips = _block(v, step)._reinterpret(v.rings[0].dtype, [4, 64, _STRIP], _SWIZZLED)
-    offset = gl.arange(0, 64, gl.SliceLayout(1, _COALESCED))
-    for i in range(4):
-        used = is_used(span, block * _KEYS + i % 2 * 64, offset, OPTIONS)
-        strips.index(i).store(gl.where(used[:, None], strips.index(i).load(_COALESCED), 0.0))
+    pieces = _block(v, step)._reinterpret(gl.int32, [16, 16, 32], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
+    offset = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
+    for i in range(16):
+        used = is_used(span, block * _KEYS + i % 8 * 16, offset, OPTIONS)
+        pieces.index(i).store(gl.where(used[:, None], pieces.index(i).load(LAYOUT), 0))
     fence_async_shared()
     gl.thread_barrier()
 
