@@ -86,8 +86,8 @@ def test_the_handler_loads_each_kernel_once_and_passes_on_a_failure(monkeypatch)
 
     asked = []
     monkeypatch.setattr(handler, "_on_the_devices", on_the_devices)
-    stages = dict.fromkeys(("instantiate", "execute"), jax.ffi.pycapsule(handler.library().handle))
-    jax.ffi.register_ffi_target("handler_on_a_cpu", stages, platform="cpu")
+    jax.devices()
+    handler.register("handler_on_a_cpu", "cpu")
     compile_twice(b"good\0module")
     compile_twice(b"good\0module")
     assert asked == [b"good\0module"]
@@ -156,3 +156,22 @@ numpy.save(sys.argv[2], pallas_kernels.rms_norm(numpy.array({X.tolist()}, "float
         environment = os.environ | {"GEMEL_CACHE_DIR": str(tmp_path)}
         subprocess.run([sys.executable, "-c", program, start, saved], env=environment, check=True)
         np.testing.assert_allclose(np.load(saved), reference.rms_norm(X), rtol=1e-5)
+
+
+@pytest.mark.gpu
+def test_xlas_graph_has_the_kernels_as_nodes_with_programmatic_edges():
+    program = """
+import jax
+from gemel import pallas_kernels
+def norms(x):
+    for _ in range(8):
+        x = pallas_kernels.rms_norm(x)
+    return x
+norms, x = jax.jit(norms), jax.numpy.ones((4, 256))
+for _ in range(3):
+    norms(x).block_until_ready()
+"""
+    verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "cuda_command_buffer=5"}
+    ran = subprocess.run([sys.executable, "-c", program], env=os.environ | verbose, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stderr.count("Setting programmatic dependency") >= 7, ran.stderr[-2000:]

@@ -46,6 +46,7 @@ int (*launch_kernel)(const LaunchConfig* config, void* function, const void** pa
 void (*load_kernel)(const char* digest, const char* module, size_t module_bytes, char* problem, size_t problem_bytes);
 
 static _Atomic(const Kernel*) known[256];
+static const XLA_FFI_Api* xla;
 
 // One thread at a time may call it.
 void publish(Kernel* kernel) {
@@ -141,6 +142,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
         (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     metadata->traits = XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
     metadata->state_type_id = (XLA_FFI_TypeId){0};
+    xla = frame->api;
     return NULL;
   }
 
@@ -160,4 +162,15 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   XLA_FFI_Error* error = bind(frame, kernel, words, parameters);
   if (error) return error;
   return (frame->stage == XLA_FFI_ExecutionStage_RECORD ? record : execute)(frame, kernel, parameters);
+}
+
+// JAX's way to register a handler drops its recording stage. It does show us XLA's own, by asking for our metadata.
+bool register_every_stage(const char* target, const char* platform) {
+  XLA_FFI_Handler_Register_Args registration = {
+      .struct_size = XLA_FFI_Handler_Register_Args_STRUCT_SIZE,
+      .name = {target, strlen(target)},
+      .platform = {platform, strlen(platform)},
+      .bundle = {.instantiate = handle, .execute = handle, .record = handle},
+  };
+  return xla && !xla->XLA_FFI_Handler_Register(&registration);
 }

@@ -44,13 +44,14 @@ _LOADING = collections.defaultdict[bytes, threading.Lock](threading.Lock)
 _BUILDING = threading.Lock()
 
 
-def register(target: str) -> None:
-    """Make the handler that of the custom call `target` on CUDA."""
+def register(target: str, platform: str = "CUDA") -> None:
+    """Make the handler that of the custom call `target`. The platform's backend must have started."""
     with _BUILDING:
         built = library()
-    c_void_p.in_dll(built, "launch_kernel").value = ctypes.cast(driver.library().cuLaunchKernelEx, c_void_p).value
-    stages = dict.fromkeys(("instantiate", "execute", "record"), jax.ffi.pycapsule(built.handle))
-    jax.ffi.register_ffi_target(target, stages, platform="CUDA")
+    jax.ffi.register_ffi_target(f"{target}_introduction", jax.ffi.pycapsule(built.handle), platform=platform)
+    built.register_every_stage.restype = ctypes.c_bool
+    if not built.register_every_stage(target.encode(), platform.encode()):
+        raise OSError("XLA refused their handler")
 
 
 @functools.cache
@@ -94,6 +95,7 @@ def _on_the_devices(digest: bytes, module: bytes) -> tuple[Kernel, c_void_p]:
     key = (digest, gpus[0].compute_capability, gpus[0].client.platform_version, settings, _source())
     entry = disk_cache.Entry("kernels", (key, disk_cache.compilers()))
     ordinals = [gpu.local_hardware_id for gpu in gpus]
+    c_void_p.in_dll(library(), "launch_kernel").value = ctypes.cast(driver.library().cuLaunchKernelEx, c_void_p).value
     with driver.on_device(ordinals[0]):
         if not (kernel := entry.load(Kernel.from_bytes)):
             kernel = compile_kernel(module)
