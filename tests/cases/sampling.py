@@ -66,7 +66,17 @@ def widest_range(arguments):
     logits[:, [9, 30]], logits[:, 2] = largest, -largest
 
 
+def crowded(arguments):
+    """The best logits are 2048 apart, so the short list holds only two of them. Some are equal."""
+    best = arguments["logits"][:, 5::2048]
+    best[:] = 20 + np.rint(best.astype(np.float32) / 3)
+
+
 CASES = [
+    thorough(edited("crowded", sampling("common", [*COMMON, (1, 2, 1), (1, 0, 0.5)], 10246, BF16), crowded)),
+    edited("crowded", sampling("common", COMMON * 2, 40961, F32), crowded),
+    edited("broken_rows", sampling("common", COMMON[:3] * 4, 9000, BF16), broken_rows),
+    edited("all_equal", sampling("common", [GREEDY, (1, 5, 1), (1, 0, 0)], 9000, F16), all_equal),
     thorough(sampling("common", COMMON, 769, F32)),
     sampling("common", COMMON, 1, F32),
     sampling("common", COMMON * 2, 8, F16),

@@ -44,7 +44,7 @@ FAULTS = [
     triton("rope", "last_position_clamped", "rope", "max_positions - 1)", "max_positions - 2)"),
     triton("residency", "row_0_never_forgotten", "residency/rows",
            "(row >= 0) & (state >= 0)", "(row > 0) & (state >= 0)"),
-    pallas("sampling", "top_k_keeps_one_more", "sampling", "(count >= k)", "(count > k)"),
+    pallas("sampling", "top_k_keeps_one_more", "sampling/__init__", "where((count >= k)", "where((count > k)"),
     pallas("routing", "last_image_id_is_text", "routing",
            "input_id <= rule.last_image_id", "input_id < rule.last_image_id"),
     pallas("rows", "first_unused_row_is_summed", "rows", "(row < end)", "(row <= end)"),
@@ -68,11 +68,11 @@ FAULTS = [
     pallas("dual_norm", "eps_of_0_means_none", "dual_norm",
            "eps if second_eps is None else second_eps", "second_eps or eps"),
     # Ties that go the other way.
-    triton("sampling", "later_chunk_wins_a_tie", "sampling", "if new_peak > peak:", "if new_peak >= peak:"),
+    triton("sampling", "later_token_wins_a_tie", "sampling/sifting", "values > best, ids", "values >= best, ids"),
     triton("routing", "later_group_wins_a_tie", "routing", "(other < group)", "(other > group)"),
     triton("sorting", "equal_keys_reversed", "sorting/counting",
            "index[:, None] < index[None, :]", "index[:, None] > index[None, :]"),
-    pallas("sampling", "top_p_keeps_a_tie", "sampling", "(mass >= budget)", "(mass > budget)"),
+    pallas("sampling", "top_p_keeps_a_tie", "sampling/__init__", "| (mass >= budget)", "| (mass > budget)"),
     pallas("activation", "fatrelu_passes_its_limit", "activation", "gate > limit", "gate >= limit"),
     pallas("cache", "four_wins_a_tie_with_six", "cache/codes", "other_errors) < ", "other_errors) <= "),
     # Rounding.

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from ....interop.contracts.mamba import Sizes
 from ....interop.contracts.sampling import GOLDEN
 from ...attention.work import last_reached
-from ...sampling import mix, wrapped
+from ...sampling.noise import mix, wrapped
 from ...targets.base import Program, Ref, Scalar, Target, iota
 from ..sequences import Sequences
 from .terms import Share, Terms

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ....interop.contracts.sampling import GOLDEN
 from ...runtime import Strided
-from ...sampling import mix
+from ...sampling.noise import mix
 from ...tiles import at
 from ..sequences import resumes, rows_of, slot_of, source_column
 
