@@ -28,6 +28,7 @@ import math
 from typing import NamedTuple
 
 from .contracts.attention import Options, Tables
+from .tuning import bucket
 
 MAX_SPLITS = 64
 # A batch-invariant call is tiled as if each sequence had this many rows: one warpgroup's, which suits decodes too.
@@ -106,6 +107,28 @@ def most_keys_seen(capacity: int, options: Options, tables: Tables) -> int:
     if ahead is None or tables.kept_keys is not None:
         return capacity
     return min(behind + ahead, capacity)
+
+
+def tuning_problem(
+    dtypes: tuple[str, str],
+    sizes: tuple[int, ...],
+    rows_per_sequence: int,
+    sequences: int,
+    most_keys: int,
+    options: Options,
+    tables: Tables,
+) -> dict[str, object]:
+    """What tuned settings are kept by. `sizes` are the query and KV heads, the key and value sizes, and a page's."""
+    given = [name for name, table in tables._asdict().items() if table is not None]
+    flags = ["causal"] * options.causal + ["forgets"] * options.forgets + ["capped"] * (options.soft_cap is not None)
+    return {
+        "dtypes": ",".join(dtypes),
+        "sizes": "x".join(map(str, sizes)),
+        "rows": bucket(rows_per_sequence),
+        "sequences": bucket(sequences),
+        "keys": bucket(most_keys),
+        "options": ",".join([options.layout, *flags, *given]),
+    }
 
 
 def signed_scale(head_size: int, scale: float | None) -> tuple[bool, float]:

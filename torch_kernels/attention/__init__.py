@@ -9,16 +9,18 @@ import torch
 import triton
 from torch import Tensor
 
-from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale
+from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
 from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import Options, Tables, operand_dtype
 from ...interop.contracts.cache import Layout, head_size_of
-from ...interop.contracts.checks import Results
+from ...interop.contracts.checks import Results, dtype_name
+from ...interop.prefill_plan import CONSUMER_ROWS, choose_prefill, tuned_prefill
 from ...interop.replay import replayed
+from ...interop.tuning import tuned
 from ..cache.slots import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
-from . import hopper
+from . import prefill
 from .balance import balance
 from .kernel import attention_kernel
 from .merge import merge_parts
@@ -26,9 +28,10 @@ from .problem import Problem
 
 __all__ = ["paged_attention", "ragged_attention"]
 
-# With fewer rows to a sequence, the Hopper body's longer start and end cost more than its loop saves.
-# The portable body pads keys of 192 to 256, so there it loses sooner.
-_MIN_ROWS_TO_SPECIALIZE = {128: 2048, 192: 128}
+# An eager call of the prefill kernel is not replayed, so it must be long enough to hide its Python: by the rows of a
+# sequence, or by all of them. The portable kernel pads keys of 192 to 256, so there it loses sooner.
+_MIN_ROWS_TO_PREFILL, _MANY_ROWS = {128: 2048, 192: 128}, 2**16
+_CHOICES = {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "programs_per_processor": (2, 3, 4, 8)}
 
 
 class Tiling(NamedTuple):
@@ -217,15 +220,23 @@ def _attention(
     max_keys = page_size * (1 if block_table is None else block_table.shape[1])
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
     rows_per_sequence, paged = rows_to_tile_for(tokens, sequences, group, batch_invariant), block_table is not None
-    specialized = (
-        hopper.supports(q, k, v, options, tables, device) and rows_per_sequence >= _MIN_ROWS_TO_SPECIALIZE[head_size]
+    most_keys, heads_in_batch = most_keys_seen(max_keys, options, tables), sequences * kv_heads
+    dtypes, sizes = (dtype_name(q), dtype_name(k)), (q_heads, kv_heads, head_size, value_size, page_size * paged)
+    problem = tuning_problem(dtypes, sizes, rows_per_sequence, sequences, most_keys, options, tables)
+    is_prefill = prefill.supports(q, k, v, options, tables, device) and (
+        rows_per_sequence >= _MIN_ROWS_TO_PREFILL[head_size]
+        or (rows_per_sequence > CONSUMER_ROWS and tokens * q_heads >= _MANY_ROWS)
     )
-    if specialized:
-        tiling = Tiling(64 * hopper.X.consumers, hopper.KEYS, warps=4, stages=1, programs_per_processor=1)
+    if is_prefill:
+        plain = not options.forgets
+        roles = choose_prefill(rows_per_sequence, heads_in_batch, head_size, value_size, plain, device.processors)
+        roles = tuned_prefill(device.card, "triton", roles, problem)
+        tiling = Tiling(roles.rows, roles.keys, warps=4, stages=roles.stages, programs_per_processor=1)
     else:
         cache = (max(head_size, value_size), operands.itemsize, k.itemsize == 1, tables.k_scale_cache is not None)
-        tiling = choose_tiling(rows_per_sequence, sequences * kv_heads, *cache, device)
-    most_keys = most_keys_seen(max_keys, options, tables)
+        tiling = choose_tiling(rows_per_sequence, heads_in_batch, *cache, device)
+        if not batch_invariant:
+            tiling = tuned(device.card, "triton.attention", tiling, problem, **_CHOICES)
     planned = functools.partial(
         plan_attention,
         tokens=tokens,
@@ -277,8 +288,8 @@ def _attention(
             has_fp8=has_fp8(q),
         ),
     )
-    if specialized:
-        hopper.attend(plan.grid(kv_heads), k, v, device, arguments)
+    if is_prefill:
+        prefill.attend(plan, roles, k, v, arguments)
     else:
         launch(
             attention_kernel,
