@@ -34,9 +34,9 @@ from .streams import (
     STRIP,
     Stream,
     await_arrival,
-    fetch_block,
-    fetch_cut_block,
+    fetch_keys,
     fetch_queries,
+    fetch_values,
     look_up_runs,
     new_barriers,
     new_rings,
@@ -76,13 +76,12 @@ class Queue(NamedTuple):
 
 
 class Streams(NamedTuple):
-    """All that a program's warps share. A block of values that needs clearing has `landed` before it arrives."""
+    """All that a program's warps share."""
 
     shares: Stream
     q: Stream
     k: Stream
     v: Stream
-    landed: gl.shared_memory_descriptor
 
 
 def supports(q: Tensor, k: Tensor, v: Tensor, options: Options, tables: Tables, device: Device) -> bool:
@@ -164,8 +163,7 @@ def _prefill_kernel(
         new_shares(CONSUMERS + 2),
         Stream(queries, new_barriers(QUERY_SLOTS, 32 * QUERY_WARPS), new_barriers(QUERY_SLOTS, CONSUMERS)),
         Stream(keys, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS)),
-        Stream(values, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS)),
-        new_barriers(1, 1).index(0),
+        Stream(values, new_barriers(STAGES + 1, 1), new_barriers(STAGES, CONSUMERS)),
     )
     await_inputs(PDL)
     # Assigned to a name, the strides that are compiled in would become values.
@@ -221,7 +219,7 @@ def _produce_keys(call: Call, queue: Queue, streams: Streams, OPTIONS: gl.conste
             span = find_span(call, share, None, OPTIONS, PROBLEM)
             for block in range(span.begin, span.end):
                 runs = look_up_runs(call, share, span, block * KEYS, PROBLEM.page_size)
-                fetch_block(streams.k, step, call.k_cache, runs)
+                fetch_keys(streams.k, step, call.k_cache, runs)
                 step += 1
             tile += 1
         ticket = gl.num_programs(0)
@@ -240,7 +238,7 @@ def _place_of(queue: Queue, ticket: gl.tensor, KV_HEADS: gl.constexpr) -> gl.tup
 
 @gluon.jit
 def _produce_values(call: Call, streams: Streams, OPTIONS: gl.constexpr, PROBLEM: gl.constexpr) -> None:
-    tile, step, phase = 0, 0, 0
+    tile, step, cuts = 0, 0, 0
     share = receive(streams.shares, tile)
     while share.splits > 0:
         span = find_span(call, share, None, OPTIONS, PROBLEM)
@@ -248,12 +246,9 @@ def _produce_values(call: Call, streams: Streams, OPTIONS: gl.constexpr, PROBLEM
             runs = look_up_runs(call, share, span, block * KEYS, PROBLEM.page_size)
             first = gl.maximum(span.lowest - block * KEYS, 0) if OPTIONS.forgets else 0
             end = gl.minimum(share.length - block * KEYS, KEYS)
-            if end - first < KEYS:
-                fetch_cut_block(streams.v, step, call.v_cache, runs, (first, end), streams.landed, phase)
-                phase ^= 1
-            else:
-                fetch_block(streams.v, step, call.v_cache, runs)
+            cuts = fetch_values(streams.v, step, call.v_cache, runs, (first, end), cuts)
             step += 1
+        release(streams.shares, tile)
         tile += 1
         share = receive(streams.shares, tile)
 
@@ -264,6 +259,7 @@ def _produce_queries(call: Call, streams: Streams, PROBLEM: gl.constexpr) -> Non
     share = receive(streams.shares, tile)
     while share.splits > 0:
         fetch_queries(streams.q, tile, call, share, PROBLEM)
+        release(streams.shares, tile)
         tile += 1
         share = receive(streams.shares, tile)
     # A thread's copies must not outlive it.
@@ -289,6 +285,7 @@ def _consume(call: Call, streams: Streams, ROLE: gl.constexpr, OPTIONS: gl.const
                 release(streams.k, step)
                 await_arrival(streams.v, step)
                 release(streams.v, step)
+        release(streams.shares, tile)
         tile, first = tile + 1, end
         share = receive(streams.shares, tile)
 
@@ -299,7 +296,7 @@ def _attend(
     ROLE: gl.constexpr, OPTIONS: gl.constexpr, PROBLEM: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fold the blocks of the steps from `first` to `end` into a consumer's rows, and store the result."""
-    _, q, k, v, _ = streams
+    shares, q, k, v = streams
     first_row, shift = share.first_row + ROLE * ROWS, span.begin - first
     row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _SUMS))
     scales = gl.full([ROWS], call.scale, gl.float32, row.type.layout)
@@ -346,10 +343,13 @@ def _attend(
     else:
         release(q, tile)
 
+    # Read again, the share needs no registers in the loop.
+    share = receive(shares, tile)
+    first_row = share.first_row + ROLE * ROWS
     attended = gl.convert_layout(result_of(call, share, total, weighted, PROBLEM.has_fp8), _WIDENED)
     stored_row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _WIDENED))
     store_result(call, share, stored_row, gl.arange(0, SIZE, gl.SliceLayout(0, _WIDENED)), attended, PROBLEM)
-    store_lse(call, share, row, peak, total, PROBLEM.group)
+    store_lse(call, share, first_row + gl.arange(0, ROWS, row.type.layout), peak, total, PROBLEM.group)
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bi
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # In main memory, a thread has 16 bytes of a strip. Few rows are copied at once, since a producer has few registers.
 _COALESCED, _ROWS_AT_ONCE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0])), gl.constexpr(16)
-_FIELDS = gl.constexpr(len(Share._fields))
+_FIELDS, _SHARE_SLOTS = gl.constexpr(len(Share._fields)), gl.constexpr(4)
 
 
 class Stream(NamedTuple):
@@ -55,14 +55,14 @@ def new_rings(DTYPE: gl.constexpr, BLOCKS: gl.constexpr, HEIGHT: gl.constexpr, W
 @gluon.jit
 def new_shares(READERS: gl.constexpr) -> Stream:
     """A stream of tiles, each as the fields of its `Share`."""
-    ring = gl.allocate_shared_memory(gl.int32, [2 * _FIELDS, 1], _PLAIN)
-    return Stream((ring,), new_barriers(2, 1), new_barriers(2, READERS))
+    ring = gl.allocate_shared_memory(gl.int32, [_SHARE_SLOTS * _FIELDS, 1], _PLAIN)
+    return Stream((ring,), new_barriers(_SHARE_SLOTS, 1), new_barriers(_SHARE_SLOTS, READERS))
 
 
 @gluon.jit
 def slot_of(stream: Stream, step: gl.tensor) -> gl.tensor:
     """Where a step's block lies in the ring."""
-    return (step.to(gl.uint32) % stream.arrived.shape[0]).to(gl.int32)
+    return (step.to(gl.uint32) % stream.released.shape[0]).to(gl.int32)
 
 
 @gluon.jit
@@ -90,13 +90,12 @@ def publish(shares: Stream, tile: gl.tensor, share: gl.tuple) -> None:
 
 @gluon.jit
 def receive(shares: Stream, tile: gl.tensor) -> Share:
-    """The next tile. After the last comes one of no splits."""
+    """A tile, which can be read again until it is released. After the last comes one of no splits."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     await_arrival(shares, tile)
     fields: gl.tuple = ()
     for i in gl.static_range(_FIELDS):
         fields += (gl.max(shares.rings[0].index(slot_of(shares, tile) * _FIELDS + i).load(LAYOUT), 0),)
-    release(shares, tile)
     return Share(fields[0], fields[1] != 0, *fields[2:])
 
 
@@ -134,30 +133,35 @@ def look_up_runs(call: Call, share: Share, span: Span, start: gl.tensor, PAGE_SI
 
 
 @gluon.jit
-def fetch_block(stream: Stream, step: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple) -> None:
+def fetch_keys(k: Stream, step: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple) -> None:
     """Start copying a block, once its slot is free."""
-    slot = _claim(stream, step)
-    _copy(stream, slot, cache, runs, stream.arrived.index(slot))
+    slot = _claim(k, step)
+    _copy(k, slot, cache, runs, k.arrived.index(slot))
 
 
 @gluon.jit
-def fetch_cut_block(
-    v: Stream, step: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple, used: gl.tuple,
-    landed: gl.shared_memory_descriptor, phase: gl.tensor,
-) -> None:  # fmt: skip
-    """Copy a block of values, and clear the rows outside `used`. A weight of 0 would not remove a NaN there."""
-    slot = _claim(v, step)
-    _copy(v, slot, cache, runs, landed)
-    mbarrier.wait(landed, phase)
-    # The swizzle only reorders a row's bytes.
-    rows = _cut(v.rings[0].index(slot), [STRIP], _PLAIN)
-    zeros = gl.zeros([STRIP], rows.dtype, gl.BlockedLayout([2], [32], [1], [0]))
-    for i in range(used[0] + KEYS - used[1]):
-        for strip in gl.static_range(SIZE // STRIP):
-            rows.index(strip * KEYS + (used[1] + i) % KEYS).store(zeros)
-    fence_async_shared()
-    gl.thread_barrier()
-    mbarrier.arrive(v.arrived.index(slot))
+def fetch_values(
+    v: Stream, step: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple, used: gl.tuple, cuts: gl.tensor
+) -> gl.tensor:
+    """Likewise, but rows outside `used` may hold NaN, which a weight of 0 would not remove.
+
+    A block that has any lands at a spare barrier, and arrives once they are cleared. Returns the count of such `cuts`.
+    """
+    SPARE: gl.constexpr = v.released.shape[0]
+    slot, unused = _claim(v, step), used[0] + KEYS - used[1]
+    _copy(v, slot, cache, runs, v.arrived.index(gl.where(unused > 0, SPARE, slot)))
+    if unused > 0:
+        mbarrier.wait(v.arrived.index(SPARE), cuts & 1)
+        rows = _cut(v.rings[0].index(slot), [STRIP], _PLAIN)  # The swizzle only reorders a row's bytes.
+        zeros = gl.zeros([STRIP], rows.dtype, gl.BlockedLayout([2], [32], [1], [0]))
+        for row in range(used[1], used[1] + unused):
+            for strip in gl.static_range(SIZE // STRIP):
+                rows.index(strip * KEYS + (row & (KEYS - 1))).store(zeros)
+        fence_async_shared()
+        gl.thread_barrier()
+        mbarrier.arrive(v.arrived.index(slot))
+        cuts += 1
+    return cuts
 
 
 @gluon.jit
@@ -194,4 +198,4 @@ def _claim(stream: Stream, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _lap_of(stream: Stream, step: gl.tensor) -> gl.tensor:
-    return (step.to(gl.uint32) // stream.arrived.shape[0] & 1).to(gl.int32)
+    return (step.to(gl.uint32) // stream.released.shape[0] & 1).to(gl.int32)
