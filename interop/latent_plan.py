@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 from .attention_plan import AttentionPlan, plan_attention
 from .contracts.mla import MAX_VALUE_SIZE
 from .formats import FP8
 from .records import Record
+from .tuning import bucket
 
 E2M1 = "e2m1"
 # The adjacent columns that a thread decodes at once. They share a scale in every record.
@@ -17,6 +19,19 @@ HOPPER_ROWS, HOPPER_KEYS, HOPPER_COLUMNS, HOPPER_ROPE = 64, 64, 256, 64
 _PARTS_IN_FLIGHT = 8192
 # A schedule gives every token room for the most splits. This many rows are 256 MiB.
 _MAX_PARTS = 2**17
+
+
+class Tiling(NamedTuple):
+    """Launch settings. Planning for more programs than a processor holds splits the keys more finely."""
+
+    rows: int
+    keys: int
+    programs_per_processor: int
+    stages: int = 1
+    evens_waves: int = 1
+
+
+HOPPER_TILING = Tiling(HOPPER_ROWS, HOPPER_KEYS, programs_per_processor=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,16 +89,30 @@ def hopper_registers(decodes: bool) -> tuple[int, int, int]:
     return (208, 160, 136) if decodes else (240, 184, 80)
 
 
+def hopper_choices(sparse: bool) -> dict[str, tuple[int, ...]]:
+    """The settings worth measuring. Registers and shared memory leave Hopper's bodies a choice only of splits."""
+    return {"programs_per_processor": (1, 2, 3)} | ({} if sparse else {"evens_waves": (0, 1)})
+
+
+def tuning_problem(
+    dtypes: tuple[str, str], heads: int, width: int, tokens: int, sequences: int | None, capacity: int
+) -> dict[str, object]:
+    """What tuned settings are kept by. `dtypes` are the queries', and the cache's or its record."""
+    batch = {"tokens": bucket(tokens), "sequences": sequences and bucket(sequences), "keys": bucket(capacity)}
+    return {"dtypes": ",".join(dtypes), "sizes": f"{heads}x{width}", **batch}
+
+
 def plan_tiles(
-    *, tokens: int, sequences: int | None, heads: int, max_keys: int, rows: int, resident_programs: int
+    *, tokens: int, sequences: int | None, heads: int, max_keys: int, tiling: Tiling, processors: int
 ) -> AttentionPlan:
     """Attention's plan for one KV head. With no `sequences` it is for lists, and each token has tiles of its own."""
+    rows, resident = tiling.rows, processors * tiling.programs_per_processor
     planned = functools.partial(
-        plan_attention, kv_heads=1, max_keys=max_keys, rows=rows, resident_programs=resident_programs
+        plan_attention, kv_heads=1, max_keys=max_keys, rows=rows, resident_programs=resident
     )
     if sequences is None:
         return planned(tokens=tokens * -(-heads // rows), sequences=1, group=rows)._replace(group=heads)
-    plan = planned(tokens=tokens, sequences=sequences, group=heads, evens_waves=True)
+    plan = planned(tokens=tokens, sequences=sequences, group=heads, evens_waves=bool(tiling.evens_waves))
     return plan._replace(splits=min(plan.splits, max(_MAX_PARTS // (tokens * heads), 2))) if plan.leading else plan
 
 

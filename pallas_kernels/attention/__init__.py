@@ -1,6 +1,5 @@
 """Ragged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale
+from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
 from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import PAGE_MULTIPLE, Options, Tables, operand_dtype
 from ...interop.contracts.cache import CacheShape, Layout, head_size_of
 from ...interop.contracts.checks import Result, Results
+from ...interop.prefill_plan import CONSUMER_ROWS, PrefillTiling, choose_prefill, tuned_prefill
+from ...interop.tuning import tuned
 from ..targets import dispatch
 from ..targets.base import Block, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
@@ -143,17 +144,26 @@ def _attention(
     rows_per_sequence, value_width = rows_to_tile_for(tokens, sequences, group, batch_invariant), value_size
     if isinstance(target, MosaicGpu) and value_size > hopper.WGMMA_COLUMNS:
         value_width = 16 * pl.cdiv(value_size, 32)  # Two programs share the sums, which would not fit in registers.
+    column_parts, most_keys = pl.cdiv(value_size, value_width), most_keys_seen(max_keys, options, tables)
+    tiling: PrefillTiling | hopper.Tiling | None = None
     if isinstance(target, MosaicGpu) and hopper.supports(operands, stored, head_size, value_size, value_width):
+        sizes = (q_heads, kv_heads, head_size, value_size, 0 if block_table is None else page_size)
+        call = tuning_problem((q.dtype.name, stored), sizes, rows_per_sequence, sequences, most_keys, options, tables)
         quantized, scaled = stored != operands, tables.k_scale_cache is not None
-        tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized, scaled)
-        rows, keys, resident = 64 * prefill.X["consumers"] if tiling.consumers > 1 else tiling.rows, tiling.keys, tiling.programs_per_processor
-        launcher: Target = dataclasses.replace(target, warpgroups=tiling.warpgroups)
-        body: Callable[[Problem], Callable[..., None]] = functools.partial(hopper.body, tiling=tiling) if tiling.consumers == 1 else None
+        if rows_per_sequence > CONSUMER_ROWS and head_size <= hopper.WGMMA_COLUMNS and not quantized:
+            biased = options.soft_cap is not None or tables.alibi_slopes is not None or tables.tree_bias is not None
+            batch, plain = (rows_per_sequence, sequences * kv_heads), not (biased or options.forgets)
+            tiling = choose_prefill(*batch, head_size, value_width, plain, target.processors)
+            tiling = tuned_prefill(target.card, "pallas", tiling, call) if plain and value_width <= 128 else tiling
+            rows, keys, resident = tiling.rows, tiling.keys, 1
+        else:
+            tiling = hopper.choose_tiling(rows_per_sequence, head_size, value_width, quantized, scaled)
+            if not batch_invariant:
+                tiling = tuned(target.card, "pallas.attention", tiling, call, **hopper.choices(tiling))
+            rows, keys, _, resident = tiling
     else:
         row_bytes = max(head_size, value_size) * jnp.dtype(operands).itemsize
         (rows, keys), resident = portable.choose_tile(target, rows_per_sequence, group, row_bytes), 2
-        launcher, body = target, portable.body
-    column_parts, most_keys = pl.cdiv(value_size, value_width), most_keys_seen(max_keys, options, tables)
     plan = plan_attention(
         tokens=tokens,
         sequences=sequences,
@@ -197,9 +207,14 @@ def _attention(
     parts = output_buffer(None if split else out, (*parts_shape, value_size), jnp.float32 if split else dtype)
     part_lse = Block(jax.ShapeDtypeStruct((*parts_shape, 1), jnp.float32)) if split or return_lse else None
     operand_blocks = Block(q.reshape(tokens, kv_heads, group, head_size)), Block(k), Block(v)
-    grid = (*plan.grid(kv_heads), column_parts)
-    launch = functools.partial(launcher.launch, body(problem), grid=grid, tile=None) if body else functools.partial(prefill.launch, problem, tiling, grid)
+    launch: Callable[..., list[Array]]
+    if isinstance(tiling, PrefillTiling):
+        launch = functools.partial(prefill.launch, problem, tiling)
+    else:
+        launch = functools.partial(target.launch, hopper.body(problem, tiling) if tiling else portable.body(problem))
     attended, lse = launch(
+        grid=(*plan.grid(kv_heads), column_parts),
+        tile=None,
         scalars=[None if block_table is None else block_table.ravel(), query_starts, kv_bounds, schedule, *scalars],
         inputs=[tree_bias, None if split else out_scale, *scale_caches, *operand_blocks],
         outputs=[Block(parts), part_lse],

@@ -1,4 +1,4 @@
-"""The attention body for Hopper's copy engine and tensor cores. `docs/kernels.md` explains its three schedules."""
+"""The attention body of one warpgroup, for Hopper. `docs/kernels.md` explains its two schedules."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..targets import mosaic_rows, mosaic_warps
 from ..targets.base import Ref, iota, spread
-from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
+from ..targets.mosaic import MosaicProgram, swizzled
 from ..targets.mosaic_warps import WARP_ROWS, WARPS, WarpProgram
 from ..targets.pages import Pages, Span, gather_block
 from .operands import decoded, load_queries
@@ -23,27 +23,15 @@ from .work import Work
 
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
 _SHARED_BYTES = 226 * 1024
-# A processor has 512 registers for each thread of a warpgroup, which two consumers take from their producer.
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
 
 class Tiling(NamedTuple):
-    """Launch settings. The rows are those of a warp, a warpgroup or two warpgroups, and so decide the schedule."""
+    """Launch settings. The rows are those of a warp or a warpgroup, and so decide the schedule."""
 
     rows: int
     keys: int
     stages: int
     programs_per_processor: int
-
-    @property
-    def consumers(self) -> int:
-        """The warpgroups that multiply."""
-        return pl.cdiv(self.rows, WGMMA_ROWS)
-
-    @property
-    def warpgroups(self) -> int:
-        """One consumer fetches for itself, and two get a producer."""
-        return self.consumers + (self.consumers > 1)
 
 
 class Task(NamedTuple):
@@ -64,7 +52,8 @@ class Task(NamedTuple):
             return use(*(Stream(cache, own, self.work.begin, *parts) for cache, own, parts in owned), *scratch)
 
         copies = tiling.keys // math.gcd(tiling.keys, self.problem.page_size)
-        buffers = [Stream.buffers((tiling.stages, tiling.keys, cache.width), self.problem.stored, copies, 1) for cache in caches]
+        shapes = [(tiling.stages, tiling.keys, cache.width) for cache in caches]
+        buffers = [Stream.buffers(shape, self.problem.stored, copies, consumers=1) for shape in shapes]
         return pl.run_scoped(scoped, buffers, *scratch)
 
     def fill(self, *streams: Stream) -> None:
@@ -95,20 +84,23 @@ def supports(operands: str, stored: str, head_size: int, value_size: int, value_
 
 
 def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quantized: bool, scaled: bool) -> Tiling:
-    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory.
+    """Few rows are bound by reading the cache. Wide heads get less, to fit shared memory.
 
     A `scaled` cache has a scale for each token.
     """
     widest, block = max(head_size, value_width), 64 * (head_size + value_width)
-    if rows_per_sequence > WGMMA_ROWS and widest <= WGMMA_COLUMNS and not quantized:
-        keys, stages = (128, 3) if widest <= 128 else (128 if head_size <= 192 and value_width <= 128 else 64, 2)
-        return Tiling(2 * WGMMA_ROWS, keys, stages, programs_per_processor=1)
     if rows_per_sequence <= WARP_ROWS and widest <= 128 and quantized and not scaled:
         return Tiling(WARP_ROWS, keys=128, stages=2, programs_per_processor=2)
     programs = 2 if widest <= 128 else 1
     room = _SHARED_BYTES // programs - 2 * WGMMA_ROWS * head_size
     stages = min(room // block - 2, 3) if quantized else min(room // (2 * block), 2)
     return Tiling(WGMMA_ROWS, keys=64, stages=stages, programs_per_processor=programs)
+
+
+def choices(tiling: Tiling) -> dict[str, tuple[int, ...]]:
+    """The settings worth measuring. Warps need a block of 128 keys to share."""
+    keys = {} if tiling.rows == WARP_ROWS else {"keys": (64, 128)}
+    return keys | {"stages": (2, 3, 4), "programs_per_processor": (1, 2, 3)}
 
 
 def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
@@ -173,11 +165,11 @@ def _by_one_warpgroup(task: Task) -> None:
                 stored = stream.wait(block)
                 return stored if floats is None else _decode(task, stream, stored, floats, first_key)
 
-            products = _product(query, operand(k, k_floats))
+            products = product(query, operand(k, k_floats))
             refill(k)
             weights, state = state.weigh(*scoring(products, first_key))
             weights = weights.astype(problem.operands)
-            weighted = _accumulate(state.weighted, weights, _cleared(operand(v, v_floats), work.span, first_key))
+            weighted = accumulate(state.weighted, weights, _cleared(operand(v, v_floats), work.span, first_key))
             refill(v)
             return state._replace(weighted=weighted)
 
@@ -219,7 +211,9 @@ def _decode(task: Task, stream: Stream, stored: Ref, floats: Ref, first_key: Arr
     return floats
 
 
-def _product(query: Ref, keys: Ref) -> Array:
+def product(query: Ref, keys: Ref) -> Array:
+    """`query @ keys.T`, of two blocks in shared memory."""
+
     def multiply(total: Ref) -> Array:
         plgpu.wgmma(total, query, keys.transpose((1, 0)))
         return total[...]
@@ -227,12 +221,13 @@ def _product(query: Ref, keys: Ref) -> Array:
     return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((query.shape[0], keys.shape[0]), jnp.float32))
 
 
-def _accumulate(total: Array, a: Array, b: Ref) -> Array:
+def accumulate(total: Array, a: Array, b: Ref) -> Array:
+    """`total + a @ b`."""
     return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.WGMMAAccumulatorRef.init(total))
 
 
 def _cleared(values: Ref, span: Span, first_key: Array) -> Ref:
-    """Unused rows may hold NaN, which a weight of 0 would not remove. All consumers write the same bytes."""
+    """Unused rows may hold NaN, which a weight of 0 would not remove."""
     span = span.counted_from(first_key)
     is_cut = span.end < values.shape[0]
 

@@ -2,296 +2,262 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
 
 from ...interop.polynomials import LOG2_E
+from ...interop.prefill_plan import CONSUMER_ROWS, PrefillTiling, heads_in_section, prefill_registers
 from ..sorting.lists import indices, or_new
-from ..targets import mosaic_memory, mosaic_rows
-from ..targets.base import LIST, Program, Ref, divide, iota, spread
-from ..targets.gpu import Access
-from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
+from ..targets import mosaic_rows
+from ..targets.base import LIST, Block, Program, Ref, divide, spread
+from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, swizzled
 from ..targets.mosaic_warps import WARPS
-from .hopper import WGMMA_ROWS, Tiling, _accumulate, _cleared
+from . import producer
+from .hopper import accumulate, product
 from .problem import Problem, Refs
 from .scores import Scoring
 from .softmax import Softmax
 from .streams import Stream
 from .work import Work
 
-X = dict(held=True, warps=True, section=0, late=True, turns=False, stages=0, consumers=2, overlap=True, slots=1)
+# The ticket that follows a program's last.
+_DONE = -1
 
 
-class Queries(NamedTuple):
-    tiles: Ref
+class Tiles(NamedTuple):
+    """Tickets and their queries on their way to the consumers. A slot has a block of `queries` for each consumer."""
+
     tickets: Ref
+    queries: Ref
     arrived: Ref
     released: Ref
 
+    def slot(self, tile: Array) -> Array:
+        """Where a program's tile lies, counted from its first."""
+        return lax.rem(tile, self.tickets.shape[0])
+
 
 class Job(NamedTuple):
+    """All that a program's warpgroups share. A block of values that needs clearing has `landed` before it arrives."""
+
     problem: Problem
-    grid: tuple[int, int, int]
+    tiling: PrefillTiling
+    grid: tuple[int, ...]
     refs: Refs
-    queries: Queries
+    tiles: Tiles
     buffers: list[tuple[Ref, ...]]
+    landed: Ref
+    drawn: Ref
 
     def work_of(self, ticket: Array) -> Work:
-        programs, splits, parts = self.grid
-        program, kv_heads = divide(ticket, parts * splits), self.problem.kv_heads
-        if heads := X["section"]:
-            length = programs // (kv_heads // heads)
-            section, rest = divide(program, length), lax.rem(program, length)
-            program = divide(rest, heads) * kv_heads + section * heads + lax.rem(rest, heads)
-        ids = (program, lax.rem(divide(ticket, parts), splits) if splits > 1 else 0, lax.rem(ticket, parts) if parts > 1 else 0)
-        return Work.of(MosaicProgram(ids, None), self.problem, self.refs)
+        """That of a ticket's place in the plan's grid."""
+        problem, (programs, splits, parts) = self.problem, self.grid
+        section = heads_in_section(problem.plan, problem.kv_heads, problem.target.processors)
+        program = rank = divide(ticket, splits * parts)
+        if section < problem.kv_heads:
+            length = programs // problem.kv_heads * section
+            kv_head = divide(rank, length) * section + lax.rem(rank, section)
+            program = divide(lax.rem(rank, length), section) * problem.kv_heads + kv_head
+        split = lax.rem(divide(ticket, parts), splits) if splits > 1 else 0
+        place = MosaicProgram((program, split, lax.rem(ticket, parts) if parts > 1 else 0), None)
+        return Work.of(place, problem, self.refs)
 
     def streams(self, work: Work, steps: Array) -> list[Stream]:
+        """The keys and values of a tile that follows so many blocks."""
         caches = work.pages(self.problem, self.refs).arrays
         return [Stream(cache, None, work.begin - steps, *own) for cache, own in zip(caches, self.buffers, strict=True)]
 
 
-def launch(problem: Problem, tiling: Tiling, grid: tuple[int, int, int], **operands: Any) -> list[Array]:
-    target, total = problem.target, math.prod(grid)
+def launch(
+    problem: Problem, tiling: PrefillTiling, *, grid: tuple[int, ...], inputs: Sequence[Block | None], **operands: Any
+) -> list[Array]:
+    """Run the work of `grid` on a program for each processor."""
+    target, tickets = problem.target, math.prod(grid)
+    assert isinstance(target, MosaicGpu)
 
-    def reset_kernel(p: Program, _: Ref, taken: Ref) -> None:
-        p.store_at(taken, indices(1), target.processors, indices(1) < 1)
-
-    taken = None
-    if total > target.processors:
-        [taken] = target.launch(reset_kernel, grid=(1,), tile=LIST, inputs=[operands["inputs"][-3]], scalar_outputs=[or_new(None, 1)])
+    def reset_kernel(p: Program, *refs: Ref) -> None:
+        p.store_at(refs[-1], indices(1), target.processors, indices(1) < 1)
 
     def prefill_kernel(p: MosaicProgram, *arguments: Ref) -> None:
-        *arguments, taken = arguments
-        refs, role = Refs.of(*arguments), lax.axis_index(WARPGROUP_AXIS)
+        refs, counter, role = Refs.of(*arguments[:-1]), arguments[-1], lax.axis_index(WARPGROUP_AXIS)
 
-        def assign_roles(queries: Queries, buffers: list[tuple[Ref, ...]]) -> None:
-            job = Job(problem, grid, refs, queries, buffers)
-            pl.when(role < X["consumers"])(lambda: _consume(job, role))
-            pl.when(role == X["consumers"])(lambda: _produce(job, p.ids[0], taken))
+        def assign_roles(*shared: Any) -> None:
+            job = Job(problem, tiling, grid, refs, *shared)
+            pl.when(role < tiling.consumers)(lambda: _consume(job, role))
+            pl.when(role == tiling.consumers)(lambda: _produce(job, jnp.int32(p.ids[0]), counter))
 
-        queries = Queries(
-            swizzled((X["slots"] * X["consumers"], WGMMA_ROWS, problem.head_size), problem.operands),
-            plgpu.SMEM((3,), jnp.int32),
-            plgpu.Barrier(num_arrivals=2, num_barriers=X["slots"]),
-            plgpu.Barrier(num_arrivals=X["consumers"], num_barriers=X["slots"]),
-        )
-        copies = tiling.keys // math.gcd(tiling.keys // (WARPS if X["warps"] else 1), problem.page_size)
-        buffers = [
-            Stream.buffers((X["stages"] or tiling.stages, tiling.keys, width), problem.stored, copies, X["consumers"])
-            for width in (problem.head_size, problem.value_width)
-        ]
-        pl.run_scoped(assign_roles, queries, buffers, collective_axes=WARPGROUP_AXIS)
+        pl.run_scoped(assign_roles, *_shared_memory(problem, tiling), collective_axes=WARPGROUP_AXIS)
 
-    launcher = dataclasses.replace(target, warpgroups=X["consumers"] + 1, reduction_bytes=0)
-    return launcher.launch(prefill_kernel, grid=(min(total, target.processors),), tile=None, **operands, scalar_outputs=[taken])[:2]
+    counter = None
+    if tickets > target.processors:
+        # It takes the inputs only so that XLA does not make one counter of several calls'.
+        [counter] = target.launch(reset_kernel, grid=(1,), tile=LIST, inputs=inputs, scalar_outputs=[or_new(None, 1)])
+    launcher = dataclasses.replace(target, warpgroups=tiling.consumers + 1, reduction_bytes=0)
+    programs = (min(tickets, target.processors),)
+    return launcher.launch(prefill_kernel, grid=programs, inputs=inputs, scalar_outputs=[counter], **operands)[:-1]
 
 
-def _produce(job: Job, first_ticket: Array, taken: Ref | None) -> None:
-    problem, grid, refs, queries, _ = job
-    plgpu.set_max_registers(40 if X["consumers"] == 2 else 32, action="decrease")
+def _copies(problem: Problem) -> int:
+    """Those that make up a block. Each of the producer's warps fetches a quarter."""
+    return problem.keys // math.gcd(problem.keys // WARPS, problem.page_size)
 
-    def announce(ticket: Array, tiles: Array, work: Work | None) -> None:
-        slot = lax.rem(tiles, X["slots"])
-        pl.when(tiles >= X["slots"])(lambda: plgpu.barrier_wait(queries.released.at[slot]))
+
+def _shared_memory(problem: Problem, tiling: PrefillTiling) -> tuple[Any, ...]:
+    """What to allocate for the last fields of a `Job`."""
+    slots, widths = tiling.query_slots(problem.head_size, problem.value_width), (problem.head_size, problem.value_width)
+    tiles = Tiles(
+        plgpu.SMEM((slots,), jnp.int32),
+        swizzled((slots * tiling.consumers, CONSUMER_ROWS, problem.head_size), problem.operands),
+        plgpu.Barrier(num_arrivals=2, num_barriers=slots),  # The copies arrive by themselves, beside their threads.
+        plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=slots),
+    )
+    shapes = [(tiling.stages, tiling.keys, width) for width in widths]
+    buffers = [Stream.buffers(shape, problem.stored, _copies(problem), tiling.consumers) for shape in shapes]
+    landed = plgpu.Barrier(num_arrivals=_copies(problem), num_barriers=tiling.stages)
+    return tiles, buffers, landed, plgpu.SMEM((1,), jnp.int32)
+
+
+def _produce(job: Job, first_ticket: Array, counter: Ref | None) -> None:
+    """Without a `counter`, a program has only its first ticket."""
+    tiles, consumers, tickets = job.tiles, job.tiling.consumers, math.prod(job.grid)
+    plgpu.set_max_registers(prefill_registers(consumers)[1], action="decrease")
+    lag = int(consumers == 2)  # Two consumers need a block's keys a step before its values.
+
+    def publish(tile: Array, ticket: Array, work: Work | None) -> None:
+        slot = tiles.slot(tile)
+        pl.when(tile >= tiles.tickets.shape[0])(lambda: plgpu.barrier_wait(tiles.released.at[slot]))
         if work is not None:
-            pl.loop(0, X["consumers"])(lambda role: _fetch_queries(job, work, role, slot))
-        mosaic_rows.arrive_after_copies(queries.arrived, slot)
-        queries.tickets[slot] = ticket
-        plgpu.barrier_arrive(queries.arrived.at[slot])
+
+            @pl.loop(0, consumers)
+            def _(role: Array) -> None:
+                rows = work.first_row + role * CONSUMER_ROWS, work.end_row
+                producer.copy_queries(job.refs.q, work.kv_head, *rows, tiles.queries, slot * consumers + role)
+
+        mosaic_rows.arrive_after_copies(tiles.arrived, slot)
+        tiles.tickets[slot] = ticket
+        plgpu.barrier_arrive(tiles.arrived.at[slot])
 
     def serve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        ticket, tiles, steps = carry
+        ticket, tile, steps = carry
         work = job.work_of(ticket)
-        (k, v), pages, busy = job.streams(work, steps), work.pages(problem, refs), work.first_row < work.end_row
+        (k, v), busy = job.streams(work, steps), work.first_row < work.end_row
         end = jnp.where(busy, work.end, work.begin)
-        pl.when(busy)(lambda: announce(ticket, tiles, work))
+        pl.when(busy)(lambda: publish(tile, ticket, work))
 
-        def fetch(stream: Stream, block: Array) -> None:
-            if not X["warps"]:
-                runs = pages.runs(block, problem.keys)
-                stream.await_release(block)
-                return stream.fetch(block, runs)
-            keys = problem.keys // WARPS
-            first = divide(work.span.first_key(block, problem.keys), keys)
-            runs = pages._replace(span=pages.span._replace(origin=0)).runs(first + _warp(), keys)
-            stream.await_release(block)
-            plgpu.warp_map(lambda warp: stream.fetch(block, runs, warp * keys))
-
-        if not X["overlap"]:
-            pl.loop(work.begin, end)(lambda block: (fetch(k, block), fetch(v, block))[0])
-            if taken is not None:
-                _take_ticket(taken, queries.tickets)
-
-        @(pl.loop(work.begin, end + 1) if X["overlap"] else lambda f: None)
+        @pl.loop(work.begin, end + 1)
         def _(block: Array) -> None:
-            pl.when(block < end)(lambda: fetch(k, block))
-            if taken is not None:
-                pl.when(block == end)(lambda: _take_ticket(taken, queries.tickets))
-            pl.when(block > work.begin)(lambda: fetch(v, block - 1))
+            pl.when(block < end)(lambda: _fetch(job, work, k, block))
+            if counter is not None:
+                pl.when(block == end)(lambda: producer.draw_ticket(counter, job.drawn))
+            pl.when(block > work.begin if lag else block < end)(lambda: _fetch_values(job, work, v, block - lag))
 
-        following = jnp.int32(math.prod(grid)) if taken is None else queries.tickets[2]
-        return following, tiles + jnp.where(busy, 1, 0), steps + end - work.begin
+        following = jnp.int32(tickets) if counter is None else job.drawn[0]
+        return following, tile + busy.astype(jnp.int32), steps + end - work.begin
 
-    _, tiles, _ = lax.while_loop(lambda carry: carry[0] < math.prod(grid), serve, (first_ticket, jnp.int32(0), jnp.int32(0)))
-    announce(jnp.int32(-1), tiles, None)
+    _, tile, _ = lax.while_loop(lambda carry: carry[0] < tickets, serve, (first_ticket, jnp.int32(0), jnp.int32(0)))
+    publish(tile, jnp.int32(_DONE), None)
     mosaic_rows.finish_copies()
 
 
-def _warp() -> Array:
-    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=plgpu.Layout.WG_SPLAT(())))
-    def warp(_: Any) -> mgpu.FragmentedArray:
-        index = mgpu.utils.warp_idx(sync=True)
-        return mgpu.FragmentedArray.splat(index, (), is_signed=True) % WARPS
-
-    return warp()
-
-
-def _take_ticket(taken: Ref, tickets: Ref) -> None:
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
-    def take(_: Any, taken: ir.Value, tickets: ir.Value) -> None:
-        mgpu.warpgroup_barrier()
-        llvm.inline_asm(
-            ir.Type.parse("!llvm.void"),
-            [mgpu.utils.single_thread_predicate(mgpu.utils.ThreadSubset.WARPGROUP), mgpu.utils.memref_ptr(taken), mgpu.utils.memref_ptr(tickets)],
-            "{ .reg .b32 ticket; @$0 atom.relaxed.gpu.add.s32 ticket, [$1], 1; @$0 st.shared.b32 [$2 + 8], ticket; }",
-            "b,l,r,~{memory}",
-            has_side_effects=True,
-        )
-        mgpu.warpgroup_barrier()
-
-    take(taken, tickets)
+def _fetch(job: Job, work: Work, stream: Stream, block: Array) -> None:
+    """Start copying a block, once its slot is free."""
+    pages, keys = work.pages(job.problem, job.refs), job.problem.keys // WARPS
+    quarter = divide(work.span.first_key(block, job.problem.keys), keys) + producer.own_warp()
+    runs = pages._replace(span=work.span._replace(origin=0)).runs(quarter, keys)
+    stream.await_release(block)
+    plgpu.warp_map(lambda warp: stream.fetch(block, runs, warp * keys))
 
 
-def _fetch_queries(job: Job, work: Work, role: Array, slot) -> None:
-    problem, ring = job.problem, job.queries.tiles
-    shape, group, width = (WGMMA_ROWS, problem.head_size), problem.plan.group, math.gcd(problem.head_size, 64)
-    layout = MosaicProgram((), (WGMMA_ROWS, width)).layout
-    place, column = iota(shape, 0), iota(shape, 1)
-    row = work.first_row + role * WGMMA_ROWS + place
-    index = (divide(row, group), work.kv_head, lax.rem(row, group) if group > 1 else 0, column)
-    access = Access(job.refs.q.ref, shape, index, row < work.end_row, run=8, ways=1)
-    plain = (((place >> 3) * (shape[1] // width) + (column >> width.bit_length() - 1)) * 8 + (place & 7)) * width + (column & width - 1)
-    offsets = (slot * X["consumers"] + role) * math.prod(shape) + (plain ^ (plain >> 3 & width - 8))
-    where, where_types = mosaic_memory.operands_of(access, layout)
-    ring_type = plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
+def _fetch_values(job: Job, work: Work, v: Stream, block: Array) -> None:
+    """Unused rows may hold NaN, which a weight of 0 would not remove. A block arrives once they are cleared."""
+    keys, slot = job.problem.keys, v.slot(block)
+    span = work.span.counted_from(work.span.first_key(block, keys))
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, ring_type, layout))
-    def start(_: Any, far: ir.Value, where: Any, near: ir.Value, nears: Any) -> None:
-        i32 = ir.IntegerType.get_signless(32)
-        for place in np.ndindex(nears.registers.shape):
-            [(offset, valid, _)] = mosaic_memory.runs_of(access, nears.layout, far, where, place)
-            target = mosaic_memory.pointer_to(near, mosaic_memory.element_of(nears, place, 0))
-            llvm.inline_asm(
-                ir.Type.parse("!llvm.void"),
-                [target, mosaic_rows._as_global(mosaic_memory.pointer_to(far, offset)), arith.select(valid, mgpu.c(16, i32), mgpu.c(0, i32))],
-                "cp.async.cg.shared.global [$0], [$1], 16, $2;",
-                "r,l,r",
-                has_side_effects=True,
-            )
+    def fetch_and_clear() -> None:
+        _fetch(job, work, v._replace(arrived=job.landed), block)
+        plgpu.barrier_wait(job.landed.at[slot])
+        producer.clear_unused(v.ring, slot, span)
+        pl.loop(0, _copies(job.problem))(lambda _: plgpu.barrier_arrive(v.arrived.at[slot]))
 
-    start(access.ref, where, ring, offsets)
-
-
-def _turn(kind: str, role: Array) -> None:
-    if X["turns"]:
-        @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),))
-        def emit(_, barrier):
-            llvm.inline_asm(ir.Type.parse("!llvm.void"), [barrier.registers.item()], f"bar.{kind} $0, 256;", "r", has_side_effects=True)
-        emit(8 + (role if kind == "sync" else 1 - role))
+    is_cut = span.end < keys if span.lowest is None else (span.end < keys) | (span.lowest > 0)
+    lax.cond(is_cut, fetch_and_clear, lambda: _fetch(job, work, v, block))
 
 
 def _consume(job: Job, role: Array) -> None:
-    problem, _, refs, queries, _ = job
-    plgpu.set_max_registers(232 if X["consumers"] == 2 else 160, action="increase")
-    pl.when(role == 1)(lambda: _turn("arrive", role))
+    """Where it has no rows, as in a decode's tile, a consumer only lets the blocks pass."""
+    tiles = job.tiles
+    plgpu.set_max_registers(prefill_registers(job.tiling.consumers)[0], action="increase")
 
-    def receive(tiles) -> Array:
-        slot = lax.rem(tiles, X["slots"])
-        plgpu.barrier_wait(queries.arrived.at[slot])
-        return queries.tickets[slot]
+    def receive(tile: Array) -> Array:
+        plgpu.barrier_wait(tiles.arrived.at[tiles.slot(tile)])
+        return tiles.tickets[tiles.slot(tile)]
 
-    def serve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        ticket, tiles, steps = carry
-        slot = lax.rem(tiles, X["slots"])
-        work = job.work_of(ticket)
-        work = work._replace(first_row=work.first_row + role * WGMMA_ROWS)
+    def serve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        ticket, tile, steps = carry
+        work, slot = job.work_of(ticket), tiles.slot(tile)
+        work = work._replace(first_row=work.first_row + role * CONSUMER_ROWS)
         k, v = job.streams(work, steps)
-        busy = work.first_row < work.end_row
-        pl.when(busy)(lambda: _attend(job, work, k, v, role, slot))
 
-        @pl.when(work.first_row >= work.end_row)
-        def _() -> None:
-            plgpu.barrier_arrive(queries.released.at[slot])
+        def let_pass() -> None:
+            plgpu.barrier_arrive(tiles.released.at[slot])
 
             @pl.loop(work.begin, work.end)
             def _(block: Array) -> None:
                 for stream in (k, v):
                     stream.wait(block)
                     stream.release(block)
-                if X["turns"]:
-                    pl.when(block > work.begin)(lambda: (_turn("sync", role), _turn("arrive", role))[0])
 
-        return receive(tiles + 1), tiles + 1, steps + work.end - work.begin
+        lax.cond(work.first_row < work.end_row, lambda: _attend(job, work, k, v, slot, role), let_pass)
+        return receive(tile + 1), tile + 1, steps + work.end - work.begin
 
-    lax.while_loop(lambda carry: carry[0] >= 0, serve, (receive(jnp.int32(0)), jnp.int32(0), jnp.int32(0)))
+    zero = jnp.int32(0)
+    lax.while_loop(lambda carry: carry[0] != _DONE, serve, (receive(zero), zero, zero))
 
 
-def _attend(job: Job, work: Work, k: Stream, v: Stream, role: Array, slot) -> None:
-    """A block's softmax runs while the tensor cores weigh the values of the block before."""
-    problem, _, refs, queries, _ = job
-    span, keys = work.span, problem.keys
-    scoring = Scoring(MosaicProgram((), None), problem, refs, work, WGMMA_ROWS, problem.scale * LOG2_E)
-    state = Softmax.start(WGMMA_ROWS, problem.value_width, work, scoring.by_head("sinks"))
-    held = X["held"] and max(problem.head_size, problem.value_width) <= 128
-    query = queries.tiles.at[slot * X["consumers"] + role]
-    if held:
-        query = plgpu.load(query, layout=plgpu.Layout.WGMMA)
-        plgpu.barrier_arrive(queries.released.at[slot])
-    else:
-        mosaic_rows.order_after_copies()
+def _attend(job: Job, work: Work, k: Stream, v: Stream, slot: Array, role: Array) -> None:
+    """Fold a tile's blocks into a consumer's rows, and store the result."""
+    problem, query = job.problem, job.tiles.queries.at[slot * job.tiling.consumers + role]
+    scoring = Scoring(MosaicProgram((), None), problem, job.refs, work, CONSUMER_ROWS, problem.scale * LOG2_E)
+    state = Softmax.start(CONSUMER_ROWS, problem.value_width, work, scoring.by_head("sinks"))
+    mosaic_rows.order_after_copies()
+
+    def release_queries() -> None:
+        plgpu.barrier_arrive(job.tiles.released.at[slot])
 
     def weigh(products: Array, block: Array, state: Softmax) -> tuple[Array, Array, Softmax]:
-        products = -products if problem.negated else products
-        return state.advance(*scoring(products, span.first_key(block, keys), work.is_masked(block)))
+        k.release(block)
+        first_key, products = work.span.first_key(block, problem.keys), -products if problem.negated else products
+        return state.advance(*scoring(products, first_key, work.is_masked(block)))
 
-    def values_of(block: Array) -> Ref:
-        return _cleared(v.wait(block), span, span.first_key(block, keys))
+    def add(state: Softmax, weights: Array, block: Array) -> Softmax:
+        weighted = accumulate(state.weighted, weights, v.wait(block))
+        v.release(block)
+        return state._replace(weighted=weighted)
+
+    def in_turn(block: Array, state: Softmax) -> Softmax:
+        """The other two consumers keep the tensor cores busy during this one's softmax."""
+        weights, decay, state = weigh(product(query, k.wait(block)), block, state)
+        state = state._replace(weighted=state.weighted * spread(decay, state.weighted))
+        return add(state, weights.astype(problem.operands), block)
 
     def await_keys(block: Array) -> None:
-        @pl.when(block < work.end)
-        def _() -> None:
-            k.wait(block)
+        pl.when(block < work.end)(lambda: plgpu.barrier_wait(k.arrived.at[k.slot(block)]))
 
-    def attend(block: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
+    def overlapped(block: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
+        """A block's softmax runs while the tensor cores weigh the values of the block before."""
         earlier_weights, before = carry
-        late = X["late"] and not problem.options.forgets
-        if not late:
-            values = v.wait(block - 1) if span.lowest is None else values_of(block - 1)
-        elif span.lowest is not None:
-            pl.when(block == work.begin + 1)(lambda: (values_of(block - 1), None)[1])
 
-        def overlapped(scores: Ref, sums: Ref) -> tuple[Array, Softmax]:
-            _turn("sync", role)
+        def scoped(scores: Ref, sums: Ref) -> tuple[Array, Softmax]:
             plgpu.wgmma(scores, query, k.ring.at[k.slot(block)].transpose((1, 0)))
-            if late and span.lowest is None:
-                v.wait(block - 1)
-            elif late:
-                pl.when(block > work.begin + 1)(lambda: (v.wait(block - 1), None)[1])
+            values = v.wait(block - 1)
             sums[...] = before.weighted
-            plgpu.wgmma(sums, earlier_weights, v.ring.at[v.slot(block - 1)])
-            _turn("arrive", role)
-            products = plgpu.wgmma_accumulator_load(scores, wait_n=1)
-            k.release(block)
-            weights, decay, (peak, total, _) = weigh(products, block, before)
+            plgpu.wgmma(sums, earlier_weights, values)
+            weights, decay, (peak, total, _) = weigh(plgpu.wgmma_accumulator_load(scores, wait_n=1), block, before)
             # The compilers would put the softmax after the wait for the sums, but cannot pass a barrier's loop.
             weights, decay, peak, total = lax.optimization_barrier((weights, decay, peak, total))
             await_keys(block + 1)
@@ -299,39 +265,20 @@ def _attend(job: Job, work: Work, k: Stream, v: Stream, role: Array, slot) -> No
             v.release(block - 1)
             return weights.astype(problem.operands), Softmax(peak, total, weighted * spread(decay, weighted))
 
-        widths = keys, problem.value_width
-        return pl.run_scoped(overlapped, *(plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, n), jnp.float32) for n in widths))
+        widths = problem.keys, problem.value_width
+        return pl.run_scoped(scoped, *(plgpu.WGMMAAccumulatorRef((CONSUMER_ROWS, n), jnp.float32) for n in widths))
 
-    def attend_to_all(state: Softmax) -> Softmax:
-        from .hopper import _product
-        products = _product(query, k.wait(work.begin))
-        k.release(work.begin)
-        weights, _, state = weigh(products, work.begin, state)
+    def all_overlapped(state: Softmax) -> Softmax:
+        weights, _, state = weigh(product(query, k.wait(work.begin)), work.begin, state)
         await_keys(work.begin + 1)
-        weights, state = lax.fori_loop(work.begin + 1, work.end, attend, (weights.astype(problem.operands), state))
-        if not held:
-            plgpu.barrier_arrive(queries.released.at[slot])
-        weighted = _accumulate(state.weighted, weights, values_of(work.end - 1))
-        v.release(work.end - 1)
-        return state._replace(weighted=weighted)
+        weights, state = lax.fori_loop(work.begin + 1, work.end, overlapped, (weights.astype(problem.operands), state))
+        release_queries()
+        return add(state, weights, work.end - 1)
 
-    if not held:
-        pl.when(work.begin >= work.end)(lambda: plgpu.barrier_arrive(queries.released.at[slot]))
-
-    def plain(block, state):
-        from .hopper import _product
-        products = _product(query, k.wait(block))
-        k.release(block)
-        if not held:
-            pl.when(block == work.end - 1)(lambda: plgpu.barrier_arrive(queries.released.at[slot]))
-        weights, decay, state = weigh(products, block, state)
-        weights, weighted = weights.astype(problem.operands), state.weighted * spread(decay, state.weighted)
-        weighted = _accumulate(weighted, weights, values_of(block))
-        v.release(block)
-        return state._replace(weighted=weighted)
-
-    if X["overlap"]:
-        state = lax.cond(work.begin < work.end, attend_to_all, lambda state: state, state)
+    if job.tiling.consumers > 2:
+        state = lax.fori_loop(work.begin, work.end, in_turn, state)
+        release_queries()
     else:
-        state = lax.fori_loop(work.begin, work.end, plain, state)
-    state.store(mosaic_rows.WideningProgram(), problem, refs, work)
+        pl.when(work.begin >= work.end)(release_queries)
+        state = lax.cond(work.begin < work.end, all_overlapped, lambda state: state, state)
+    state.store(mosaic_rows.WideningProgram(), problem, job.refs, work)

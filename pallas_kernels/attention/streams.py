@@ -39,7 +39,7 @@ class Stream(NamedTuple):
         return lax.rem(block - self.origin, self.ring.shape[0])
 
     def fetch(self, block: Array, runs: Runs, first_row: Scalar = 0) -> None:
-        """Start copying a block's `runs` of rows, once all of this warpgroup has come here."""
+        """Start copying a block's `runs` of rows, from its `first_row` on."""
         slot, (cache, size, width, first, _) = self.slot(block), self.cache
         columns = (pl.ds(pl.multiple_of(jnp.int32(first), width), width),) if width < size else ()
         [run] = (index.size for index in runs[0] if isinstance(index, pl.Slice))

@@ -13,6 +13,7 @@ from ...interop.contracts import mla as contracts
 from ...interop.contracts.attention import Options, Tables
 from ...interop.contracts.checks import Result
 from ...interop.records import RECORDS
+from ...interop.tuning import tuned
 from ..attention.balance import balance
 from ..attention.operands import loadable
 from ..targets import dispatch
@@ -120,21 +121,26 @@ def _latent_attention(
     pieces = latent_plan.hopper_pieces(layout, operands, stored, width, value_size)
     # Hopper's producer reads 16 aligned bytes at a time.
     if isinstance(target, MosaicGpu) and pieces and all(math.prod(cache.shape[1:]) % 16 == 0 for cache in caches):
-        rows, keys, resident = latent_plan.HOPPER_ROWS, latent_plan.HOPPER_KEYS, target.processors
+        tiling = latent_plan.HOPPER_TILING
+        if not batch_invariant:
+            batch = (tokens, None if sparse else sequences, sum(capacities))
+            call = latent_plan.tuning_problem((q.dtype.name, record or stored), heads, width, *batch)
+            tiling = tuned(target.card, "pallas.latent_attention", tiling, call, **latent_plan.hopper_choices(sparse))
         launcher: Target = dataclasses.replace(target, warpgroups=hopper.WARPGROUPS, reduction_bytes=0)
         body = hopper.body
     else:
         tokens_per_sequence = rows_to_tile_for(tokens, sequences, heads, batch_invariant) // heads
         rows, keys, widest = portable.choose_tile(target, tokens_per_sequence, heads)
-        pieces, resident = latent_plan.cut_row(layout, stored, width, value_size, widest), 2 * target.processors
+        tiling = latent_plan.Tiling(rows, keys, programs_per_processor=2)
+        pieces = latent_plan.cut_row(layout, stored, width, value_size, widest)
         launcher, body = target, portable.body
     plan = latent_plan.plan_tiles(
         tokens=tokens,
         sequences=None if sparse else sequences,
         heads=heads,
         max_keys=0 if return_max or batch_invariant else sum(capacities),
-        rows=rows,
-        resident_programs=resident,
+        tiling=tiling,
+        processors=target.processors,
     )
     split, keeps_padding = plan.splits > 1, out is not None
     problem = Problem(
@@ -142,7 +148,7 @@ def _latent_attention(
         plan=plan,
         options=Options(causal, None, None, None, 0, False, None, False, False, "NHD"),
         table_shapes=Tables(),
-        keys=keys,
+        keys=tiling.keys,
         tokens=tokens,
         sequences=sequences,
         kv_heads=1,

@@ -167,14 +167,22 @@ REAL_SHAPES = [
     attention("encoder", [(577, 577), (1025, 1025)], (16, 16), 80, BF16, page_size=None, causal=False, **LSE),
     attention("long", [(900, 1300), (3, 0), (700, 700)], (8, 2), 128, F16, page_size=None, padding=5, **LSE),
     attention("latent", [(700, 1300), (3, 0), (60, 60)], (3, 3), 192, BF16, page_size=None, value_size=128, **LSE),
-    attention("many_tiles", [(1100, 1100), (0, 7), (1, 333), (2100, 2177)], (14, 2), 128, BF16, padding=40, **LSE),
-    attention("many_tiles", [(1500, 1700), (9, 0)], (16, 4), 128, F16, page_size=48, layout="HND", window=333, **LSE),
-    attention("many_tiles", [(1300, 999), (801, 1500)], (12, 12), 192, BF16, page_size=None, value_size=128, causal=False),
-    attention("split_prefill", [(520, 4100)], (4, 1), 128, BF16, page_size=256, **LSE),
     attention("latent", [(500, 900), (1, 70)], (4, 2), 192, F16, value_size=128, window=300, scale=-0.05, **LSE),
 ]
+# Hopper's prefill: more tiles than processors, enough for a third consumer and for sections of heads, and too few.
+MANY_CHUNKS = [(1, 0), (2, 77), *((queries, 2 * queries - 200) for queries in range(250, 320, 11))]
+PERSISTENT = [
+    attention("tickets", [(600, 600), (0, 7), (1, 333), (700, 777)], (28, 4), 128, BF16, padding=40, **LSE),
+    attention("tickets", [(1100, 1200), (9, 0)], (16, 4), 128, F16, page_size=48, layout="HND", window=333, **LSE),
+    attention("tickets", [(900, 399), (801, 500)], (12, 12), 192, BF16, page_size=None, value_size=128, causal=False),
+    with_out(attention("three_consumers", MANY_CHUNKS, (96, 12), 128, BF16, padding=3, **LSE)),
+    attention("three_consumers", [(2700, 99), (2701, 300)], (30, 6), 128, F16, page_size=None, causal=False),
+    attention("three_consumers", MANY_CHUNKS, (96, 8), 64, BF16, page_size=32, sinks=True, **LSE),
+    attention("split_prefill", [(520, 4100)], (4, 1), 128, BF16, page_size=256, **LSE),
+]
 INVARIANT = [batch_invariant(attention("long", LONG, (4, 2), 64, BF16, cache=E4M3, **LSE))]
-CASES = [*PLAIN, *UNEVEN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *INVARIANT, *map(on_gpu, REAL_SHAPES)]
+CASES = [*PLAIN, *UNEVEN, *VISIBILITY, *SCORING, *SIZES, *QUANTIZED, *UNPAGED, *INVARIANT]
+CASES += map(on_gpu, [*REAL_SHAPES, *PERSISTENT])
 
 FEW = attention("few", [(1, 37), (6, 20), (1, 16)], (16, 8), 128, BF16)
 HUGE = [

@@ -1,7 +1,6 @@
 """Latent attention, dense and sparse. `docs/kernels.md` explains the schedule."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +8,10 @@ from torch import Tensor
 from ...interop import latent_plan
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.checks import dtype_name
+from ...interop.latent_plan import Tiling
 from ...interop.records import RECORDS, Record
 from ...interop.replay import replayed
+from ...interop.tuning import tuned
 from ..attention.balance import balance
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
@@ -21,15 +22,6 @@ from .problem import Problem, Results
 __all__ = ["latent_attention", "sparse_latent_attention"]
 
 _INT32_MAX = 2**31 - 1
-
-
-class Tiling(NamedTuple):
-    """Launch settings."""
-
-    rows: int
-    keys: int
-    stages: int
-    programs_per_processor: int
 
 
 @replayed
@@ -113,9 +105,9 @@ def sparse_latent_attention(
 def choose_tiling(specialized: bool, operands: str) -> Tiling:
     """The portable body's sums and stages fit the registers, and the 99 KiB, of any card."""
     if specialized:
-        return Tiling(latent_plan.HOPPER_ROWS, latent_plan.HOPPER_KEYS, stages=1, programs_per_processor=1)
+        return latent_plan.HOPPER_TILING
     keys, stages = (16, 1) if operands == "float32" else (32, 2)
-    return Tiling(16, keys, stages, programs_per_processor=2)
+    return Tiling(16, keys, programs_per_processor=2, stages=stages)
 
 
 @torch_op("out", "lse", "max_scores")
@@ -151,16 +143,20 @@ def _latent_attention(
     on_hopper = device.capability == 90 and aligned
     pieces = latent_plan.hopper_pieces(layout, operands, stored, width, value_size) if on_hopper else None
     specialized = pieces is not None
-    tiling = choose_tiling(specialized, operands)
 
     capacity, extra_capacity = _entries(table) * (1 if sparse else page_size), _entries(extra_table)
+    tiling, sequences = choose_tiling(specialized, operands), None if sparse else len(table)
+    if specialized and not batch_invariant:
+        dtypes = (dtype_name(q), record or stored)
+        call = latent_plan.tuning_problem(dtypes, heads, width, tokens, sequences, capacity + extra_capacity)
+        tiling = tuned(device.card, "triton.latent_attention", tiling, call, **latent_plan.hopper_choices(sparse))
     plan = latent_plan.plan_tiles(
         tokens=tokens,
-        sequences=None if sparse else len(table),
+        sequences=sequences,
         heads=heads,
         max_keys=0 if max_scores is not None or batch_invariant else capacity + extra_capacity,
-        rows=tiling.rows,
-        resident_programs=device.processors * tiling.programs_per_processor,
+        tiling=tiling,
+        processors=device.processors,
     )
     schedule = None
     if plan.leading and query_starts is not None and counts is not None:
