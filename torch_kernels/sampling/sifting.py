@@ -61,7 +61,8 @@ def _sift_kernel(
     total, tempered = tl.zeros_like(best), tl.zeros_like(best)
 
     for start in range(0, VOCABULARY, LOADS * CLASSES):
-        first, earlier, loaded = start + part * COLUMNS + column, best, ()
+        first, earlier = start + part * COLUMNS + column, best
+        loaded: tl.tuple = ()
         for load in tl.static_range(LOADS):
             ids = first + load * CLASSES
             loaded += (as_ranked(tl.load(at(logits, (row, ids)), ids < VOCABULARY), ids, VOCABULARY),)
