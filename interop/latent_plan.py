@@ -107,9 +107,7 @@ def plan_tiles(
 ) -> AttentionPlan:
     """Attention's plan for one KV head. With no `sequences` it is for lists, and each token has tiles of its own."""
     rows, resident = tiling.rows, processors * tiling.programs_per_processor
-    planned = functools.partial(
-        plan_attention, kv_heads=1, max_keys=max_keys, rows=rows, resident_programs=resident
-    )
+    planned = functools.partial(plan_attention, kv_heads=1, max_keys=max_keys, rows=rows, resident_programs=resident)
     if sequences is None:
         return planned(tokens=tokens * -(-heads // rows), sequences=1, group=rows)._replace(group=heads)
     plan = planned(tokens=tokens, sequences=sequences, group=heads, evens_waves=bool(tiling.evens_waves))

@@ -104,4 +104,6 @@ def _offsets_in(ring: Ref, slot: Array) -> Array:
 
 
 def _emit(instruction: str, constraints: str, operands: Sequence[ir.Value]) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, instruction, f"{constraints},~{{memory}}", has_side_effects=True)
+    llvm.inline_asm(
+        ir.Type.parse("!llvm.void"), operands, instruction, f"{constraints},~{{memory}}", has_side_effects=True
+    )

@@ -17,7 +17,7 @@ from ...interop.tuning import tuned
 from ..attention.balance import balance
 from ..attention.operands import loadable
 from ..targets import dispatch
-from ..targets.base import Block, Buffer, Target, output_buffer
+from ..targets.base import Block, Target, output_buffer
 from ..targets.mosaic import MosaicGpu
 from ..targets.sources import Strip
 from . import hopper, portable
@@ -186,10 +186,9 @@ def _latent_attention(
     shape = (tokens, heads, plan.splits)
     parts = output_buffer(None if split else out, (*shape, value_size), jnp.float32 if split else result.dtype)
     by_row = Block(jax.ShapeDtypeStruct((*shape, 1), jnp.float32))
-    whole: list[Buffer | None] = [None, None]
-    if split:
-        whole[0] = output_buffer(out, (tokens, heads, 1, value_size), result.dtype)
-        whole[1] = jax.ShapeDtypeStruct((tokens, heads, 1, 1), jnp.float32) if return_lse else None
+    # A schedule sends the tiles that it does not split straight to the results, which the merge then completes.
+    whole = Block(output_buffer(out, (tokens, heads, 1, value_size), result.dtype))
+    whole_lse = Block(jax.ShapeDtypeStruct((tokens, heads, 1, 1), jnp.float32)) if return_lse else None
     attended, lse, max_scores, *begun = launcher.launch(
         body(problem),
         grid=(*plan.grid(kv_heads=1), 1),
@@ -200,7 +199,7 @@ def _latent_attention(
             Block(parts),
             by_row if split or return_lse else None,
             by_row if return_max else None,
-            *(None if each is None or schedule is None else Block(each) for each in whole),
+            *((None, None) if schedule is None else (whole, whole_lse)),
         ],
     )
     if split:

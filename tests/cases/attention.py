@@ -178,6 +178,9 @@ PERSISTENT = [
     with_out(attention("three_consumers", MANY_CHUNKS, (96, 12), 128, BF16, padding=3, **LSE)),
     attention("three_consumers", [(2700, 99), (2701, 300)], (30, 6), 128, F16, page_size=None, causal=False),
     attention("three_consumers", MANY_CHUNKS, (96, 8), 64, BF16, page_size=32, sinks=True, **LSE),
+    attention("uneven_prefill", [(256, 9000), (250, 300)], (16, 1), 128, BF16, **LSE),
+    attention("few_keys_prefill", [(200, 3)], (2, 2), 192, BF16, page_size=None, value_size=128, causal=False, **LSE),
+    attention("widest_prefill", [(900, 950)], (12, 3), 96, F16, value_size=512),
     attention("split_prefill", [(520, 4100)], (4, 1), 128, BF16, page_size=256, **LSE),
 ]
 INVARIANT = [batch_invariant(attention("long", LONG, (4, 2), 64, BF16, cache=E4M3, **LSE))]

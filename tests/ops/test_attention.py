@@ -17,6 +17,7 @@ from cases.attention_inputs import attention
 from cases.data import BF16
 from cases.draw import Draw
 from gemel import pallas_kernels, torch_kernels
+from gemel.interop import tuning
 from gemel.interop.attention_plan import MAX_SPLITS, plan_attention
 from gemel.pallas_kernels.targets.mosaic import MosaicGpu
 from gemel.torch_kernels import runtime
@@ -60,6 +61,13 @@ def test_one_long_sequence_gets_most_of_the_programs():
     assert leading.tolist() == [7 * MAX_SPLITS + split for split in range(27)] + [plan.tiles * MAX_SPLITS] * 6
 
 
+def test_the_tiles_of_a_last_wave_are_split_among_all_the_programs():
+    shapes = {"tokens": 19, "sequences": 19, "group": 16, "kv_heads": 1, "max_keys": 2048, "rows": 16}
+    plan = plan_attention(**shapes, resident_programs=16, evens_waves=True)
+    starts, kv_lengths = (torch_tensor(np.array(each, np.int32)) for each in (range(20), [2000] * 19))
+    assert balance(plan, 19, starts, kv_lengths, 2048, paged=True)[:19].tolist() == [5] * 3 + [0] * 16
+
+
 def launches(backend, tokens, sequences, context, **options):
     """All the bytes that a call on Hopper at Llama-3-8B's shape allocates, and the grid of each of its kernels."""
     shapes = [(tokens, 32, 128), *[(8, 16, 8, 128)] * 2, (sequences, context // 16), (sequences + 1,), (sequences,)]
@@ -94,7 +102,27 @@ def test_a_long_prefill_compiles_with_a_producer_only_for_hopper(capability, spe
         torch_kernels.paged_attention(**converted(case.build(0), torch_tensor))
     [kernel] = compiled
     assert ("setmaxnreg" in kernel.asm["ptx"]) == specialized
-    assert kernel.metadata.shared <= 163 * 1024
+    assert kernel.metadata.shared <= (227 if specialized else 163) * 1024
+
+
+@pytest.mark.no_gpu
+def test_three_consumers_fit_their_registers():
+    """One spill, even in a producer, makes ptxas spill in the consumers' loops too."""
+    case = attention("long", [(512, 600)], (4, 1), 128, BF16, return_lse=True)
+    with runtime.compile_only(90) as compiled, tuning.trial({"triton.attention_prefill": {"consumers": 3}}):
+        torch_kernels.paged_attention(**converted(case.build(0), torch_tensor))
+    [kernel] = compiled
+    assert kernel.metadata.num_warps == 16
+    assert "STL" not in disassembled(kernel.asm["cubin"])
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_batch_invariant_call_takes_no_tuned_settings(batch_invariant):
+    arguments = converted(attention("short", [(1, 20)], (2, 1), 64, BF16).build(0), torch_tensor)
+    with tuning.trial({}) as offers:
+        torch_kernels.paged_attention(**arguments, batch_invariant=batch_invariant)
+    assert bool(offers) != batch_invariant
 
 
 @functools.cache

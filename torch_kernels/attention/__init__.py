@@ -28,8 +28,8 @@ from .problem import Problem
 
 __all__ = ["paged_attention", "ragged_attention"]
 
-# An eager call of the prefill kernel is not replayed, so it must be long enough to hide its Python: by the rows of a
-# sequence, or by all of them. The portable kernel pads keys of 192 to 256, so there it loses sooner.
+# The prefill kernel needs this many rows in a sequence, or in all. It saves a smaller call little, and an eager call of
+# it is not replayed. The portable kernel pads keys of 192 to 256, so there it loses sooner.
 _MIN_ROWS_TO_PREFILL, _MANY_ROWS = {128: 2048, 192: 128}, 2**16
 _CHOICES = {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "programs_per_processor": (2, 3, 4, 8)}
 
@@ -222,7 +222,7 @@ def _attention(
     rows_per_sequence, paged = rows_to_tile_for(tokens, sequences, group, batch_invariant), block_table is not None
     most_keys, heads_in_batch = most_keys_seen(max_keys, options, tables), sequences * kv_heads
     dtypes, sizes = (dtype_name(q), dtype_name(k)), (q_heads, kv_heads, head_size, value_size, page_size * paged)
-    problem = tuning_problem(dtypes, sizes, rows_per_sequence, sequences, most_keys, options, tables)
+    call = tuning_problem(dtypes, sizes, rows_per_sequence, sequences, most_keys, options, tables)
     is_prefill = prefill.supports(q, k, v, options, tables, device) and (
         rows_per_sequence >= _MIN_ROWS_TO_PREFILL[head_size]
         or (rows_per_sequence > CONSUMER_ROWS and tokens * q_heads >= _MANY_ROWS)
@@ -230,13 +230,13 @@ def _attention(
     if is_prefill:
         plain = not options.forgets
         roles = choose_prefill(rows_per_sequence, heads_in_batch, head_size, value_size, plain, device.processors)
-        roles = tuned_prefill(device.card, "triton", roles, problem)
+        roles = tuned_prefill(device.card, "triton", roles, call)
         tiling = Tiling(roles.rows, roles.keys, warps=4, stages=roles.stages, programs_per_processor=1)
     else:
         cache = (max(head_size, value_size), operands.itemsize, k.itemsize == 1, tables.k_scale_cache is not None)
         tiling = choose_tiling(rows_per_sequence, heads_in_batch, *cache, device)
         if not batch_invariant:
-            tiling = tuned(device.card, "triton.attention", tiling, problem, **_CHOICES)
+            tiling = tuned(device.card, "triton.attention", tiling, call, **_CHOICES)
     planned = functools.partial(
         plan_attention,
         tokens=tokens,

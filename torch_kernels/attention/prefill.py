@@ -32,12 +32,12 @@ from .streams import (
     ROWS,
     SIZE,
     STRIP,
+    Block,
     Stream,
     await_arrival,
     fetch_keys,
     fetch_queries,
     fetch_values,
-    look_up_runs,
     new_barriers,
     new_rings,
     new_shares,
@@ -93,7 +93,10 @@ def supports(q: Tensor, k: Tensor, v: Tensor, options: Options, tables: Tables, 
         aligned = last == 1 and array.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in strides)
         return aligned and array.itemsize == 2 and array.shape[-1] in sizes and array.numel() > 0
 
-    plain, sizes = options.soft_cap is None and all(table is None for table in tables), (SIZE.value, (SIZE + STRIP).value)
+    plain, sizes = (
+        options.soft_cap is None and all(table is None for table in tables),
+        (SIZE.value, (SIZE + STRIP).value),
+    )
     return device.capability == 90 and plain and fits(q, *sizes) and fits(k, *sizes) and fits(v, SIZE.value)
 
 
@@ -218,8 +221,7 @@ def _produce_keys(call: Call, queue: Queue, streams: Streams, OPTIONS: gl.conste
             publish(streams.shares, tile, share)
             span = find_span(call, share, None, OPTIONS, PROBLEM)
             for block in range(span.begin, span.end):
-                runs = look_up_runs(call, share, span, block * KEYS, PROBLEM.page_size)
-                fetch_keys(streams.k, step, call.k_cache, runs)
+                fetch_keys(streams.k, step, call, Block(share, block * KEYS, span.seen_by_any), PROBLEM.page_size)
                 step += 1
             tile += 1
         ticket = gl.num_programs(0)
@@ -243,10 +245,10 @@ def _produce_values(call: Call, streams: Streams, OPTIONS: gl.constexpr, PROBLEM
     while share.splits > 0:
         span = find_span(call, share, None, OPTIONS, PROBLEM)
         for block in range(span.begin, span.end):
-            runs = look_up_runs(call, share, span, block * KEYS, PROBLEM.page_size)
+            keys = Block(share, block * KEYS, span.seen_by_any)
             first = gl.maximum(span.lowest - block * KEYS, 0) if OPTIONS.forgets else 0
             end = gl.minimum(share.length - block * KEYS, KEYS)
-            cuts = fetch_values(streams.v, step, call.v_cache, runs, (first, end), cuts)
+            cuts = fetch_values(streams.v, step, call, keys, (first, end), cuts, PROBLEM.page_size)
             step += 1
         release(streams.shares, tile)
         tile += 1

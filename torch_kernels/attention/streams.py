@@ -8,9 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 from ...interop.prefill_plan import CONSUMER_ROWS
+from ..runtime import Strided
 from ..tiles import at
 from .problem import Call
-from .work import Share, Span, unpack
+from .work import Share, unpack
 
 ROWS, KEYS, SIZE = gl.constexpr(CONSUMER_ROWS), gl.constexpr(128), gl.constexpr(128)
 # A row of the swizzle, and so of each copy. Latent attention's expanded keys have one more such strip than `SIZE`.
@@ -32,6 +33,14 @@ class Stream(NamedTuple):
     rings: gl.tuple
     arrived: gl.shared_memory_descriptor
     released: gl.shared_memory_descriptor
+
+
+class Block(NamedTuple):
+    """A tile's keys from `start`. It sees none from `end` on."""
+
+    share: Share
+    start: gl.tensor
+    end: gl.tensor
 
 
 @gluon.jit
@@ -118,30 +127,15 @@ def fetch_queries(q: Stream, tile: gl.tensor, call: Call, share: Share, PROBLEM:
 
 
 @gluon.jit
-def look_up_runs(call: Call, share: Share, span: Span, start: gl.tensor, PAGE_SIZE: gl.constexpr) -> gl.tuple:
-    """The page, row and head of each run of the block from `start`. A page outside the cache arrives as zeros."""
-    RUN: gl.constexpr = call.k_cache.block_shape[1]
-    runs: gl.tuple = ()
-    for first in gl.static_range(0, KEYS, RUN):
-        if call.block_table is None:
-            runs += ((0, share.first_key + start + first, share.kv_head),)
-        else:
-            key = (start + first).to(gl.uint32)
-            page = gl.load(at(call.block_table, (share.sequence, key // PAGE_SIZE)), key < span.seen_by_any, -1)
-            runs += ((page, (key % PAGE_SIZE).to(gl.int32), share.kv_head),)
-    return runs
-
-
-@gluon.jit
-def fetch_keys(k: Stream, step: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple) -> None:
+def fetch_keys(k: Stream, step: gl.tensor, call: Call, block: Block, PAGE_SIZE: gl.constexpr) -> None:
     """Start copying a block, once its slot is free."""
     slot = _claim(k, step)
-    _copy(k, slot, cache, runs, k.arrived.index(slot))
+    _copy(k, slot, k.arrived.index(slot), call.k_cache, call.block_table, block, PAGE_SIZE)
 
 
 @gluon.jit
 def fetch_values(
-    v: Stream, step: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple, used: gl.tuple, cuts: gl.tensor
+    v: Stream, step: gl.tensor, call: Call, block: Block, used: gl.tuple, cuts: gl.tensor, PAGE_SIZE: gl.constexpr
 ) -> gl.tensor:
     """Likewise, but rows outside `used` may hold NaN, which a weight of 0 would not remove.
 
@@ -149,9 +143,10 @@ def fetch_values(
     """
     SPARE: gl.constexpr = v.released.shape[0]
     slot, unused = _claim(v, step), used[0] + KEYS - used[1]
-    _copy(v, slot, cache, runs, v.arrived.index(gl.where(unused > 0, SPARE, slot)))
+    barrier = v.arrived.index(gl.where(unused > 0, SPARE, slot))
+    _copy(v, slot, barrier, call.v_cache, call.block_table, block, PAGE_SIZE)
     if unused > 0:
-        mbarrier.wait(v.arrived.index(SPARE), cuts & 1)
+        mbarrier.wait(barrier, cuts & 1)
         rows = _cut(v.rings[0].index(slot), [STRIP], _PLAIN)  # The swizzle only reorders a row's bytes.
         zeros = gl.zeros([STRIP], rows.dtype, gl.BlockedLayout([2], [32], [1], [0]))
         for row in range(used[1], used[1] + unused):
@@ -166,15 +161,25 @@ def fetch_values(
 
 @gluon.jit
 def _copy(
-    stream: Stream, slot: gl.tensor, cache: tma.tensor_descriptor, runs: gl.tuple, barrier: gl.shared_memory_descriptor
-) -> None:
+    stream: Stream, slot: gl.tensor, barrier: gl.shared_memory_descriptor, cache: tma.tensor_descriptor,
+    table: Strided | None, block: Block, PAGE_SIZE: gl.constexpr,
+) -> None:  # fmt: skip
+    """A page outside the cache arrives as zeros, and so stands in for those that hold no key in sight."""
+    RUN: gl.constexpr = cache.block_shape[1]
+    share, start, end = block
     mbarrier.expect(barrier, 2 * KEYS * (SIZE + (len(stream.rings) - 1) * STRIP))
-    for i in gl.static_range(len(stream.rings)):
-        boxes = _cut(stream.rings[i].index(slot), [1, KEYS // len(runs), 1, STRIP], BOXED)
-        for run in gl.static_range(len(runs)):
+    # Looking up all the pages first would take more registers than a producer has.
+    for key in range(start, start + KEYS, RUN):
+        if table is None:
+            page, row = 0, share.first_key + key
+        else:
+            page, row = gl.load(at(table, (share.sequence, key // PAGE_SIZE)), key < end, -1), key % PAGE_SIZE
+        for i in gl.static_range(len(stream.rings)):
+            boxes = _cut(stream.rings[i].index(slot), [1, RUN, 1, STRIP], BOXED)
             for strip in gl.static_range(stream.rings[i].shape[2] // STRIP):
-                corner = runs[run] + (i * SIZE + strip * STRIP,)  # noqa: RUF005  Triton cannot unpack into a tuple.
-                tma.async_copy_global_to_shared(cache, corner, barrier, boxes.index(strip * len(runs) + run))
+                corner = [page, row, share.kv_head, i * SIZE + strip * STRIP]
+                box = boxes.index((strip * KEYS + key - start) // RUN)
+                tma.async_copy_global_to_shared(cache, corner, barrier, box)
 
 
 @gluon.constexpr_function

@@ -6,6 +6,7 @@ import triton.language as tl
 from ..attention.scores import HIDDEN, NO_SCORE, filled
 from ..attention.softmax import weigh
 from ..attention.work import Share
+from ..runtime import Strided
 from ..tiles import at, padded_range
 from .operands import E2M1, RUN, decoded, fetch, load_queries, score_factors
 from .problem import Call, Source
@@ -34,12 +35,19 @@ def portable_body(call: Call, share: Share, stretches: tl.tuple, PROBLEM: tl.con
 
     peak, total, sums = state
     factors = finish(call, share, row, peak, total, PROBLEM)
+    if PROBLEM.leading and share.splits == 1:
+        _store(call.whole.out, share, row, sums, factors, PROBLEM)
+    else:
+        _store(call.results.out, share, row, sums, factors, PROBLEM)
+
+
+@triton.jit
+def _store(
+    out: Strided, share: Share, row: tl.tensor, sums: tl.tuple, factors: tl.tensor, PROBLEM: tl.constexpr
+) -> None:
     for i in tl.static_range(len(sums)):
         column, attended = padded_range(PROBLEM.pieces[i].width), sums[i] * factors[:, None]
-        if PROBLEM.leading and share.splits == 1:
-            store_columns(call.whole.out, share, row, column, attended, PROBLEM.pieces[i].first, PROBLEM.pieces[i].width, PROBLEM)
-        else:
-            store_columns(call.results.out, share, row, column, attended, PROBLEM.pieces[i].first, PROBLEM.pieces[i].width, PROBLEM)
+        store_columns(out, share, row, column, attended, PROBLEM.pieces[i].first, PROBLEM.pieces[i].width, PROBLEM)
 
 
 @triton.jit

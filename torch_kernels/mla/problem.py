@@ -46,7 +46,7 @@ class Source(NamedTuple):
 class Results(NamedTuple):
     """Where a program's rows go. Each has an axis for the splits."""
 
-    out: Strided
+    out: Any
     lse: Strided | None
     max_scores: Strided | None
 

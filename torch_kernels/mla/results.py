@@ -23,7 +23,7 @@ def finish(
     token, head, owned = unpack(share, row, PROBLEM.group)
     place, empty = (token, head, share.split), total == 0
     lse = tl.where(empty, call.empty_lse, (peak + tl.log2(total)) * _LOG_2)
-    if PROBLEM.leading:
+    if PROBLEM.leading:  # noqa: SIM102  Without a schedule, `whole` is None.
         if call.whole.lse is not None:
             tl.store(at(call.whole.lse, place), lse, owned & (share.splits == 1))
     if call.results.lse is not None:
