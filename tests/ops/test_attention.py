@@ -19,6 +19,7 @@ from cases.draw import Draw
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop import tuning
 from gemel.interop.attention_plan import MAX_SPLITS, plan_attention
+from gemel.interop.prefill_plan import PrefillTiling
 from gemel.pallas_kernels.targets.mosaic import MosaicGpu
 from gemel.torch_kernels import runtime
 from gemel.torch_kernels.attention.balance import balance
@@ -31,6 +32,7 @@ from .harness import (
     poisoned_allocations,
     torch_tensor,
 )
+from .machine_code import disassembled
 from .scratch import allocated_by_pallas, allocated_by_triton
 
 STRATEGIES = st.sampled_from([draw_paged_attention] * 3 + [draw_ragged_attention])
@@ -109,7 +111,8 @@ def test_a_long_prefill_compiles_with_a_producer_only_for_hopper(capability, spe
 def test_three_consumers_fit_their_registers():
     """One spill, even in a producer, makes ptxas spill in the consumers' loops too."""
     case = attention("long", [(512, 600)], (4, 1), 128, BF16, return_lse=True)
-    with runtime.compile_only(90) as compiled, tuning.trial({"triton.attention_prefill": {"consumers": 3}}):
+    three = mock.patch.object(torch_kernels.attention, "choose_prefill", return_value=PrefillTiling(3, 128, 2))
+    with runtime.compile_only(90) as compiled, three:
         torch_kernels.paged_attention(**converted(case.build(0), torch_tensor))
     [kernel] = compiled
     assert kernel.metadata.num_warps == 16
