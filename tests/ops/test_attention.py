@@ -114,7 +114,7 @@ def test_three_consumers_fit_their_registers():
     three = mock.patch.object(torch_kernels.attention, "choose_prefill", return_value=PrefillTiling(3, 128, 2))
     with runtime.compile_only(90) as compiled, three:
         torch_kernels.paged_attention(**converted(case.build(0), torch_tensor))
-    [kernel] = compiled
+    kernel, _merge = compiled
     assert kernel.metadata.num_warps == 16
     assert "STL" not in disassembled(kernel.asm["cubin"])
 

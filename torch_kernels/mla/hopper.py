@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, hopper_registers
 from ..attention.scores import HIDDEN, NO_SCORE, filled
 from ..attention.softmax import weigh
+from ..attention.streams import new_barriers
 from ..attention.work import Share
 from ..runtime import Strided
 from .operands import load_queries, score_factors
@@ -42,9 +43,9 @@ def hopper_body(call: Call, share: Share, stretches: gl.tuple, PROBLEM: gl.const
         gl.allocate_shared_memory(gl.float32, [STAGES, KEYS], _PLAIN),
         gl.allocate_shared_memory(OPERANDS, [ROWS, KEYS], _SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [ROWS], _PLAIN),
-        _new_barriers(STAGES, _THREADS + 1 if COPIED else 1),  # Each thread's copies arrive by themselves.
-        _new_barriers(STAGES, 2),
-        _new_barriers(1, 1),
+        new_barriers(STAGES, _THREADS + 1 if COPIED else 1),  # Each thread's copies arrive by themselves.
+        new_barriers(STAGES, 2),
+        new_barriers(1, 1),
     )
     steps = 0
     for i in gl.static_range(len(stretches)):
@@ -59,14 +60,6 @@ def hopper_body(call: Call, share: Share, stretches: gl.tuple, PROBLEM: gl.const
         [_WARPS, _WARPS],
         [_registers(not COPIED)[1], _registers(not COPIED)[2]],
     )
-
-
-@gluon.jit
-def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
