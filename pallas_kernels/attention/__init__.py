@@ -150,7 +150,7 @@ def _attention(
         sizes = (q_heads, kv_heads, head_size, value_size, 0 if block_table is None else page_size)
         call = tuning_problem((q.dtype.name, stored), sizes, rows_per_sequence, sequences, most_keys, options, tables)
         quantized, scaled = stored != operands, tables.k_scale_cache is not None
-        if rows_per_sequence > CONSUMER_ROWS and head_size <= hopper.WGMMA_COLUMNS and not quantized:
+        if rows_per_sequence > CONSUMER_ROWS and max(head_size, value_size) <= hopper.WGMMA_COLUMNS and not quantized:
             biased = options.soft_cap is not None or tables.alibi_slopes is not None or tables.tree_bias is not None
             batch, plain = (rows_per_sequence, sequences * kv_heads), not (biased or options.forgets)
             tiling = choose_prefill(*batch, head_size, value_width, plain, target.processors)

@@ -56,15 +56,14 @@ class Job(NamedTuple):
 
     def work_of(self, ticket: Array) -> Work:
         """That of a ticket's place in the plan's grid."""
-        problem, (programs, splits, parts) = self.problem, self.grid
+        problem, (programs, splits, _) = self.problem, self.grid
         section = heads_in_section(problem.plan, problem.kv_heads, problem.target.processors)
-        program = rank = divide(ticket, splits * parts)
+        program = rank = divide(ticket, splits)
         if section < problem.kv_heads:
             length = programs // problem.kv_heads * section
             kv_head = divide(rank, length) * section + lax.rem(rank, section)
             program = divide(lax.rem(rank, length), section) * problem.kv_heads + kv_head
-        split = lax.rem(divide(ticket, parts), splits) if splits > 1 else 0
-        place = MosaicProgram((program, split, lax.rem(ticket, parts) if parts > 1 else 0), None)
+        place = MosaicProgram((program, lax.rem(ticket, splits) if splits > 1 else 0, 0), None)
         return Work.of(place, problem, self.refs)
 
     def streams(self, work: Work, steps: Array) -> list[Stream]:
