@@ -11,6 +11,7 @@ import torch
 
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop import LatentConfig
+from gemel.interop import disk_cache
 from gemel.interop.latent_config import calls_of
 
 from .decode_step import forbid_compiling, in_new_process
@@ -48,6 +49,7 @@ def measure(backend: str) -> float:
     calls = [
         (op, {n: zeros(a.shape, a.dtype) for n, a in arrays} | dict(rest)) for op, arrays, rest in calls_of(CONFIG)
     ]
+    os.environ[disk_cache.FOLDER_VARIABLE] = ""
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         start = time.perf_counter()
         kernels.warm_up(CONFIG)
