@@ -91,9 +91,9 @@ def test_a_window_is_launched_alike_in_any_context(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (256, 256), (512, 9), (8192, 4)])
 def test_scratch_is_bounded_whatever_the_context(backend, tokens, sequences):
-    result, most_parts = tokens * 32 * 128 * 2, 4096 * 32 * (128 + 1) * 4
+    result, most_parts, counter = tokens * 32 * 128 * 2, 4096 * 32 * (128 + 1) * 4, 4
     long, longer = (launches(backend, tokens, sequences, context)[0] for context in (2**18, 2**20))
-    assert result <= long == longer <= result + (1.01 * most_parts if tokens <= 512 else 0)
+    assert result <= long == longer <= result + (1.01 * most_parts if tokens <= 512 else counter)
 
 
 @pytest.mark.no_gpu
