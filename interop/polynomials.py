@@ -27,6 +27,20 @@ TANH_NUMERATOR = (1.3419819e-08, 2.0661262e-05, 0.0034989961, 0.1338398, 1.0)
 TANH_DENOMINATOR = (7.804729e-07, 0.00032910384, 0.025890207, 0.467173, 1.0)
 TANH_REACH = 9.0
 
+
+def tanh_under(cap: float) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
+    """`cap * tanh(x / cap)` is `x` times the ratio of two polynomials in `(x * factor)²`: the factor, then those.
+
+    It is 1, which saves a product, unless the coefficients would leave float32's range.
+    """
+    factor = 1.0 if 2**-10 < cap < 2**10 else 1 / cap
+    numerator, denominator = (
+        tuple(term / (cap * factor) ** (2 * power) for power, term in enumerate(terms[::-1]))[::-1]
+        for terms in (TANH_NUMERATOR, TANH_DENOMINATOR)
+    )
+    return factor, numerator, denominator
+
+
 # log(1 + x) / x for x from 0 to 1, to 1e-7 of itself.
 LOG1P_RATIO = (0.005364724, -0.030065417, 0.07920397, -0.13753758, 0.19153637, -0.24857159, 0.3332132, -0.49999648, 1.0)
 

@@ -1,10 +1,15 @@
-"""When both backends give a fused activation small tiles. `docs/kernels.md` has the reason."""
+"""What both backends decide alike in a quantizer. `docs/kernels.md` has the reasons."""
 
-from .formats import Format
+from .formats import Format, Rule
 
 # The elements of a small tile, and the adjacent ones that a thread takes.
 SMALL_TILE, SMALL_RUN = 512, 4
 _MOST_ELEMENTS, _WIDEST_GROUP = 2**21, 128
+
+
+def has_tame_scales(rule: Rule) -> bool:
+    """Whether every new scale but 0 and its inverse are normal numbers, so that no division needs a slow path."""
+    return rule.max_code >= 16 and rule.min_scale <= 1
 
 
 def in_small_tiles(form: Format, static: bool, elements: int) -> bool:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from .contracts.checks import Array
 from .contracts.repacking import Packing, word_bits
 
+_FEWEST_STAGED_ROWS, _WIDEST_STAGED_ROW = 32, 2**14
+
 
 class Moves(NamedTuple):
     """Each word of the result takes `count` neighbouring inputs of one output, into fields of `field` bits.
@@ -32,3 +34,11 @@ class Moves(NamedTuple):
         word, count = word_bits(packed), result_word // field
         from_one_word = source.packs_inputs and not ordered and bits != 3 and count * bits <= word
         return Moves(source, bits, word, field, count, to == "exllama" and bits < 8, from_one_word)
+
+
+def stages_rows(rows: int, width: int, count: int) -> bool:
+    """Whether `gather_columns` should read whole rows into shared memory, and pick its `count` columns there.
+
+    L1 serves scattered elements a line at a time. That is still the better way for a few rows, or a few of the columns.
+    """
+    return rows >= _FEWEST_STAGED_ROWS and 0 < width <= 16 * count and max(width, count) <= _WIDEST_STAGED_ROW

@@ -10,6 +10,14 @@ SUM_OF_EARLIER_LANES = (
     + "}"
 )
 SUM_OF_WARP = "redux.sync.add.s32 $0, $1, -1;"
+# One step of Newton's, which is all that `rcp.rn` does for a number of ordinary size.
+INVERSE = """{
+    .reg .f32 estimate, negated, error;
+    rcp.approx.ftz.f32 estimate, $1;
+    neg.f32 negated, $1;
+    fma.rn.f32 error, negated, estimate, 1.0;
+    fma.rn.f32 $0, estimate, error, estimate;
+}"""
 
 
 def load(words: int, space: str = "shared") -> str:

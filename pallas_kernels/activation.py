@@ -13,12 +13,14 @@ from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
 from ..interop.signatures import runs_in_place
 from .targets import dispatch
-from .targets.base import Block, Program, Ref, Scalar, Target, iota, output_buffer
+from .targets.base import Block, Program, Ref, Scalar, Target, divide, iota, output_buffer
+from .targets.triton import bounded
 
 __all__ = ["activate", "gated_activation"]
 
 # Elements that a GPU's program reads at a time.
 _GPU_TILE = 2048
+MORE = 1
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
 
@@ -78,7 +80,7 @@ def _of_gate(formula: Formula, gate: Array) -> Array:
     limit = formula.limit
     match formula.activation:
         case "silu":
-            gate = gate if limit is None else jnp.minimum(gate, limit)
+            gate = bounded(gate, high=limit)
             return gate / _over_sigmoid(gate, formula.alpha)
         case "gelu":
             tail = jnp.exp2(horner(polynomials.LOG2_NORMAL_TAIL, jnp.abs(gate)))
@@ -86,13 +88,13 @@ def _of_gate(formula: Formula, gate: Array) -> Array:
         case "gelu_tanh":
             return gate / (1 + jnp.exp2(gate * horner(polynomials.GELU_TANH_EXPONENT, gate * gate)))
         case "relu2":
-            return jnp.square(jnp.maximum(gate, 0))
+            return jnp.square(bounded(gate, low=0.0))
         case "fatrelu":
             assert limit is not None
             return jnp.where(gate > limit, gate, 0)
         case _:
             assert formula.activation == "swiglustep" and limit is not None
-            return jnp.minimum(gate / _over_sigmoid(gate), limit)
+            return bounded(gate / _over_sigmoid(gate), high=limit)
 
 
 def _situ(gate: Array, up: Array | None, gate_cap: float, up_cap: float | None) -> Array:
@@ -101,7 +103,7 @@ def _situ(gate: Array, up: Array | None, gate_cap: float, up_cap: float | None) 
     if up is not None and up_cap is not None:
         up, below_up = soft_capped(up, up_cap)
         denominator *= below_up
-    result = numerator / (denominator * _over_sigmoid(gate))
+    result = numerator / (denominator + denominator * jnp.exp2(gate * -polynomials.LOG2_E))
     return result if up is None else result * up
 
 
@@ -111,14 +113,15 @@ def _over_sigmoid(x: Array, slope: float = 1.0) -> Array:
 
 
 def _clipped(x: Array, limit: float) -> Array:
-    return jnp.minimum(jnp.maximum(x, -limit), limit)
+    return bounded(x, -limit, limit)
 
 
 def soft_capped(x: Array, cap: float) -> tuple[Array, Array]:
     """The numerator and denominator of `cap * tanh(x / cap)`."""
     x = _clipped(x, polynomials.TANH_REACH * cap)
-    square = jnp.square(x * (1 / cap))
-    return x * horner(polynomials.TANH_NUMERATOR, square), horner(polynomials.TANH_DENOMINATOR, square)
+    factor, numerator, denominator = polynomials.tanh_under(cap)
+    square = jnp.square(x * factor)
+    return x * horner(numerator, square), horner(denominator, square)
 
 
 def _activation(target: Target, x: Array, counts: Array | None, out: Array | None, *, formula: Formula) -> Array:
@@ -138,18 +141,18 @@ def _activation(target: Target, x: Array, counts: Array | None, out: Array | Non
         return activated(formula, gate, up[0] if up else None)
 
     if counts is None:
-        tile_rows = target.rows_per_program(rows, tile_width)
+        tile_rows = target.rows_per_program(rows, tile_width) * MORE
 
         def activation_kernel(p: Program, x: Ref, out: Ref) -> None:
-            p.store(out, tile_of(p, x, p.ids[0] % across if across > 1 else 0))
+            p.store(out, tile_of(p, x, lax.rem(p.ids[0], across) if across > 1 else 0))
 
         [result] = target.launch(
             activation_kernel,
             grid=(pl.cdiv(rows, tile_rows) * across,),
             tile=(tile_rows, tile_width),
-            inputs=[Block(x.reshape(rows, parts * width), (tile_rows, parts * width), lambda i: (i // across, 0))],
+            inputs=[Block(x.reshape(rows, parts * width), (tile_rows, parts * width), lambda i: (divide(i, across), 0))],
             outputs=[
-                Block(output_buffer(out, (rows, width), x.dtype), (tile_rows, tile_width), lambda i: divmod(i, across))
+                Block(output_buffer(out, (rows, width), x.dtype), (tile_rows, tile_width), lambda i: (divide(i, across), lax.rem(i, across)))
             ],
         )
         return result.reshape(*x.shape[:-1], width)

@@ -1,5 +1,6 @@
 """The Hadamard transform, as two small products on the tensor cores. Bound by memory: a row is read once."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +10,16 @@ from jax.experimental import pallas as pl
 from ..interop.contracts import hadamard as contracts
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, iota, output_buffer
+from .targets.gpu import Access
+from .targets.mosaic import MosaicGpu
+from .targets.mosaic_hadamard import QUAD, RUN, WARP, WARPGROUP, RunProgram
 
 __all__ = ["hadamard_transform"]
 
 # The rows of a tile, when each is a row of `x`.
 ROWS = 64
+# On Hopper, the fewest loads that a thread has in flight.
+_LOADS = 4
 
 
 def hadamard_transform(x: Array, *, out: Array | None = None) -> Array:
@@ -22,6 +28,51 @@ def hadamard_transform(x: Array, *, out: Array | None = None) -> Array:
 
 
 def _hadamard_transform(target: Target, x: Array) -> Array:
+    if isinstance(target, MosaicGpu) and x.shape[-1] >= QUAD * RUN:
+        return _in_runs(target, x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    return _in_squares(target, x)
+
+
+def _in_runs(target: MosaicGpu, x: Array) -> Array:
+    """A chunk is a run from each of some `lanes`. A row is `warps` shares, each of a few adjacent chunks."""
+    (rows, width), terms = x.shape, contracts.terms_of(x)
+    lanes = WARP if width >= WARP * RUN else QUAD
+    all_chunks = width // (lanes * RUN)
+    warps = 1 if all_chunks <= _LOADS else 1 << (all_chunks.bit_length() - 1) // 2
+    chunks, per_row, warpgroups = all_chunks // warps, lanes * warps, pl.cdiv(lanes * warps, WARPGROUP)
+    together, turns = warpgroups * WARPGROUP // per_row, pl.cdiv(_LOADS, chunks)
+
+    def hadamard_transform_kernel(program: Program, x: Ref, out: Ref) -> None:
+        p = RunProgram(warpgroups)
+        first_row = program.ids[0] * (turns * together) + (p.thread >> per_row.bit_length() - 1)
+        lane, warp = p.thread & lanes - 1, p.thread >> 5 & warps - 1
+
+        def place(ref: Ref, turn: int, chunk: Array) -> Access:
+            row = first_row + turn * together
+            exists = row < rows if rows % (turns * together) else None
+            return Access(ref.ref, p.shape, (row, (chunk * lanes + lane) * RUN), exists, RUN, ways=1)
+
+        loaded = [[p.gather(place(x, turn, warp * chunks + i))[0] for i in range(chunks)] for turn in range(turns)]
+        for turn, runs in enumerate(loaded):
+            tiles = _butterflies([p.transform(run, lanes, terms) for run in runs])
+            if warps > 1:
+                swapped = p.swap_with_warps(tiles, warps)
+                tiles = [tile for i in range(0, chunks, warps) for tile in _butterflies(swapped[i : i + warps])]
+            for i, tile in enumerate(tiles):
+                chunk = i % warps * chunks + (i & -warps) + warp
+                p.scatter(place(out, turn, chunk), [(tile * width**-0.5).astype(out.dtype)])
+
+    [rotated] = dataclasses.replace(target, warpgroups=warpgroups).launch(
+        hadamard_transform_kernel,
+        grid=(pl.cdiv(rows, turns * together),),
+        tile=None,
+        inputs=[Block(x)],
+        outputs=[Block(output_buffer(None, x.shape, x.dtype))],
+    )
+    return rotated
+
+
+def _in_squares(target: Target, x: Array) -> Array:
     width, terms = x.shape[-1], contracts.terms_of(x)
     rows, (chunks, down, across) = x.size // width, contracts.Factors.of(width)
 
@@ -44,11 +95,7 @@ def _hadamard_transform(target: Target, x: Array) -> Array:
 
     def hadamard_transform_kernel(p: Program, x: Ref, out: Ref) -> None:
         loaded = [p.load(chunk_of(x, chunk)) for chunk in range(chunks)]
-        tiles = [transform(p, tile) for tile in loaded]
-        for _ in range(chunks.bit_length() - 1):
-            pairs = list(zip(tiles[::2], tiles[1::2], strict=True))
-            tiles = [a + b for a, b in pairs] + [a - b for a, b in pairs]
-        for chunk, tile in enumerate(tiles):
+        for chunk, tile in enumerate(_butterflies([transform(p, tile) for tile in loaded])):
             p.store(chunk_of(out, chunk), tile * width**-0.5)
 
     def block(array: Buffer) -> Block:
@@ -65,6 +112,14 @@ def _hadamard_transform(target: Target, x: Array) -> Array:
         outputs=[block(output_buffer(None, shape, x.dtype))],
     )
     return rotated.reshape(x.shape)
+
+
+def _butterflies(tiles: list[Array]) -> list[Array]:
+    """The transform along a list of tiles."""
+    for _ in range(len(tiles).bit_length() - 1):
+        pairs = list(zip(tiles[::2], tiles[1::2], strict=True))
+        tiles = [a + b for a, b in pairs] + [a - b for a, b in pairs]
+    return tiles
 
 
 def _signs(shape: tuple[int, ...], dtype: Any) -> Array:

@@ -1,6 +1,8 @@
 """Changes of layout. Bound by memory: each element of a result fetches its own bits, and the caches serve repeats."""
 
+import functools
 import math
+import operator
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,10 +10,11 @@ from jax.experimental import pallas as pl
 
 from ..interop.contracts import repacking as contracts
 from ..interop.formats import SWIZZLE_ROWS
-from ..interop.repacking_plan import Moves
+from ..interop.repacking_plan import Moves, stages_rows
 from .targets import dispatch
 from .targets.base import Block, Program, Ref, Scalar, Target, divide, iota, output_buffer
-from .targets.picking import pick
+from .targets.mosaic import MosaicGpu, MosaicProgram
+from .targets.picking import pick, pick_staged
 
 __all__ = ["gather_columns", "repack", "unswizzle_scales"]
 
@@ -148,6 +151,9 @@ def _gather_columns(target: Target, x: Array, indices: Array) -> Array:
     (rows, width), (count,) = x.shape, indices.shape
     if not (x.size and count):
         return jnp.zeros((rows, count), x.dtype)
+    source = x.view(f"int{8 * x.dtype.itemsize}")
+    if isinstance(target, MosaicGpu) and stages_rows(rows, width, count):
+        return _gather_staged_columns(target, source, indices).view(x.dtype)
     tile = GATHERED_TILE if target.is_gpu else (min(rows, _TPU_LANES), min(count, _TPU_LANES))
     across = pl.cdiv(count, tile[1])
 
@@ -156,7 +162,6 @@ def _gather_columns(target: Target, x: Array, indices: Array) -> Array:
         picked = pick(p, x, iota(column.shape, 0), column)
         p.store(out, jnp.where((column >= 0) & (column < width), picked, 0))
 
-    source = x.view(f"int{8 * x.dtype.itemsize}")
     [gathered] = target.launch(
         gather_columns_kernel,
         grid=(pl.cdiv(rows, tile[0]) * across,),
@@ -174,6 +179,29 @@ def _gather_columns(target: Target, x: Array, indices: Array) -> Array:
         ],
     )
     return gathered.view(x.dtype)
+
+
+def _gather_staged_columns(target: MosaicGpu, x: Array, indices: Array) -> Array:
+    """The rows that fill a word pass through shared memory together, so that one look-up serves them all."""
+    (rows, width), (count,), bits = x.shape, indices.shape, 8 * x.dtype.itemsize
+    together = 32 // bits
+
+    def gather_staged_columns_kernel(p: MosaicProgram, x: Ref, indices: Ref, out: Ref) -> None:
+        column = p.load(indices)
+        fields = [p.load(x.at[i : i + 1]).astype(jnp.int32) << i * bits for i in range(together)]
+        words = functools.reduce(operator.or_, fields)
+        words = jnp.where((column >= 0) & (column < width), pick_staged(p, words, column), 0)
+        for i in range(together):
+            p.store(out.at[i : i + 1], words >> i * bits)
+
+    [gathered] = target.launch(
+        gather_staged_columns_kernel,
+        grid=(pl.cdiv(rows, together),),
+        tile=(1, 128 * min(16 // x.dtype.itemsize, 8)),
+        inputs=[Block(x.view(f"uint{bits}"), (together, width), lambda i: (i, 0)), Block(indices[None])],
+        outputs=[Block(output_buffer(None, (rows, count), x.dtype), (together, count), lambda i: (i, 0))],
+    )
+    return gathered
 
 
 def _unswizzle_scales(

@@ -9,11 +9,13 @@ from jax.experimental import pallas as pl
 from ..interop.contracts import residuals as contracts
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer, spread
+from .targets.mosaic_threads import prefetch_row
 
 __all__ = ["attend_residuals"]
 
 # The sources whose loads are in flight while another is weighed.
 _AHEAD = 1
+_CALLED = 2
 
 
 def attend_residuals(
@@ -71,6 +73,8 @@ def _attend_residuals(
 
         latest, direction = p.load(residual), load(norm_weight) * load(query)
         sources = [p.load(entry(i)) for i in range(min(_AHEAD, count))]
+        for i in range(_AHEAD, min(_AHEAD + _CALLED, count)):
+            prefetch_row(p, entry(i))
         if delta is not None:
             latest = (latest.astype(jnp.float32) + load(delta)).astype(residual.dtype)
             p.store(residual, latest)
@@ -83,11 +87,14 @@ def _attend_residuals(
         for i in range(count):
             if i + _AHEAD < count:
                 sources.append(p.load(entry(i + _AHEAD)))
+            if _CALLED and i + _AHEAD + _CALLED < count:
+                prefetch_row(p, entry(i + _AHEAD + _CALLED))
             source = (latest if i == save_at else sources[i]).astype(jnp.float32)
             score = jnp.sum(source * direction, 1) * inverse_rms(source, eps)
-            kept, weight = jnp.exp(jnp.minimum(best - score, 0.0)), jnp.exp(jnp.minimum(score - best, 0.0))
+            peak = jnp.maximum(best, score)
+            kept, weight = jnp.exp(best - peak), jnp.exp(score - peak)
             mix = mix * spread(kept, mix) + source * spread(weight, mix)
-            total, best = total * kept + weight, jnp.maximum(best, score)
+            total, best = total * kept + weight, peak
         if count:
             mix *= spread(1 / total, mix)
         p.store(out, mix if out_weight is None else mix * spread(inverse_rms(mix, out_eps), mix) * load(out_weight))

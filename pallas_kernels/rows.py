@@ -122,19 +122,20 @@ def gather_spans(target: Target, x: Array, indices: Array, out: Array | None, *,
     together = min(GATHERED_ROWS if target.is_gpu else target.rows_per_program(count, width), max(count, 1))
 
     def gather_rows_kernel(p: Program, indices: Ref, x: Ref, out: Ref) -> None:
-        first = stretches.place(p.ids[0])[0] * together
+        first = p.ids[0] * together
+        x = x.at[:, pl.ds(p.ids[1] * stretches.columns, stretches.columns)] if stretches.per_row > 1 else x
         sources = Listed(indices, first, together, rows, overhangs=count % together > 0, spans=spans)
-        p.store(out, p.load_listed(stretches.narrow(p, x), sources))
+        p.store(out, p.load_listed(x, sources))
 
     source = _as_integers(x)
     buffer = output_buffer(None if out is None else _as_integers(out), (count, width), source.dtype)
     [gathered] = target.launch(
         gather_rows_kernel,
-        grid=(pl.cdiv(count, together) * stretches.per_row,),
+        grid=(pl.cdiv(count, together), stretches.per_row),
         tile=(1, stretches.columns),
         scalars=[indices],
         inputs=[Block(source)],
-        outputs=[Block(buffer, (together, stretches.columns), lambda i, *_: stretches.place(i))],
+        outputs=[Block(buffer, (together, stretches.columns), lambda i, stretch, _: (i, stretch))],
     )
     return gathered.view(x.dtype)
 

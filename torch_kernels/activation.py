@@ -24,9 +24,8 @@ _COUNTED_PROGRAMS = 32
 LOG2_E = tl.constexpr(polynomials.LOG2_E)
 _LOG2_NORMAL_TAIL = tl.constexpr(polynomials.LOG2_NORMAL_TAIL)
 _GELU_TANH_EXPONENT = tl.constexpr(polynomials.GELU_TANH_EXPONENT)
-_TANH_NUMERATOR = tl.constexpr(polynomials.TANH_NUMERATOR)
-_TANH_DENOMINATOR = tl.constexpr(polynomials.TANH_DENOMINATOR)
 _TANH_REACH = tl.constexpr(polynomials.TANH_REACH)
+_tanh_under = triton.constexpr_function(polynomials.tanh_under)
 
 # Triton takes a named tuple apart, as it does `Strided`. It keeps any other object whole.
 _Constant = dataclasses.make_dataclass("Formula", Formula._fields, frozen=True)
@@ -134,7 +133,9 @@ def _situ(gate: tl.tensor, up: tl.tensor | None, GATE_CAP: tl.constexpr, UP_CAP:
     if UP_CAP is not None:
         up, below_up = soft_capped(up, UP_CAP)
         denominator *= below_up
-    result = numerator / (denominator * _over_sigmoid(gate, 1.0))
+    # Triton's division would spend four instructions on divisors that are subnormal or huge.
+    root = tl.rsqrt(denominator + denominator * tl.exp2(gate * -LOG2_E))
+    result = numerator * root * root
     if up is not None:
         result *= up
     return result
@@ -148,15 +149,16 @@ def _over_sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _clipped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, -LIMIT, tl.PropagateNan.ALL), LIMIT, tl.PropagateNan.ALL)
+    return tl.clamp(x, -LIMIT, LIMIT, tl.PropagateNan.ALL)
 
 
 @triton.jit
 def soft_capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The numerator and denominator of `CAP * tanh(x / CAP)`."""
     x = _clipped(x, _TANH_REACH * CAP)
-    ratio = x * (1 / CAP)
-    return x * horner(_TANH_NUMERATOR, ratio * ratio), horner(_TANH_DENOMINATOR, ratio * ratio)
+    FIT: tl.constexpr = _tanh_under(CAP)
+    ratio = x * FIT[0]
+    return x * horner(tl.constexpr(FIT[1]), ratio * ratio), horner(tl.constexpr(FIT[2]), ratio * ratio)
 
 
 @torch_op("out")

@@ -126,7 +126,7 @@ def _quantized(
     """Store a row's scales, and return the bytes of its codes."""
     GROUPS: tl.constexpr = 1 if GROUP is None else values.shape[1] // GROUP
     groups, group = values.to(tl.float32).reshape(GROUPS, values.shape[1] // GROUPS), tl.arange(0, GROUPS)[:, None]
-    scale, factor = codes.symmetric_scale(tl.max(tl.abs(groups), 1, keep_dims=True), None, RULE, tl.float32)
+    scale, factor = codes.symmetric_scale(tl.max(tl.abs(groups), 1, keep_dims=True), None, RULE, tl.float32, HAS_FP8)
     tl.store(at(scales, (row, group)), scale, group * groups.shape[1] < WIDTH)
     scaled = codes.quotient(groups, scale, factor) if RULE.scaling == "quotient" else groups * factor
     return codes.encoded(scaled, None, RULE, HAS_FP8).to(tl.uint8).reshape(values.shape)

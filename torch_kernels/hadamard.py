@@ -6,13 +6,14 @@ from torch import Tensor
 
 from ..interop.contracts import hadamard as contracts
 from ..interop.replay import replayed
-from .runtime import Strided, allocate, launch, torch_op
+from .runtime import Strided, allocate, device_of, launch, torch_op
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
 __all__ = ["hadamard_transform"]
 
 # The rows of a tile, when each is a row of `x`.
 ROWS = 64
+TURNS, STG, REG = 4, 1, None
 _ODD_BITS = tl.constexpr(contracts.ODD_BITS)
 
 
@@ -33,10 +34,13 @@ def _warps(width: int) -> int:
 def _hadamard_transform(x: Tensor, out: Tensor) -> None:
     (rows, inner_sizes), width = row_counts(x), x.shape[-1]
     chunks, down, across = contracts.Factors.of(width)
+    tiles = triton.cdiv(rows, ROWS) if down == 1 else rows
     launch(
         _hadamard_transform_kernel,
-        (triton.cdiv(rows, ROWS) if down == 1 else rows,),
+        (max(triton.cdiv(tiles, TURNS), min(tiles, 4 * device_of(x).processors)),),
         warps=_warps(width),
+        stages=STG,
+        registers=REG,
         x=as_rows(x),
         out=as_rows(out),
         rows=rows,
@@ -59,7 +63,7 @@ def _signs(SIZE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _transform(tile: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
+def _transform(tile: tl.tensor, TERMS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
     if ACROSS == 1:
         total = tile.to(tl.float32)
     elif DOWN == 1:
@@ -89,24 +93,24 @@ def _hadamard_transform_kernel(
     PDL: tl.constexpr,
 ) -> None:
     chunks: tl.constexpr = 1 << STAGES
-    row, column = tl.program_id(0), tl.arange(0, ACROSS)[None, :]
-    if DOWN == 1:
-        row = row * ROWS + tl.arange(0, ROWS)[:, None]
-    else:
+    column = tl.arange(0, ACROSS)[None, :]
+    if DOWN > 1:
         column += tl.arange(0, DOWN)[:, None] * ACROSS
-    leading = unravel_rows(row, inner_sizes)
     await_inputs(PDL)
 
-    tiles: tl.tuple = ()
-    for chunk in tl.static_range(chunks):
-        tile = tl.load(at(x, leading + (chunk * DOWN * ACROSS + column,)), row < rows, 0)
-        tiles += (_transform(tile, DOWN, ACROSS, TERMS),)
-    for _ in tl.static_range(STAGES):
-        sums: tl.tuple = ()
-        differences: tl.tuple = ()
-        for pair in tl.static_range(chunks // 2):
-            sums += (tiles[2 * pair] + tiles[2 * pair + 1],)
-            differences += (tiles[2 * pair] - tiles[2 * pair + 1],)
-        tiles = sums + differences
-    for chunk in tl.static_range(chunks):
-        tl.store(at(out, leading + (chunk * DOWN * ACROSS + column,)), tiles[chunk] * SCALE, row < rows)
+    for turn in range(tl.program_id(0), tl.cdiv(rows, ROWS) if DOWN == 1 else rows, tl.num_programs(0)):
+        row = turn * ROWS + tl.arange(0, ROWS)[:, None] if DOWN == 1 else turn
+        leading = unravel_rows(row, inner_sizes)
+        tiles = ()
+        for chunk in tl.static_range(chunks):
+            tile = tl.load(at(x, leading + (chunk * DOWN * ACROSS + column,)), row < rows, 0)
+            tiles += (_transform(tile, TERMS, DOWN, ACROSS),)
+        for _ in tl.static_range(STAGES):
+            sums = ()
+            differences = ()
+            for pair in tl.static_range(chunks // 2):
+                sums += (tiles[2 * pair] + tiles[2 * pair + 1],)
+                differences += (tiles[2 * pair] - tiles[2 * pair + 1],)
+            tiles = sums + differences
+        for chunk in tl.static_range(chunks):
+            tl.store(at(out, leading + (chunk * DOWN * ACROSS + column,)), tiles[chunk] * SCALE, row < rows)

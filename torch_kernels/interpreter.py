@@ -51,6 +51,9 @@ def _mended() -> Iterator[None]:
             create_dot=_dot_widening,
             create_fma=_fma_rounding_once,
             binary_op=_binary_op_widening,
+            create_maxnumf=lambda builder, a, b: builder.binary_op(a, b, np.fmax),
+            create_minnumf=lambda builder, a, b: builder.binary_op(a, b, np.fmin),
+            create_clampf=_clamp_dropping_nan,
             get_bf16=_bfloat16_constant,
             create=True,
         ),
@@ -103,6 +106,13 @@ def _binary_op_widening(builder: Any, a: Any, b: Any, op: Any) -> Any:
     result = _binary_op(builder, _widened(a), _widened(b), op)
     is_narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
     return _cast_rounding(builder, result, tl.bfloat16) if is_narrow else result
+
+
+def _clamp_dropping_nan(builder: Any, x: Any, low: Any, high: Any, propagate: Any) -> Any:
+    """As in a maximum or a minimum, a GPU keeps a NaN only when it is asked to."""
+    if propagate == tl.PropagateNan.ALL:
+        return builder.create_minimumf(builder.create_maximumf(x, low), high)
+    return builder.create_minnumf(builder.create_maxnumf(x, low), high)
 
 
 def _bfloat16_constant(builder: Any, value: float) -> Any:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..interop.contracts import repacking as contracts
 from ..interop.formats import SWIZZLE_ROWS
-from ..interop.repacking_plan import Moves
+from ..interop.repacking_plan import Moves, stages_rows
 from ..interop.replay import replayed
-from .runtime import Strided, allocate, launch, strided, torch_op
+from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range
 
 __all__ = ["gather_columns", "repack", "unswizzle_scales"]
@@ -19,6 +19,7 @@ WARPS = 4
 REPACKED_TILE = (64, 16)
 # Its rows and columns in `gather_columns`. The rows share their indices.
 GATHERED_TILE = (4, 512)
+STAGED_PER_THREAD = 16
 # Its columns of scales.
 UNSWIZZLED_COLUMNS = 32
 
@@ -169,7 +170,19 @@ def _repack_kernel(
 @torch_op("out")
 def _gather_columns(x: Tensor, indices: Tensor, out: Tensor) -> None:
     (rows, count), integer = out.shape, getattr(torch, f"int{8 * x.itemsize}")
-    launch(
+    if stages_rows(rows, x.shape[1], count):
+        return launch(
+            _gather_staged_columns_kernel,
+            (triton.cdiv(rows, 4 // x.itemsize),),
+            warps=warps_for(max(x.shape[1], count), STAGED_PER_THREAD),
+            x=strided(x.view(integer)),
+            indices=strided(indices),
+            out=strided(out.view(integer)),
+            rows=rows,
+            WIDTH=x.shape[1],
+            COUNT=count,
+        )
+    return launch(
         _gather_columns_kernel,
         (triton.cdiv(rows, GATHERED_TILE[0]) * triton.cdiv(count, GATHERED_TILE[1]),),
         warps=WARPS,
@@ -204,6 +217,25 @@ def _gather_columns_kernel(
     source = tl.load(at(indices, (column,)), column < COUNT, -1)
     values = tl.load(at(x, (row, source)), (row < rows) & (source >= 0) & (source < WIDTH), 0)
     tl.store(at(out, (row, column)), values, (row < rows) & (column < COUNT))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gather_staged_columns_kernel(
+    x: Strided, indices: Strided, out: Strided, rows: int, WIDTH: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """The rows that fill a word pass through shared memory together, so that one look-up serves them all."""
+    BITS: tl.constexpr = x.base.dtype.element_ty.primitive_bitwidth
+    first, column, place = tl.program_id(0) * (32 // BITS), padded_range(WIDTH), padded_range(COUNT)
+    await_inputs(PDL)
+
+    source, words = tl.load(at(indices, (place,)), place < COUNT, -1), tl.zeros(column.shape, tl.int32)
+    for i in tl.static_range(32 // BITS):
+        row = tl.load(at(x, (first + i, column)), (first + i < rows) & (column < WIDTH), 0).to(tl.int32)
+        words |= (row if i == 32 // BITS - 1 else row & (1 << BITS) - 1) << i * BITS
+    named = (source >= 0) & (source < WIDTH)
+    words = tl.where(named, tl.gather(words, tl.where(named, source, 0).to(tl.int32), 0), 0)
+    for i in tl.static_range(32 // BITS):
+        tl.store(at(out, (first + i, place)), words >> i * BITS, (first + i < rows) & (place < COUNT))
 
 
 @torch_op("out")

@@ -7,12 +7,14 @@ from torch import Tensor
 from ..interop.contracts import residuals as contracts
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
+from .threads import call_into_l2
 from .tiles import at, await_inputs, padded_range
 
 __all__ = ["attend_residuals"]
 
 # The sources whose loads are in flight while another is weighed, and a thread's elements of each.
 _AHEAD, _PER_THREAD = 7, 16
+REG, NEXT, OWN, LINE = None, 0, 0, 128
 
 
 @replayed
@@ -77,6 +79,7 @@ def _attend_residuals(
         COUNT=count,
         SAVE_AT=save_at,
         AHEAD=_AHEAD,
+        registers=REG, NEXT=NEXT, OWN=OWN, LINE=LINE // residual.itemsize,
     )
 
 
@@ -95,6 +98,9 @@ def _attend_residuals_kernel(
     COUNT: tl.constexpr,
     SAVE_AT: tl.constexpr,
     AHEAD: tl.constexpr,
+    NEXT: tl.constexpr,
+    OWN: tl.constexpr,
+    LINE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0), padded_range(WIDTH)
@@ -106,6 +112,9 @@ def _attend_residuals_kernel(
     sources: tl.tuple = ()
     for i in tl.static_range(min(AHEAD, COUNT)):
         sources += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
+    line = tl.minimum(padded_range(WIDTH // LINE) * LINE, WIDTH - 1)
+    for i in tl.static_range(min(AHEAD, COUNT), min(AHEAD + OWN, COUNT)):
+        call_into_l2(at(saved, (token, i, line)))
     if delta is not None:
         latest = (latest.to(tl.float32) + tl.load(at(delta, (token, column)), inside, 0.0).to(tl.float32)).to(
             latest.dtype
@@ -119,10 +128,19 @@ def _attend_residuals_kernel(
     for i in tl.static_range(COUNT):
         if i + AHEAD < COUNT:
             sources += (tl.load(at(saved, (token, i + AHEAD, column)), inside, 0.0),)
+        if OWN > 0 and i + AHEAD + OWN < COUNT:
+            call_into_l2(at(saved, (token, i + AHEAD + OWN, line)))
+        if NEXT > 0 and i == 0:
+            later = tl.minimum(token + NEXT, tl.num_programs(0) - 1)
+            call_into_l2(at(residual, (later, line)))
+            call_into_l2(at(delta, (later, line)))
+            for j in tl.static_range(COUNT):
+                call_into_l2(at(saved, (later, j, line)))
         source = (latest if i == SAVE_AT else sources[i]).to(tl.float32)
         score = _score(source, direction, eps, WIDTH)
-        kept, weight = tl.exp(tl.minimum(best - score, 0.0)), tl.exp(tl.minimum(score - best, 0.0))
-        mix, total, best = mix * kept + source * weight, total * kept + weight, tl.maximum(best, score)
+        peak = tl.maximum(best, score)
+        kept, weight = tl.exp(best - peak), tl.exp(score - peak)
+        mix, total, best = mix * kept + source * weight, total * kept + weight, peak
     mix *= 1 / total
     if out_weight is not None:
         gain = tl.load(at(out_weight, (column,)), inside).to(tl.float32)

@@ -22,6 +22,7 @@ __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
 WARPS = 4
 STRETCH_BYTES = 16 * 32 * WARPS
 GATHERED_ROWS = 4
+BAND, LOADP, STOREP = 2048, '', ''
 
 
 @replayed
@@ -146,9 +147,12 @@ def _gather_rows(x: Tensor, indices: Tensor, out: Tensor) -> None:
 def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...] = ()) -> None:
     """`gather_rows`, or with `spans`, of the rows that they give the `indices`. For use inside an op."""
     stretches, sizes = _stretches(x)
+    sizes["COLUMNS"] = min(sizes["COLUMNS"], BAND // x.itemsize)
+    stretches, together = triton.cdiv(x.shape[1], sizes["COLUMNS"]), GATHERED_ROWS * 2048 // BAND
     launch(
         _gather_rows_kernel,
-        (triton.cdiv(len(out), GATHERED_ROWS) * stretches,),
+        (triton.cdiv(len(out), together), stretches),
+        LOADP=LOADP, STOREP=STOREP,
         warps=WARPS,
         x=strided(_as_integers(x)),
         indices=strided(indices),
@@ -156,7 +160,7 @@ def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...
         rows=len(x),
         count=len(out),
         SPANS=tuple(map(tuple, spans)),
-        GATHERED=GATHERED_ROWS,
+        GATHERED=together,
         **sizes,
     )
 
@@ -170,11 +174,13 @@ def _gather_rows_kernel(
     count: int,
     SPANS: tl.constexpr,
     GATHERED: tl.constexpr,
+    LOADP: tl.constexpr,
+    STOREP: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    group, columns = stretch(WIDTH, COLUMNS)
+    group, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     row, column = group * GATHERED + tl.arange(0, GATHERED)[:, None], columns[None, :]
     await_inputs(PDL)
 
@@ -184,8 +190,8 @@ def _gather_rows_kernel(
         for i in tl.static_range(len(SPANS)):
             start, end, first_row = SPANS[i]
             source = tl.where((given >= start) & (given < end), given + (first_row - start), source)
-    values = tl.load(at(x, (source, column)), (column < WIDTH) & (source >= 0) & (source < rows), 0)
-    tl.store(at(out, (row, column)), values, (column < WIDTH) & (row < count))
+    values = tl.load(at(x, (source, column)), (column < WIDTH) & (source >= 0) & (source < rows), 0, eviction_policy=LOADP)
+    tl.store(at(out, (row, column)), values, (column < WIDTH) & (row < count), eviction_policy=STOREP)
 
 
 @torch_op("out")

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from ...interop.cache_plan import band_of
 from ...interop.contracts import cache as contracts
 from ...interop.contracts.cache import Layout
 from ..targets import dispatch
 from ..targets.base import Program, Ref, Scalar, Target, divide, iota
 from ..targets.gpu import Access, GpuProgram
+from .bands import write_bands
 from .slots import Caches, Encoding, at_slot, token_block
 
 __all__ = ["write_cache", "write_transposed_cache"]
@@ -78,6 +80,8 @@ def _write_cache(
 def _write_transposed_cache(target: Target, k: Array, v: Array, slots: Array, caches: Caches) -> list[Array]:
     (tokens, heads, head_size), encoding = k.shape, Encoding(caches.k_cache.dtype.name)
     (pages, _, _, page_size, run), rows = caches.k_cache.shape, caches.v_cache.shape[4]
+    if target.is_gpu and (band := band_of(tokens, page_size)):
+        return write_bands(target, k, v, slots, caches, band)
 
     def write_transposed_cache_kernel(p: Program, slots: Ref, k: Ref, v: Ref, *refs: Ref) -> None:
         k_writer, v_writer = Caches(*refs).writers(target, p, encoding)

@@ -17,6 +17,7 @@ from ..targets import dispatch
 from ..targets.base import Block, Program, Ref, Scalar, Target, divide, iota, next_power_of_2, output_buffer, spread
 from ..targets.gpu import Access, GpuProgram
 from ..targets.mosaic import MosaicGpu
+from ..targets.triton import bounded
 from . import products
 from .pages import PagedKeys, PlainKeys, Shape, as_pages
 from .windows import window_of
@@ -134,7 +135,7 @@ def _index_logits(
                 gains, (start, end) = _by_head(p, weights, token, shape), tile.window(token)
                 gains = gains if q_scale is None else gains * _by_head(p, q_scale, token, shape)
                 key = first + iota(narrow, 0)
-                logits = spread(jnp.sum(jnp.maximum(multiplied(), 0.0) * gains, 1) * scale, key)
+                logits = spread(jnp.sum(bounded(multiplied(), low=0.0) * gains, 1) * scale, key)
                 logits = logits if scales is None else logits * scales
                 seen = (key >= start) & (key < end)
                 _store(p, out, token, first, narrow, jnp.where(seen, logits, -jnp.inf), None if fill else seen)

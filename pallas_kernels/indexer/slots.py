@@ -68,7 +68,8 @@ def _positions_to_slots(
     slots, counts = target.launch(
         positions_to_slots_kernel,
         grid=(tokens,),
-        tile=(1, max(k, LIST[1])),
+        # Four adjacent slots to a thread. With more, each store would fill only half of a sector.
+        tile=(1, min(max(k, LIST[1]), 4 * LIST[1])),
         scalars=[block_table.reshape(-1), sequences, gathered, gathered_starts],
         inputs=[row(positions.reshape(tokens, 1, k))],
         outputs=[row(output_buffer(out, (tokens, 1, k), jnp.int32))],

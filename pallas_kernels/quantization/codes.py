@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...interop.formats import LEAST_RANGE, LEAST_SCALE, Rule, parse
+from ...interop.quantization_plan import has_tame_scales
 from ..targets.exact import Exact
 
 LARGEST = 3.4028234663852886e38
@@ -26,7 +27,8 @@ def reciprocal(exact: Exact, scale: Array) -> Array:
 def symmetric_scale(exact: Exact, amax: Array, max_scale: Array | None, rule: Rule, dtype: Any) -> tuple[Array, Array]:
     """A block's scale, as `dtype` holds it, and the factor that brings its elements to their codes."""
     amax = _clamped(amax, rule.min_amax, LARGEST)
-    scale = exact.divided(amax, rule.max_code)
+    is_tame = has_tame_scales(rule)
+    scale = (exact.fraction if is_tame else exact.divided)(amax, rule.max_code)
     if max_scale is not None:
         scale = jnp.minimum(scale, max_scale)
     scale = jnp.maximum(scale, rule.min_scale)
@@ -35,7 +37,7 @@ def symmetric_scale(exact: Exact, amax: Array, max_scale: Array | None, rule: Ru
     scale = _storable(exact, scale, dtype)
     if rule.scaling == "ratio" and max_scale is None:
         return scale, jnp.where(scale > 0, exact.divided(rule.max_code, amax), 0.0)
-    return scale, reciprocal(exact, scale)
+    return scale, jnp.where(scale > 0, exact.inverse(scale), 0.0) if is_tame else reciprocal(exact, scale)
 
 
 def range_scale(exact: Exact, low: Array, high: Array, rule: Rule, dtype: Any) -> tuple[Array, Array]:

@@ -114,13 +114,14 @@ def _describe_groups(
         counts = p.load_at(groups, group, inside)
         if capacity is None:
             counts = p.load_at(groups, group + 1, inside) - counts
-            Runs.of(p, counts, contracts.SCALE_ROWS).store_offsets(p, starts)
-        else:
-            p.store_at(starts, group, group * capacity, inside)
         for sizes, width, depth in ((up, inner * (1 + gated), hidden), (down, hidden, inner)):
             triple: list[Scalar] = [width, counts, depth] if transposed else [counts, width, depth]
             for axis, size in enumerate(triple):
                 p.store_at(sizes, 3 * group + axis, size, inside)
+        if capacity is None:
+            Runs.of(p, counts, contracts.SCALE_ROWS).store_offsets(p, starts)
+        else:
+            p.store_at(starts, group, group * capacity, inside)
 
     buffers = [or_new(out, experts, 3), or_new(down, experts, 3), or_new(starts, len(groups))]
     return launch_on_lists(target, describe_groups_kernel, (1,), [groups], buffers)

@@ -16,6 +16,7 @@ from jax.experimental.pallas import triton as pltriton
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
+from ...interop.thread_code import INVERSE
 from .base import Program, Target
 from .mosaic import MosaicProgram
 from .mosaic_memory import element_of, lane_of, vector_of
@@ -30,14 +31,13 @@ _QUOTIENT = """{
     neg.f32 negated, $3;
     fma.rn.f32 $0, remainder, negated, estimate;
 }"""
-# One step of Newton's, which is all that `rcp.rn` does for a number of ordinary size.
-_INVERSE = """{
-    .reg .f32 estimate, negated, error;
-    rcp.approx.ftz.f32 estimate, $1;
-    neg.f32 negated, $1;
-    fma.rn.f32 error, negated, estimate, 1.0;
-    fma.rn.f32 $0, estimate, error, estimate;
-}"""
+# The steps of `div.rn`, without its branch to the path for results that are subnormal or infinite.
+_FRACTION = """{{
+    .reg .f32 estimate, remainder;
+    mul.rn.f32 estimate, $1, {inverse};
+    fma.rn.f32 remainder, estimate, {negated}, $1;
+    fma.rn.f32 $0, remainder, {inverse}, estimate;
+}}"""
 _FP8_WORD = """{
     .reg .b16 low, high;
     cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
@@ -76,9 +76,16 @@ class Exact:
         first, second = jnp.broadcast_arrays(jnp.float32(dividend), jnp.float32(divisor))
         return self.held(self.held(first) / self.held(second))
 
+    def fraction(self, x: Array, divisor: float) -> Array:
+        """`x / divisor` for a finite `x` and a `divisor` of at least 1. Below 2**-120, it may be a unit off."""
+        if self.is_hopper:
+            inverse = float(1 / np.float32(divisor))
+            return self._ptx(_FRACTION.format(inverse=_literal(inverse), negated=_literal(-divisor)), [x])
+        return self.divided(x, divisor)
+
     def inverse(self, scale: Array) -> Array:
         """`1 / scale` for a normal number, without the branch of a division, past which Hopper would delay loads."""
-        return self._ptx(_INVERSE, [scale]) if self.is_hopper else self.divided(1.0, scale)
+        return self._ptx(INVERSE, [scale]) if self.is_hopper else self.divided(1.0, scale)
 
     def quotient(self, x: Array, scale: Array, inverse: Array) -> Array:
         """`x / scale` wherever that is below 1024, given `1 / scale`. An `inverse` of 0 gives 0."""

@@ -155,7 +155,7 @@ class GpuProgram(Program):
 
     def update_where(self, ref: View, chosen: Array, change: Callable[[Array], Array]) -> None:
         whole = self._rectangle(ref, ref.shape)
-        access = whole._replace(mask=chosen if whole.mask is None else chosen & whole.mask, run=1)
+        access = whole._replace(mask=chosen if whole.mask is None else chosen & whole.mask, run=1, remote=True)
         self.scatter(access, [change(self.gather(access)[0].astype(jnp.float32)).astype(ref.dtype)])
 
     def listed(self, view: View, rows: Listed, tile: Sequence[int], width: int = 0) -> Access:

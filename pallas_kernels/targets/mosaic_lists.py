@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, nvvm
 
-from .mosaic_memory import lane_of, vector_of
+from .mosaic_memory import laid_out, lane_of, vector_of
 
 _THREADS, _LANES, _WARPS = 128, 32, 4
 
@@ -132,7 +132,7 @@ def _run(function: Callable[..., Registers], layout: Any, lists: Sequence[Array]
             registers[place] = vector_of([result])
         return mgpu.FragmentedArray(_registers=registers, _layout=fragments, _is_signed=True)
 
-    return pl.run_scoped(lambda scratch: inlined(scratch, list(lists)), plgpu.SMEM((words,), jnp.int32))
+    return pl.run_scoped(lambda scratch: inlined(scratch, laid_out(lists, layout)), plgpu.SMEM((words,), jnp.int32))
 
 
 def _sum_across_lanes(value: ir.Value, lane: ir.Value) -> ir.Value:

@@ -52,7 +52,7 @@ def gather(access: Access, layout: Any) -> Sequence[Array]:
 
 
 def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
-    """Store `tiles`, which are in `layout`. A constant must come as a scalar: Mosaic GPU fails on a tile of it."""
+    """Store `tiles`, which are in `layout`, or scalars."""
     where, where_types = operands_of(access, layout)
     fragments = layout.to_mgpu()
     # LLVM knows fp8 only as bytes.
@@ -71,7 +71,7 @@ def scatter(access: Access, layout: Any, tiles: Sequence[Array]) -> None:
                 else:
                     _store_if(valid, pointer_to(ref, offset), packed, size)
 
-    store(access.ref, where, list(tiles))
+    store(access.ref, where, laid_out(tiles, layout))
 
 
 def _load_if(valid: ir.Value, pointer: ir.Value, size: int) -> ir.Value:
@@ -108,8 +108,15 @@ def _store_if(valid: ir.Value, pointer: ir.Value, packed: ir.Value, size: int) -
 
 def operands_of(access: Access, layout: Any) -> tuple[Any, Any]:
     """The indices and mask of `access` as `inline_mgpu` takes them, and their types."""
-    index = [jnp.int32(entry) for entry in access.indices]
-    return (index, access.mask), (_types(index, layout), None if access.mask is None else layout)
+    index = laid_out([jnp.int32(entry) for entry in access.indices], layout)
+    if access.mask is None:
+        return (index, None), (_types(index, layout), None)
+    return (index, *laid_out([access.mask], layout)), (_types(index, layout), layout)
+
+
+def laid_out(values: Sequence[Array], layout: Any) -> list[Array]:
+    """Fit for `inline_mgpu`. It would be handed a tile that folds to a constant as one number, and fail to compile."""
+    return [plgpu.layout_cast(value, layout) if value.ndim else value for value in values]
 
 
 def _types(values: Sequence[Array], layout: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Pallas-Triton, for the NVIDIA GPUs that Mosaic GPU's Hopper instructions do not reach."""
 
+import contextvars
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +15,14 @@ from .base import LIST, Launch, Ref, Scalar, Target, iota, next_power_of_2
 from .gpu import Access, GpuProgram
 
 _PAIRS_AT_ONCE = 8192
+_IS_TRACING = contextvars.ContextVar("is_tracing_for_triton", default=False)
+
+
+def bounded(x: Array, low: float | None = None, high: float | None = None) -> Array:
+    """Clip a tile and keep its NaNs, on any target. Pallas-Triton's maximum and minimum drop them."""
+    clipped = x if low is None else jnp.maximum(x, low)
+    clipped = clipped if high is None else jnp.minimum(clipped, high)
+    return jnp.where(x == x, clipped, x) if _IS_TRACING.get() else clipped
 
 
 class TritonProgram(GpuProgram):
@@ -77,7 +86,11 @@ class Triton(Target):
 
         def kernel(operands: list[Ref], _: list[Ref], results: list[Ref]) -> None:
             ids = [pl.program_id(axis) for axis in range(len(launch.grid))]
-            TritonProgram(ids, self.interpret).run(launch, [*operands, *results])
+            token = _IS_TRACING.set(True)
+            try:
+                TritonProgram(ids, self.interpret).run(launch, [*operands, *results])
+            finally:
+                _IS_TRACING.reset(token)
 
         warps = 4
         if launch.tile is not None and launch.tile != LIST:

@@ -85,6 +85,11 @@ def transposed(shape, dtype, form=None, *, run, rows=None, scales=None, value_si
     return Case("write_transposed_cache", name, build, (same_bits, same_bits))
 
 
+def in_order(arguments):
+    """As a prefill's, with more tokens to a band than there are turns to take."""
+    arguments["slots"][:] = np.arange(len(arguments["slots"])) + 3
+
+
 def extremes(arguments):
     """In the first heads: zeros, NaNs of both signs, infinities, and ties under a scale of 1."""
     ties = [127, 0.5, -0.5, 1.5, -2.5, 126.5, 0.5 - 2**-25, -0.0]
@@ -171,7 +176,11 @@ CASES = [
     transposed((3, 1, 1), F32, run=1, page_size=1),
     transposed((5, 20, 256), F16, run=8, rows=8),
     transposed((0, 2, 64), BF16, run=8),
+    thorough(edited("odd_bits", transposed((513, 3, 56), BF16, run=8), odd_bits)),
+    transposed((520, 2, 9), F32, "e5m2", run=3, rows=6, scales="head", value_size=5, page_size=12),
     on_gpu(transposed((300, 8, 128), BF16, run=8)),
+    on_gpu(transposed((1500, 8, 128), F16, "e4m3", run=16, rows=8, scales="head", value_size=64, page_size=32)),
+    on_gpu(edited("in_order", transposed((1500, 5, 96), F32, run=4, page_size=8), in_order)),
     on_gpu(transposed((300, 8, 128), BF16, "e4m3", run=16, scales="tensor")),
     on_gpu(write((1000, 8, 128), BF16, pages=100)),
     on_gpu(write((64, 8, 128), BF16, page_size=64, layout="HND")),

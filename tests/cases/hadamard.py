@@ -42,7 +42,9 @@ CASES = [
     edited("in_place", rotated((2, 16384), BF16), in_place),
     rotated((0, 64), BF16),
     on_gpu(rotated((333, 32, 64), BF16)),
-    on_gpu(rotated((333, 4096), BF16)),
+    on_gpu(rotated((333, 2048), F16)),
+    on_gpu(rotated((1333, 4096), BF16)),
+    on_gpu(rotated((7, 8192), BF16)),
     on_gpu(rotated((5, 32768), F16)),
 ]
 

@@ -143,6 +143,11 @@ def wide_slots(arguments):
     arguments["slots"] = arguments["slots"].astype(np.int64)
 
 
+def seen_nan(arguments):
+    """A ReLU that dropped it would score this key 0."""
+    arguments["k"][1, 3] = np.nan
+
+
 def evenly(arguments):
     arguments["query_starts"] = None
 
@@ -166,6 +171,7 @@ CASES = [
     thorough(plain(35, 150, 16, 128, FP8, scaled=True)),
     plain(7, 300, 3, 48, F32, fill=False),
     plain(6, 20, 16, 64, F16),
+    thorough(edited("seen_nan", plain(9, 40, 16, 64, BF16), seen_nan)),
     plain(0, 20, 4, 32, BF16),
     on_gpu(plain(300, 2001, 64, 128, FP8, scaled=True, fill=False)),
     on_gpu(plain(70, 700, 32, 128, BF16, codes=True, scaled=True)),

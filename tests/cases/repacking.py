@@ -94,8 +94,11 @@ CASES = [
     columns(1, 1, 1, F32),
     columns(131, 24, 7, FP8),
     edited("int64", columns(3, 77, 77, F32), widened("indices")),
+    thorough(columns(33, 136, 77, BF16)),
+    edited("int64", columns(40, 9, 1100, F32), widened("indices")),
     columns(0, 8, 8, F16),
     on_gpu(columns(333, 4096, 4096, F16)),
+    on_gpu(columns(70, 14336, 16384, FP8)),
     thorough(with_out(unswizzled(512, 36, 160, FP8, SCATTERED))),
     unswizzled(128, 4, 1, "uint8"),
     with_out(unswizzled(384, 40, 131, FP8)),
@@ -117,7 +120,7 @@ HUGE = [
 
 SWEEPS = [
     Sweep(lambda experts: repacked("gptq", 4, 16, 128, stack=(experts,)), kernels=1),
-    Sweep(lambda tokens: columns(tokens, 64, 64, BF16), kernels=1),
+    Sweep(lambda tokens: columns(tokens, 64, 64, BF16), kernels=2),
     Sweep(lambda tokens: unswizzled(384, 16, tokens, FP8), kernels=1),
 ]
 

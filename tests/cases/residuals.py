@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .case import BadCall, Case, Huge, Sweep, label, on_gpu, thorough, with_out, zeros
+from .case import BadCall, Case, Huge, Sweep, edited, label, on_gpu, thorough, with_out, zeros
 from .compare import same_bits, summed
 from .data import BF16, F16, F32, normal, poison
 
@@ -33,8 +33,14 @@ def attend(tokens, width, dtype, count, capacity, *, delta=False, save_at=None, 
     return Case("attend_residuals", name, build, (summed, same_bits, same_bits))
 
 
+def nan_query(arguments):
+    """Every score is NaN, though no source is."""
+    arguments["query"][5] = np.nan
+
+
 CASES = [
     thorough(with_out(attend(5, 200, BF16, 3, 5, delta=True, save_at=3, normed=True))),
+    thorough(edited("nan_query", attend(2, 64, F16, 2, 2), nan_query)),
     attend(19, 33, F32, 10, 11),
     attend(3, 128, F16, 2, 2, save_at=0, normed=True),
     attend(3, 64, BF16, 4, 4, sharpness=300),

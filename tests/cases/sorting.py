@@ -160,6 +160,7 @@ CASES = [
     thorough(describe(7, buffers=True)),
     describe(1, transposed=True),
     describe(1024, gated=False),
+    describe(3, capacity=0),
     describe(130, buffers=True, transposed=True, capacity=700),
     edited("int64", describe(128), widened("groups")),
 ]

@@ -1,10 +1,13 @@
 """What a CPU can show about the other targets: the kernels lower, compile, and give the right results simulated."""
 
 import inspect
+from unittest import mock
 
 import jax
 import pytest
+from jax.experimental.mosaic.gpu import dialect_lowering
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jaxlib.mlir import ir
 
 from cases import CASES
 from cases.attention import attention
@@ -35,11 +38,32 @@ def has_tokens(case):
     return case.build(0)[leading].size > 0
 
 
+def refusing_constant_tiles(lower):
+    """Mosaic GPU lowers an `inline_mgpu` whose operand has folded to a constant tile, but then cannot compile it."""
+
+    def checked(module, *arguments, **options):
+        operands = []
+
+        def note(operation):
+            operands.extend(operation.operands if operation.name == "mosaic_gpu.custom_primitive" else ())
+            return ir.WalkResult.ADVANCE
+
+        module.operation.walk(note)
+        tiles = (value for value in operands if isinstance(value.type, ir.VectorType))
+        assert not [str(tile) for tile in tiles if getattr(tile.owner, "name", "") == "arith.constant"]
+        return lower(module, *arguments, **options)
+
+    return checked
+
+
 def lowered_text(case, target):
     kind, platform, _ = LOWERINGS[target]
     arguments = case.build(0)
     with (
         targets.use(target),
+        mock.patch.object(
+            dialect_lowering, "lower_mgpu_dialect", refusing_constant_tiles(dialect_lowering.lower_mgpu_dialect)
+        ),
         use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))),
     ):
         traced = jax.jit(as_function(pallas_kernels, case.op, arguments)).trace(arrays_in(arguments))

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...interop.cache_plan import band_of
 from ...interop.contracts import cache as contracts
 from ...interop.contracts.cache import Layout
 from ...interop.replay import replayed
 from ..runtime import Strided, fixed_strides, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs, padded_range
+from .bands import write_bands
 from .codes import Encoding, as_operand, encoded
 from .slots import by_head, cache_arguments, load_scale, load_token, locate_slot, store_token
 
@@ -137,26 +139,28 @@ def _write_transposed_cache(
     v_scale: Tensor | None,
 ) -> None:
     (tokens, heads, head_size), (pages, _, _, page_size, run) = k.shape, k_cache.shape
-    launch(
-        _write_transposed_cache_kernel,
-        (tokens,),
-        warps=warps_for(heads * max(head_size, v.shape[2]), per_thread=8),
-        k=strided(k),
-        v=strided(v),
-        k_cache=fixed_strides(as_operand(k_cache)),
-        v_cache=fixed_strides(as_operand(v_cache)),
-        slots=strided(slots),
-        k_scale=by_head(k_scale),
-        v_scale=by_head(v_scale),
-        pages=pages,
-        PAGE_SIZE=page_size,
-        HEADS=heads,
-        HEAD_SIZE=head_size,
-        VALUE_SIZE=v.shape[2],
-        RUN=run,
-        ROWS=v_cache.shape[4],
-        ENCODING=Encoding.of(k_cache),
-    )
+    arguments = {
+        "k": strided(k),
+        "v": strided(v),
+        "k_cache": fixed_strides(as_operand(k_cache)),
+        "v_cache": fixed_strides(as_operand(v_cache)),
+        "slots": strided(slots),
+        "k_scale": by_head(k_scale),
+        "v_scale": by_head(v_scale),
+        "pages": pages,
+        "PAGE_SIZE": page_size,
+        "HEADS": heads,
+        "HEAD_SIZE": head_size,
+        "VALUE_SIZE": v.shape[2],
+        "RUN": run,
+        "ROWS": v_cache.shape[4],
+        "ENCODING": Encoding.of(k_cache),
+    }
+    if band := band_of(tokens, page_size):
+        write_bands(slots, band, arguments)
+    else:
+        warps = warps_for(heads * max(head_size, v.shape[2]), per_thread=8)
+        launch(_write_transposed_cache_kernel, (tokens,), warps=warps, **arguments)
 
 
 @triton.jit(do_not_specialize=["pages"])

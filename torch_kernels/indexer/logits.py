@@ -201,7 +201,7 @@ def _index_logits_kernel(
                     start, end = 0, tl.minimum(token + 1 + ahead, reach)
                 # With keys as rows, the sum over heads stays within four threads.
                 scores = tl.dot(keys, _as_operand(queries, OPERANDS, ENCODING).T, input_precision="ieee")
-                logits = tl.sum(tl.maximum(scores, 0.0) * gains[None, :], 1) * factors
+                logits = tl.sum(tl.maximum(scores, 0.0, tl.PropagateNan.ALL) * gains[None, :], 1) * factors
                 seen = (key >= start) & (key < end)
                 tl.store(at(out, (token, key)), tl.where(seen, logits, float("-inf")), key < columns if FILL else seen)
         elif FILL:

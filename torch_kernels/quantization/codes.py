@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...interop import formats
+from ...interop import formats, quantization_plan, thread_code
 
 LARGEST = tl.constexpr(3.4028234663852886e38)
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
@@ -12,6 +12,8 @@ _LEAST_RANGE = tl.constexpr(formats.LEAST_RANGE)
 # Added to a number of at most 2**22, this leaves the nearest integer in the low bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _REACH = tl.constexpr(2**22 - 256)
+_INVERSE = tl.constexpr(thread_code.INVERSE)
+_has_tame_scales = triton.constexpr_function(quantization_plan.has_tame_scales)
 _STATIC_FP8 = formats.parse("fp8:tensor").rule(static=True)
 
 
@@ -43,12 +45,29 @@ def quotient(x: tl.tensor, scale: tl.tensor, inverse: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr, ON_HOPPER: tl.constexpr) -> tl.tensor:
+    """The nearest values in `DTYPE`, as float32."""
+    if ON_HOPPER and tl.bfloat16 == DTYPE:
+        # The upper of a pair is already a float32. Converting one alone would run at a quarter of the rate.
+        x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        x = x.to(DTYPE).to(tl.float32)
+    return x
+
+
+@triton.jit
 def symmetric_scale(
-    amax: tl.tensor, max_scale: tl.tensor | None, RULE: tl.constexpr, DTYPE: tl.constexpr
+    amax: tl.tensor, max_scale: tl.tensor | None, RULE: tl.constexpr, DTYPE: tl.constexpr, ON_HOPPER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's scale, as `DTYPE` holds it, and the factor that brings its elements to their codes."""
     amax = tl.maximum(tl.minimum(amax, LARGEST), RULE.min_amax)
-    scale = divided(amax, RULE.max_code)
+    BRANCHLESS: tl.constexpr = ON_HOPPER and _has_tame_scales(RULE)
+    if BRANCHLESS:
+        # The steps of a division, without its slow path. What they get wrong is too small to be a scale.
+        inverse = tl.full((), 1 / RULE.max_code, tl.float32)
+        scale = tl.fma(tl.fma(amax * inverse, tl.cast(-RULE.max_code, tl.float32), amax), inverse, amax * inverse)
+    else:
+        scale = divided(amax, RULE.max_code)
     if max_scale is not None:
         scale = tl.minimum(scale, max_scale)
     scale = tl.maximum(scale, RULE.min_scale)
@@ -57,6 +76,8 @@ def symmetric_scale(
     scale = _storable(scale, DTYPE)
     if RULE.scaling == "ratio" and max_scale is None:
         factor = tl.where(scale > 0, divided(RULE.max_code, amax), 0.0)
+    elif BRANCHLESS:
+        factor = tl.where(scale > 0, tl.inline_asm_elementwise(_INVERSE, "=r,r", [scale], tl.float32, True, 1), 0.0)
     else:
         factor = reciprocal(scale)
     return scale, factor

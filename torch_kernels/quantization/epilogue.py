@@ -129,9 +129,9 @@ def quantize_tile(values: tl.tensor, given: tl.tensor, operands: Operands, tile:
             amax = tl.max(tl.abs(values), 2, keep_dims=True)
         DTYPE: tl.constexpr = tl.float32 if PLAN.layout == "packed" else operands.scales.base.dtype.element_ty
         if operands.max_scale is not None:
-            scale, factor = codes.symmetric_scale(amax, given, RULE, DTYPE)
+            scale, factor = codes.symmetric_scale(amax, given, RULE, DTYPE, PLAN.has_fp8)
         else:
-            scale, factor = codes.symmetric_scale(tl.minimum(amax, given), None, RULE, DTYPE)
+            scale, factor = codes.symmetric_scale(tl.minimum(amax, given), None, RULE, DTYPE, PLAN.has_fp8)
 
     scaled = codes.quotient(values, scale, factor) if RULE.scaling == "quotient" else values * factor
     _store_codes(operands.out, codes.encoded(scaled, zero, RULE, PLAN.has_fp8), tile, wanted, PLAN)

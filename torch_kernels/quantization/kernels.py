@@ -6,6 +6,7 @@ import triton.language as tl
 from ..activation import activated
 from ..runtime import Strided
 from ..tiles import at, await_inputs
+from .codes import rounded
 from .epilogue import MAXIMA, Operands, Tile, load_given, quantize_tile, tile_at
 
 
@@ -63,13 +64,13 @@ def norm_kernel(
         values += _load(residual, tile, 0)
         tl.store(at(residual, (0, tile.row, tile.column)), values, tile.inside)
         if not ROUND_TWICE:
-            values = values.to(DTYPE).to(tl.float32)
+            values = rounded(values, DTYPE, PLAN.has_fp8)
     mean_square = tl.sum(tl.sum(values * values, 2, keep_dims=True), 1, keep_dims=True) * (1 / PLAN.width)
     # With an `eps` of 0, the rows past the end would be NaN.
     values *= tl.where(tile.wanted, tl.rsqrt(mean_square + eps), 0.0)
     if ROUND_TWICE:
-        values = values.to(DTYPE).to(tl.float32)
-    quantize_tile((values * gain).to(DTYPE).to(tl.float32), given, operands, tile, PLAN)
+        values = rounded(values, DTYPE, PLAN.has_fp8)
+    quantize_tile(rounded(values * gain, DTYPE, PLAN.has_fp8), given, operands, tile, PLAN)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -119,7 +120,7 @@ def _activate_tile(
     given = load_given(operands, tile, PLAN)
     values = activated(gate, up, FORMULA)
     if ROUNDED:
-        values = values.to(x.base.dtype.element_ty).to(tl.float32)
+        values = rounded(values, x.base.dtype.element_ty, PLAN.has_fp8)
     quantize_tile(values, given, operands, tile, PLAN)
 
 
