@@ -1,4 +1,4 @@
-"""The Hadamard transform, as two small products on the tensor cores. Bound by memory: a row is read once."""
+"""The Hadamard transform, by small products on the tensor cores. Bound by memory: a row is read once."""
 
 import dataclasses
 from typing import Any
@@ -8,18 +8,17 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from ..interop.contracts import hadamard as contracts
+from ..interop.hadamard_plan import NARROWEST, RUN, Runs
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, iota, output_buffer
 from .targets.gpu import Access
 from .targets.mosaic import MosaicGpu
-from .targets.mosaic_hadamard import QUAD, RUN, WARP, WARPGROUP, RunProgram
+from .targets.mosaic_hadamard import WARPGROUP, RunProgram
 
 __all__ = ["hadamard_transform"]
 
 # The rows of a tile, when each is a row of `x`.
 ROWS = 64
-# On Hopper, the fewest loads that a thread has in flight.
-_LOADS = 4
 
 
 def hadamard_transform(x: Array, *, out: Array | None = None) -> Array:
@@ -28,28 +27,24 @@ def hadamard_transform(x: Array, *, out: Array | None = None) -> Array:
 
 
 def _hadamard_transform(target: Target, x: Array) -> Array:
-    if isinstance(target, MosaicGpu) and x.shape[-1] >= QUAD * RUN:
+    if isinstance(target, MosaicGpu) and x.shape[-1] >= NARROWEST:
         return _in_runs(target, x.reshape(-1, x.shape[-1])).reshape(x.shape)
     return _in_squares(target, x)
 
 
 def _in_runs(target: MosaicGpu, x: Array) -> Array:
-    """A chunk is a run from each of some `lanes`. A row is `warps` shares, each of a few adjacent chunks."""
     (rows, width), terms = x.shape, contracts.terms_of(x)
-    lanes = WARP if width >= WARP * RUN else QUAD
-    all_chunks = width // (lanes * RUN)
-    warps = 1 if all_chunks <= _LOADS else 1 << (all_chunks.bit_length() - 1) // 2
-    chunks, per_row, warpgroups = all_chunks // warps, lanes * warps, pl.cdiv(lanes * warps, WARPGROUP)
-    together, turns = warpgroups * WARPGROUP // per_row, pl.cdiv(_LOADS, chunks)
+    lanes, warps, chunks, threads, turns = plan = Runs.of(width)
+    per_row, warpgroups = lanes * warps, threads // WARPGROUP
 
     def hadamard_transform_kernel(program: Program, x: Ref, out: Ref) -> None:
         p = RunProgram(warpgroups)
-        first_row = program.ids[0] * (turns * together) + (p.thread >> per_row.bit_length() - 1)
+        first_row = program.ids[0] * plan.rows + (p.thread >> per_row.bit_length() - 1)
         lane, warp = p.thread & lanes - 1, p.thread >> 5 & warps - 1
 
         def place(ref: Ref, turn: int, chunk: Array) -> Access:
-            row = first_row + turn * together
-            exists = row < rows if rows % (turns * together) else None
+            row = first_row + turn * (threads // per_row)
+            exists = row < rows if rows % plan.rows else None
             return Access(ref.ref, p.shape, (row, (chunk * lanes + lane) * RUN), exists, RUN, ways=1)
 
         loaded = [[p.gather(place(x, turn, warp * chunks + i))[0] for i in range(chunks)] for turn in range(turns)]
@@ -64,7 +59,7 @@ def _in_runs(target: MosaicGpu, x: Array) -> Array:
 
     [rotated] = dataclasses.replace(target, warpgroups=warpgroups).launch(
         hadamard_transform_kernel,
-        grid=(pl.cdiv(rows, turns * together),),
+        grid=(pl.cdiv(rows, plan.rows),),
         tile=None,
         inputs=[Block(x)],
         outputs=[Block(output_buffer(None, x.shape, x.dtype))],

@@ -16,6 +16,7 @@ __all__ = ["attend_residuals"]
 # The sources whose loads are in flight while another is weighed.
 _AHEAD = 1
 _CALLED = 2
+NEXT = 0
 
 
 def attend_residuals(
@@ -89,6 +90,9 @@ def _attend_residuals(
                 sources.append(p.load(entry(i + _AHEAD)))
             if _CALLED and i + _AHEAD + _CALLED < count:
                 prefetch_row(p, entry(i + _AHEAD + _CALLED))
+            if NEXT and i == count - 2:
+                for ref in (residual, delta, entry(0)):
+                    prefetch_row(p, ref, NEXT)
             source = (latest if i == save_at else sources[i]).astype(jnp.float32)
             score = jnp.sum(source * direction, 1) * inverse_rms(source, eps)
             peak = jnp.maximum(best, score)

@@ -20,6 +20,7 @@ __all__ = ["activate", "gated_activation"]
 _TILE, _WARPS = 2048, 4
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
+MORE = 1
 
 LOG2_E = tl.constexpr(polynomials.LOG2_E)
 _LOG2_NORMAL_TAIL = tl.constexpr(polynomials.LOG2_NORMAL_TAIL)
@@ -177,7 +178,7 @@ def _activation(
     rows, inner_sizes = row_counts(x)
     width, outputs = out.shape[-1], _TILE if gate is None else _TILE // 2
     tile_width = min(triton.next_power_of_2(max(width, 1)), outputs)
-    tile_rows, across = outputs // tile_width, triton.cdiv(width, tile_width)
+    tile_rows, across = MORE * outputs // tile_width, triton.cdiv(width, tile_width)
     if counts is None:
         grid = (triton.cdiv(rows, tile_rows) * across, 1)
     else:

@@ -1,20 +1,25 @@
-"""The Hadamard transform, as two small products on the tensor cores. Bound by memory: a row is read once."""
+"""The Hadamard transform, by small products on the tensor cores. Bound by memory: a row is read once."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interop.contracts import hadamard as contracts
+from ..interop.contracts.checks import dtype_name
+from ..interop.hadamard_plan import NARROWEST, RUN, Runs, chunk_code
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, torch_op
+from .threads import load_four, load_shared, shared_words, store_four, store_shared
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
 __all__ = ["hadamard_transform"]
 
 # The rows of a tile, when each is a row of `x`.
 ROWS = 64
-TURNS, STG, REG = 4, 1, None
-_ODD_BITS = tl.constexpr(contracts.ODD_BITS)
+# The widest row whose sums fit the shared memory that PTX can declare.
+_WIDEST_IN_RUNS = 8192
+_ODD_BITS, _RUN = tl.constexpr(contracts.ODD_BITS), tl.constexpr(RUN)
+_LETTERS, _SUMS = tl.constexpr("=r," * RUN + "r,r,r,r"), tl.constexpr((tl.float32,) * RUN)
 
 
 @replayed
@@ -26,6 +31,12 @@ def hadamard_transform(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     return out
 
 
+def _lies_in_runs(x: Tensor) -> bool:
+    """Whether threads can move its rows 16 bytes at a time."""
+    *leading, last = x.stride()
+    return last == 1 and all(stride % RUN == 0 for stride in leading) and x.data_ptr() % 16 == 0
+
+
 def _warps(width: int) -> int:
     return 1 if width == 512 else 8 if width > 8192 else 4
 
@@ -33,25 +44,112 @@ def _warps(width: int) -> int:
 @torch_op("out")
 def _hadamard_transform(x: Tensor, out: Tensor) -> None:
     (rows, inner_sizes), width = row_counts(x), x.shape[-1]
+    arguments = {"x": as_rows(x), "out": as_rows(out), "rows": rows, "inner_sizes": inner_sizes, "SCALE": width**-0.5}
+    if device_of(x).capability >= 80 and NARROWEST <= width <= _WIDEST_IN_RUNS and all(map(_lies_in_runs, (x, out))):
+        plan = Runs.of(width)
+        return launch(
+            _in_runs_kernel,
+            (triton.cdiv(rows, plan.rows),),
+            warps=plan.threads // 32,
+            CODE=chunk_code(dtype_name(x), plan.lanes, contracts.terms_of(x)),
+            **{name.upper(): size for name, size in plan._asdict().items()},
+            **arguments,
+        )
     chunks, down, across = contracts.Factors.of(width)
-    tiles = triton.cdiv(rows, ROWS) if down == 1 else rows
-    launch(
-        _hadamard_transform_kernel,
-        (max(triton.cdiv(tiles, TURNS), min(tiles, 4 * device_of(x).processors)),),
+    return launch(
+        _in_squares_kernel,
+        (triton.cdiv(rows, ROWS) if down == 1 else rows,),
         warps=_warps(width),
-        stages=STG,
-        registers=REG,
-        x=as_rows(x),
-        out=as_rows(out),
-        rows=rows,
-        inner_sizes=inner_sizes,
-        SCALE=width**-0.5,
-        STAGES=chunks.bit_length() - 1,
+        CHUNKS=chunks,
         DOWN=down,
         ACROSS=across,
         TERMS=contracts.terms_of(x),
         ROWS=ROWS,
+        **arguments,
     )
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def _butterflies(tiles: tl.tuple, STRIDE: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """The transform along each `COUNT` of the tiles that lie `STRIDE` apart."""
+    for bit in tl.static_range(_log2(STRIDE), _log2(STRIDE * COUNT)):
+        mixed: tl.tuple = ()
+        for i in tl.static_range(len(tiles)):
+            other = tiles[i ^ (1 << bit)]
+            mixed += (other - tiles[i] if i >> bit & 1 else tiles[i] + other,)
+        tiles = mixed
+    return tiles
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _in_runs_kernel(
+    x: Strided,
+    out: Strided,
+    rows: int,
+    inner_sizes: tl.tuple,
+    SCALE: tl.constexpr,
+    CODE: tl.constexpr,
+    LANES: tl.constexpr,
+    WARPS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    THREADS: tl.constexpr,
+    TURNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    TOGETHER: tl.constexpr = THREADS // (LANES * WARPS)
+    thread = tl.arange(0, THREADS)
+    first_row = tl.program_id(0) * (TURNS * TOGETHER) + thread // (LANES * WARPS)
+    lane, warp = thread % LANES, thread // LANES % WARPS
+    await_inputs(PDL)
+
+    runs: tl.tuple = ()
+    for turn in tl.static_range(TURNS):
+        leading = unravel_rows(tl.minimum(first_row + turn * TOGETHER, rows - 1), inner_sizes)
+        first = at(x, leading + ((warp * CHUNKS * LANES + lane) * _RUN,))
+        for i in tl.static_range(CHUNKS):
+            runs += (load_four(first + i * LANES * _RUN),)
+    for turn in tl.static_range(TURNS):
+        sums: tl.tuple = ()
+        for i in tl.static_range(CHUNKS):
+            sums += tl.inline_asm_elementwise(CODE, _LETTERS, runs[turn * CHUNKS + i], _SUMS, False, 1)
+        sums = _butterflies(sums, _RUN, CHUNKS)
+        if WARPS > 1:
+            sums = _butterflies(_swap_with_warps(sums, thread, warp, WARPS), _RUN, WARPS)
+        row = first_row + turn * TOGETHER
+        first = at(out, unravel_rows(row, inner_sizes) + ((warp * LANES + lane) * _RUN,))
+        for i in tl.static_range(CHUNKS):
+            words: tl.tuple = ()
+            for low in tl.static_range(i * _RUN, (i + 1) * _RUN, 2):
+                words += (_pair(sums[low] * SCALE, sums[low + 1] * SCALE, out.base.dtype.element_ty),)
+            store_four(first + (i % WARPS * CHUNKS + i - i % WARPS) * LANES * _RUN, words, row < rows)
+
+
+@triton.jit
+def _swap_with_warps(sums: tl.tuple, thread: tl.tensor, warp: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
+    """Within aligned sets of `WARPS` runs and of as many warps, warp `w`'s run `r` becomes warp `r`'s run `w`."""
+    THREADS: tl.constexpr = thread.shape[0]
+    shared, swapped = shared_words(None, len(sums) * THREADS), ()
+    # The threads' same halves of a run lie together, so that no access has a bank conflict.
+    for half in tl.static_range(len(sums) // 4):
+        words = [value.to(tl.int32, bitcast=True) for value in sums[4 * half : 4 * half + 4]]
+        store_shared(shared, 4 * (half * THREADS + thread), words, thread >= 0)
+    tl.debug_barrier()
+    for half in tl.static_range(len(sums) // 4):
+        source = half // 2 % WARPS
+        words = load_shared(shared, 4 * ((half + 2 * (warp - source)) * THREADS + thread + 32 * (source - warp)), 4)
+        swapped += [word.to(tl.float32, bitcast=True) for word in words]
+    return swapped
+
+
+@triton.jit
+def _pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    CODE: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(CODE, "=r,r,r", [low, high], tl.int32, True, 1)
 
 
 @triton.jit
@@ -63,7 +161,7 @@ def _signs(SIZE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _transform(tile: tl.tensor, TERMS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+def _transform(tile: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
     if ACROSS == 1:
         total = tile.to(tl.float32)
     elif DOWN == 1:
@@ -79,38 +177,31 @@ def _transform(tile: tl.tensor, TERMS: tl.constexpr, DOWN: tl.constexpr, ACROSS:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _hadamard_transform_kernel(
+def _in_squares_kernel(
     x: Strided,
     out: Strided,
     rows: int,
     inner_sizes: tl.tuple,
     SCALE: tl.constexpr,
-    STAGES: tl.constexpr,
+    CHUNKS: tl.constexpr,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
     TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    chunks: tl.constexpr = 1 << STAGES
-    column = tl.arange(0, ACROSS)[None, :]
-    if DOWN > 1:
+    row, column = tl.program_id(0), tl.arange(0, ACROSS)[None, :]
+    if DOWN == 1:
+        row = row * ROWS + tl.arange(0, ROWS)[:, None]
+    else:
         column += tl.arange(0, DOWN)[:, None] * ACROSS
+    leading = unravel_rows(row, inner_sizes)
     await_inputs(PDL)
 
-    for turn in range(tl.program_id(0), tl.cdiv(rows, ROWS) if DOWN == 1 else rows, tl.num_programs(0)):
-        row = turn * ROWS + tl.arange(0, ROWS)[:, None] if DOWN == 1 else turn
-        leading = unravel_rows(row, inner_sizes)
-        tiles = ()
-        for chunk in tl.static_range(chunks):
-            tile = tl.load(at(x, leading + (chunk * DOWN * ACROSS + column,)), row < rows, 0)
-            tiles += (_transform(tile, TERMS, DOWN, ACROSS),)
-        for _ in tl.static_range(STAGES):
-            sums = ()
-            differences = ()
-            for pair in tl.static_range(chunks // 2):
-                sums += (tiles[2 * pair] + tiles[2 * pair + 1],)
-                differences += (tiles[2 * pair] - tiles[2 * pair + 1],)
-            tiles = sums + differences
-        for chunk in tl.static_range(chunks):
-            tl.store(at(out, leading + (chunk * DOWN * ACROSS + column,)), tiles[chunk] * SCALE, row < rows)
+    tiles: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        tile = tl.load(at(x, leading + (chunk * DOWN * ACROSS + column,)), row < rows, 0)
+        tiles += (_transform(tile, DOWN, ACROSS, TERMS),)
+    tiles = _butterflies(tiles, 1, CHUNKS)
+    for chunk in tl.static_range(CHUNKS):
+        tl.store(at(out, leading + (chunk * DOWN * ACROSS + column,)), tiles[chunk] * SCALE, row < rows)

@@ -7,14 +7,14 @@ from torch import Tensor
 from ..interop.contracts import residuals as contracts
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
-from .threads import call_into_l2
+from .threads import call_row_into_l2
 from .tiles import at, await_inputs, padded_range
 
 __all__ = ["attend_residuals"]
 
 # The sources whose loads are in flight while another is weighed, and a thread's elements of each.
 _AHEAD, _PER_THREAD = 7, 16
-REG, NEXT, OWN, LINE = None, 0, 0, 128
+REG, NEXT, PROGRAMS, STG = None, 0, 10**9, 1
 
 
 @replayed
@@ -64,7 +64,7 @@ def _attend_residuals(
     tokens, width = residual.shape
     launch(
         _attend_residuals_kernel,
-        (tokens,),
+        (min(tokens, PROGRAMS),),
         warps=warps_for(width, _PER_THREAD),
         residual=strided(residual if summed is None else summed),
         saved=strided(saved if extended is None else extended),
@@ -79,7 +79,7 @@ def _attend_residuals(
         COUNT=count,
         SAVE_AT=save_at,
         AHEAD=_AHEAD,
-        registers=REG, NEXT=NEXT, OWN=OWN, LINE=LINE // residual.itemsize,
+        registers=REG, NEXT=NEXT, STG=STG, tokens=tokens,
     )
 
 
@@ -99,53 +99,47 @@ def _attend_residuals_kernel(
     SAVE_AT: tl.constexpr,
     AHEAD: tl.constexpr,
     NEXT: tl.constexpr,
-    OWN: tl.constexpr,
-    LINE: tl.constexpr,
+    STG: tl.constexpr,
+    tokens: int,
     PDL: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0), padded_range(WIDTH)
+    column = padded_range(WIDTH)
     inside = column < WIDTH
     await_inputs(PDL)
-    latest = tl.load(at(residual, (token, column)), inside, 0.0)
     direction = tl.load(at(norm_weight, (column,)), inside, 0.0).to(tl.float32)
     direction *= tl.load(at(query, (column,)), inside, 0.0).to(tl.float32)
-    sources: tl.tuple = ()
-    for i in tl.static_range(min(AHEAD, COUNT)):
-        sources += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
-    line = tl.minimum(padded_range(WIDTH // LINE) * LINE, WIDTH - 1)
-    for i in tl.static_range(min(AHEAD, COUNT), min(AHEAD + OWN, COUNT)):
-        call_into_l2(at(saved, (token, i, line)))
-    if delta is not None:
-        latest = (latest.to(tl.float32) + tl.load(at(delta, (token, column)), inside, 0.0).to(tl.float32)).to(
-            latest.dtype
-        )
-        tl.store(at(residual, (token, column)), latest, inside)
-    if SAVE_AT is not None:
-        tl.store(at(saved, (token, SAVE_AT, column)), latest, inside)
+    for token in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STG):
+        latest = tl.load(at(residual, (token, column)), inside, 0.0)
+        sources = ()
+        for i in tl.static_range(COUNT):
+            sources += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
+        if delta is not None:
+            latest = (latest.to(tl.float32) + tl.load(at(delta, (token, column)), inside, 0.0).to(tl.float32)).to(
+                latest.dtype
+            )
+            tl.store(at(residual, (token, column)), latest, inside)
+        if SAVE_AT is not None:
+            tl.store(at(saved, (token, SAVE_AT, column)), latest, inside)
 
-    mix = latest.to(tl.float32)
-    best, total = _score(mix, direction, eps, WIDTH), 1.0
-    for i in tl.static_range(COUNT):
-        if i + AHEAD < COUNT:
-            sources += (tl.load(at(saved, (token, i + AHEAD, column)), inside, 0.0),)
-        if OWN > 0 and i + AHEAD + OWN < COUNT:
-            call_into_l2(at(saved, (token, i + AHEAD + OWN, line)))
-        if NEXT > 0 and i == 0:
-            later = tl.minimum(token + NEXT, tl.num_programs(0) - 1)
-            call_into_l2(at(residual, (later, line)))
-            call_into_l2(at(delta, (later, line)))
-            for j in tl.static_range(COUNT):
-                call_into_l2(at(saved, (later, j, line)))
-        source = (latest if i == SAVE_AT else sources[i]).to(tl.float32)
-        score = _score(source, direction, eps, WIDTH)
-        peak = tl.maximum(best, score)
-        kept, weight = tl.exp(best - peak), tl.exp(score - peak)
-        mix, total, best = mix * kept + source * weight, total * kept + weight, peak
-    mix *= 1 / total
-    if out_weight is not None:
-        gain = tl.load(at(out_weight, (column,)), inside).to(tl.float32)
-        mix *= tl.rsqrt(tl.sum(mix * mix, 0) * (1 / WIDTH) + out_eps) * gain
-    tl.store(at(out, (token, column)), mix, inside)
+        mix = latest.to(tl.float32)
+        best, total = _score(mix, direction, eps, WIDTH), 1.0
+        if NEXT > 0:
+            later = tl.minimum(token + 132, tokens - 1)
+            call_row_into_l2(at(residual, (later, 0)), 2 * WIDTH)
+            call_row_into_l2(at(delta, (later, 0)), 2 * WIDTH)
+            for j in tl.static_range(NEXT):
+                call_row_into_l2(at(saved, (later, j, 0)), 2 * WIDTH)
+        for i in tl.static_range(COUNT):
+            source = (latest if i == SAVE_AT else sources[i]).to(tl.float32)
+            score = _score(source, direction, eps, WIDTH)
+            peak = tl.maximum(best, score)
+            kept, weight = tl.exp(best - peak), tl.exp(score - peak)
+            mix, total, best = mix * kept + source * weight, total * kept + weight, peak
+        mix *= 1 / total
+        if out_weight is not None:
+            gain = tl.load(at(out_weight, (column,)), inside).to(tl.float32)
+            mix *= tl.rsqrt(tl.sum(mix * mix, 0) * (1 / WIDTH) + out_eps) * gain
+        tl.store(at(out, (token, column)), mix, inside)
 
 
 @triton.jit

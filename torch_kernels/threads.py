@@ -165,6 +165,19 @@ def load_four(pointers: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def store_four(pointers: tl.tensor, words: tl.tuple, wanted: tl.tensor) -> None:
+    """Write what `load_four` reads."""
+    tl.inline_asm_elementwise(_store_code(4, 1, "global"), "=r,b,l,r,r,r,r", (wanted, pointers) + words, tl.int32, False, 1)
+
+
+@triton.jit
+def call_row_into_l2(first: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Have Hopper's copy engine prefetch some aligned runs of 16 bytes. One thread asks."""
+    code: tl.constexpr = "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [first, tl.full((), BYTES, tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
 def call_into_l2(pointers: tl.tensor) -> None:
     """Prefetch elements. The interpreter cannot."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)

@@ -14,6 +14,7 @@ from .slots import Caches, Encoding, Loaded, Writer, at_slot
 
 # The most adjacent elements of a token that a thread takes.
 _WAYS = 8
+MODE = ''
 
 
 def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches, band: int) -> list[Array]:
@@ -54,6 +55,15 @@ def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches
                 keys, k_head, k_column, k_inside = load(k_writer, k, head_size, element)
                 values, v_head, v_column, v_inside = load(v_writer, v, value_size, element)
                 k_index = (page, k_head, divide(k_column, run), row, lax.rem(k_column, run))
+                if 'P' in MODE:
+                    from ..targets.mosaic_threads import Place, instruction
+                    from ..targets.mosaic import MosaicProgram
+                    head = rank + step * peers
+                    for c in (k_writer.cache, v_writer.cache):
+                        instruction(MosaicProgram((), LIST), "@$1 cp.async.bulk.prefetch.L2.global [$0], 4096;", [Place(c.ref, (page, head, 0, 0, 0)), iota(LIST, 1) == 0])
+                if 'k' in MODE: k_inside &= token == -slot - 1
+                if 'v' in MODE: v_inside &= token == -slot - 1
+                if 'F' in MODE: k_inside, v_inside = None, None
                 p.scatter(runs(k_writer.cache.ref, k_index, k_inside, ways), k_writer.encode(keys).codes)
                 for way, codes in enumerate(v_writer.encode(values).codes):
                     v_index = (page, v_head, divide(row, rows), v_column + way, lax.rem(row, rows))

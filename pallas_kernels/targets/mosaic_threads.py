@@ -19,7 +19,7 @@ from .mosaic_memory import lane_of, operands_of, pointer_to, runs_of, vector_of
 # One register of each thread, or a constant.
 type Register = Array | int | float
 
-_LINE_BYTES = 128
+_LINE_BYTES = 0
 # PTX's constraint for each kind of dtype.
 _LETTERS = {"b": "b", "i": "r", "f": "f"}
 
@@ -96,10 +96,15 @@ def prefetch(p: MosaicProgram, source: Place, wanted: Array) -> None:
     instruction(p, "@$1 prefetch.global.L2 [$0];", [source, wanted])
 
 
-def prefetch_row(p: Program, view: Ref) -> None:
+def prefetch_row(p: Program, view: Ref, later: int = 0) -> None:
     """On Hopper, call the first row of a two-dimensional view into L2."""
     if isinstance(p, MosaicProgram):
         threads, (down, across), line = MosaicProgram((), LIST), view.axes, _LINE_BYTES // view.dtype.itemsize
+        if not line:
+            place = Place(view.ref, (jnp.minimum(down.start + later, view.ref.shape[0] - 1), across.start))
+            code = f"@$1 cp.async.bulk.prefetch.L2.global [$0], {across.size * view.dtype.itemsize};"
+            instruction(threads, code, [place, iota(LIST, 1) == 0])
+            return
         for first in range(0, across.size, LIST[1] * line):
             column = first + line * iota(LIST, 1)
             prefetch(threads, Place(view.ref, (down.start, across.start + column)), column < across.size)

@@ -26,6 +26,7 @@ _RUN, _RESIDUAL_RUN = 16, 8
 _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
+NEXT, REG = 0, None
 
 
 @replayed
@@ -211,6 +212,7 @@ def _norm_and_quantize(
         eps=eps,
         ZERO_CENTERED=zero_centered,
         ROUND_TWICE=round_twice,
+        NEXT=NEXT, registers=REG,
     )
 
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..activation import activated
 from ..runtime import Strided
+from ..threads import call_row_into_l2
 from ..tiles import at, await_inputs
 from .codes import rounded
 from .epilogue import MAXIMA, Operands, Tile, load_given, quantize_tile, tile_at
@@ -48,6 +49,7 @@ def norm_kernel(
     eps: float,
     ZERO_CENTERED: tl.constexpr,
     ROUND_TWICE: tl.constexpr,
+    NEXT: tl.constexpr,
     PLAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -56,6 +58,8 @@ def norm_kernel(
     await_inputs(PDL)
 
     values, given, gain = _load(x, tile, 0), load_given(operands, tile, PLAN), 1.0
+    if NEXT:
+        call_row_into_l2(at(x, (0, tl.minimum(tl.program_id(0) + NEXT, rows - 1), 0)), 2 * PLAN.width)
     if weight is not None:
         gain = _load(weight, tile, 0)
         if ZERO_CENTERED:
