@@ -2,8 +2,6 @@
 
 import math
 
-# The elements of each of a band's tokens that a program moves at a time.
-BAND_ELEMENTS = 128
 # Fewer tokens do not repay a second launch. A sector holds 16 values of 16 bits.
 _FEWEST_TOKENS, _NARROWEST_BAND, _WIDEST_BAND = 512, 4, 16
 

@@ -1,4 +1,4 @@
-"""PTX for the threads of a program that work together on int32 words, in the `space` "shared" or "global".
+"""PTX that both backends run, mostly for threads that work together on int32 words in a `space`, "shared" or "global".
 
 Neither language can address shared memory by element. `first` is the number of an instruction's first operand.
 """
@@ -30,6 +30,12 @@ def store(words: int, first: int, space: str = "shared") -> str:
     """Write them. The operands are a predicate, the address and the words."""
     registers = ", ".join([f"${first + 2 + i}" for i in range(words)])
     return f"@${first} st.{space}{f'.v{words}' if words > 1 else ''}.b32 [${first + 1}], {{{registers}}};"
+
+
+def prefetch_row(size: int, first: int) -> str:
+    """Have Hopper's copy engine call `size` bytes into L2, in aligned runs of 16. The operand is their address."""
+    ask = f"@leads cp.async.bulk.prefetch.L2.global [${first}], {size};"
+    return f"{{ .reg .b32 thread; .reg .pred leads; mov.u32 thread, %tid.x; setp.eq.u32 leads, thread, 0; {ask} }}"
 
 
 def lower(first: int, space: str = "shared") -> str:

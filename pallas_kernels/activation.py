@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ..interop import polynomials
+from ..interop.activation_plan import rows_factor
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
 from ..interop.signatures import runs_in_place
@@ -20,7 +21,6 @@ __all__ = ["activate", "gated_activation"]
 
 # Elements that a GPU's program reads at a time.
 _GPU_TILE = 2048
-MORE = 1
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
 
@@ -141,7 +141,8 @@ def _activation(target: Target, x: Array, counts: Array | None, out: Array | Non
         return activated(formula, gate, up[0] if up else None)
 
     if counts is None:
-        tile_rows = target.rows_per_program(rows, tile_width) * MORE
+        tile_rows = target.rows_per_program(rows, tile_width)
+        tile_rows *= rows_factor(formula.activation, rows * width) if target.is_gpu else 1
 
         def activation_kernel(p: Program, x: Ref, out: Ref) -> None:
             p.store(out, tile_of(p, x, lax.rem(p.ids[0], across) if across > 1 else 0))

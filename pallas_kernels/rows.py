@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
+from ..interop.rows_plan import band_bytes
 from .targets import dispatch
 from .targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide, output_buffer
 from .targets.copying import copies_bits
@@ -63,9 +64,9 @@ class Stretches(NamedTuple):
     columns: int
 
     @staticmethod
-    def of(target: Target, rows: Array) -> "Stretches":
+    def of(target: Target, rows: Array, size: int = STRETCH_BYTES) -> "Stretches":
         width = rows.shape[-1]
-        columns = max(min(width, STRETCH_BYTES // rows.dtype.itemsize) if target.is_gpu else width, 1)
+        columns = max(min(width, size // rows.dtype.itemsize) if target.is_gpu else width, 1)
         return Stretches(pl.cdiv(width, columns), columns)
 
     def place(self, program: Scalar) -> tuple[Scalar, Scalar]:
@@ -116,26 +117,33 @@ def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offset
 @copies_bits
 def gather_spans(target: Target, x: Array, indices: Array, out: Array | None, *, spans: tuple[Span, ...] = ()) -> Array:
     """`gather_rows`, or with `spans`, of the rows that they give the `indices`. For use inside an op."""
-    (count,), (rows, width), stretches = indices.shape, x.shape, Stretches.of(target, x)
+    (count,), (rows, width) = indices.shape, x.shape
     if not rows:
         return jnp.zeros((count, width), x.dtype)
-    together = min(GATHERED_ROWS if target.is_gpu else target.rows_per_program(count, width), max(count, 1))
+    band = band_bytes(rows, width * x.dtype.itemsize, count) if target.is_gpu else None
+    stretches = Stretches.of(target, x, band or STRETCH_BYTES)
+    together = GATHERED_ROWS * STRETCH_BYTES // band if band else GATHERED_ROWS
+    together = min(together if target.is_gpu else target.rows_per_program(count, width), max(count, 1))
+    groups = pl.cdiv(count, together)
+
+    def place(program: Scalar, *_: Ref) -> tuple[Scalar, Scalar]:
+        return (lax.rem(program, groups), divide(program, groups)) if band else stretches.place(program)
 
     def gather_rows_kernel(p: Program, indices: Ref, x: Ref, out: Ref) -> None:
-        first = p.ids[0] * together
-        x = x.at[:, pl.ds(p.ids[1] * stretches.columns, stretches.columns)] if stretches.per_row > 1 else x
-        sources = Listed(indices, first, together, rows, overhangs=count % together > 0, spans=spans)
-        p.store(out, p.load_listed(x, sources))
+        group, stretch = place(p.ids[0])
+        sources = Listed(indices, group * together, together, rows, overhangs=count % together > 0, spans=spans)
+        own = x.at[:, pl.ds(stretch * stretches.columns, stretches.columns)] if stretches.per_row > 1 else x
+        p.store(out, p.load_listed(own, sources))
 
     source = _as_integers(x)
     buffer = output_buffer(None if out is None else _as_integers(out), (count, width), source.dtype)
     [gathered] = target.launch(
         gather_rows_kernel,
-        grid=(pl.cdiv(count, together), stretches.per_row),
-        tile=(1, stretches.columns),
+        grid=(groups * stretches.per_row,),
+        tile=(together if band else 1, stretches.columns),
         scalars=[indices],
         inputs=[Block(source)],
-        outputs=[Block(buffer, (together, stretches.columns), lambda i, stretch, _: (i, stretch))],
+        outputs=[Block(buffer, (together, stretches.columns), place)],
     )
     return gathered.view(x.dtype)
 

@@ -18,6 +18,8 @@ __all__ = ["embed", "hash_ngrams", "penalize_repeats"]
 
 # The mask's bytes that a GPU's program reads: 16 for each of 128 threads.
 _PENALIZED_TOGETHER = 2048
+# Up to this many logits, latency is the bound, and a thread takes a quarter as many.
+_FEW_LOGITS = 2**20
 
 
 def embed(
@@ -108,8 +110,10 @@ def _add_product(total: Array, token: Array, weight: Array, modulus: Array) -> A
 
 def _penalize_repeats(target: Target, logits: Array, penalties: Array, *masks: Array | None) -> Array:
     rows, vocabulary = logits.shape
-    width = max(min(vocabulary, _PENALIZED_TOGETHER) if target.is_gpu else vocabulary, 1)
-    across, tile_rows = pl.cdiv(vocabulary, width), target.rows_per_program(rows, width)
+    together = _PENALIZED_TOGETHER // (4 if logits.size <= _FEW_LOGITS else 1)
+    width = max(min(vocabulary, together) if target.is_gpu else vocabulary, 1)
+    across = pl.cdiv(vocabulary, width)
+    tile_rows = max(together // width, 1) if target.is_gpu else target.rows_per_program(rows, width)
 
     def penalize_repeats_kernel(p: Program, penalties: Ref, seen: Ref, also_seen: Ref | None, logits: Ref) -> None:
         marks = (p.load(mask).astype(jnp.int32) for mask in (seen, also_seen) if mask is not None)

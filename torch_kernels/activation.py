@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop import polynomials
+from ..interop.activation_plan import rows_factor
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
-from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
+from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows, widened
 
 __all__ = ["activate", "gated_activation"]
 
@@ -20,7 +21,6 @@ __all__ = ["activate", "gated_activation"]
 _TILE, _WARPS = 2048, 4
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
-MORE = 1
 
 LOG2_E = tl.constexpr(polynomials.LOG2_E)
 _LOG2_NORMAL_TAIL = tl.constexpr(polynomials.LOG2_NORMAL_TAIL)
@@ -178,7 +178,8 @@ def _activation(
     rows, inner_sizes = row_counts(x)
     width, outputs = out.shape[-1], _TILE if gate is None else _TILE // 2
     tile_width = min(triton.next_power_of_2(max(width, 1)), outputs)
-    tile_rows, across = MORE * outputs // tile_width, triton.cdiv(width, tile_width)
+    factor = rows_factor(activation, out.numel()) if counts is None else 1
+    tile_rows, across = factor * outputs // tile_width, triton.cdiv(width, tile_width)
     if counts is None:
         grid = (triton.cdiv(rows, tile_rows) * across, 1)
     else:
@@ -220,12 +221,12 @@ def _activation_kernel(
         row += down * TILE_ROWS
         leading = unravel_rows(row, inner_sizes)
         await_inputs(PDL)
-        _activate_tile(x, out, leading, row < rows, start, FORMULA, WIDTH, TILE_WIDTH)
+        _activate_tile(x, out, leading, row < rows, start, FORMULA, WIDTH, TILE_WIDTH, PDL)
     else:
         await_inputs(PDL)
         count = tl.minimum(tl.maximum(tl.load(at(counts, (down,))), 0), inner_sizes[0]).to(tl.int32)
         for first in range(tl.program_id(1) * TILE_ROWS, count, tl.num_programs(1) * TILE_ROWS):
-            _activate_tile(x, out, (down, first + row, 0), first + row < count, start, FORMULA, WIDTH, TILE_WIDTH)
+            _activate_tile(x, out, (down, first + row, 0), first + row < count, start, FORMULA, WIDTH, TILE_WIDTH, PDL)
 
 
 @triton.jit
@@ -238,12 +239,13 @@ def _activate_tile(
     FORMULA: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
+    HAS_PTX: tl.constexpr,
 ) -> None:
     """The columns from `start` on, of those rows at `leading` that are `wanted`."""
     column = start + tl.arange(0, TILE_WIDTH)[None, :]
     inside = wanted & (column < WIDTH)
     if FORMULA.gate is None:
-        gate = tl.load(at(x, leading + (column,)), inside).to(tl.float32)
+        gate = widened(tl.load(at(x, leading + (column,)), inside), HAS_PTX)
         up: tl.constexpr = None
     elif FORMULA.gate == "interleaved":
         both = 2 * start + tl.arange(0, 2 * TILE_WIDTH)[None, :]
@@ -251,6 +253,6 @@ def _activate_tile(
         gate, up = pairs.reshape(wanted.shape[0], TILE_WIDTH, 2).split()
     else:
         GATE_START: tl.constexpr = 0 if FORMULA.gate == "first" else WIDTH
-        gate = tl.load(at(x, leading + (column + GATE_START,)), inside).to(tl.float32)
-        up = tl.load(at(x, leading + (column + (WIDTH - GATE_START),)), inside).to(tl.float32)
+        gate = widened(tl.load(at(x, leading + (column + GATE_START,)), inside), HAS_PTX)
+        up = widened(tl.load(at(x, leading + (column + (WIDTH - GATE_START),)), inside), HAS_PTX)
     tl.store(at(out, leading + (column,)), activated(gate, up, FORMULA), inside)

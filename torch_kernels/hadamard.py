@@ -9,7 +9,7 @@ from ..interop.contracts.checks import dtype_name
 from ..interop.hadamard_plan import NARROWEST, RUN, Runs, chunk_code
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, torch_op
-from .threads import load_four, load_shared, shared_words, store_four, store_shared
+from .threads import lies_in_runs, load_four, load_shared, shared_words, store_four, store_shared
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
 
 __all__ = ["hadamard_transform"]
@@ -31,12 +31,6 @@ def hadamard_transform(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def _lies_in_runs(x: Tensor) -> bool:
-    """Whether threads can move its rows 16 bytes at a time."""
-    *leading, last = x.stride()
-    return last == 1 and all(stride % RUN == 0 for stride in leading) and x.data_ptr() % 16 == 0
-
-
 def _warps(width: int) -> int:
     return 1 if width == 512 else 8 if width > 8192 else 4
 
@@ -45,7 +39,7 @@ def _warps(width: int) -> int:
 def _hadamard_transform(x: Tensor, out: Tensor) -> None:
     (rows, inner_sizes), width = row_counts(x), x.shape[-1]
     arguments = {"x": as_rows(x), "out": as_rows(out), "rows": rows, "inner_sizes": inner_sizes, "SCALE": width**-0.5}
-    if device_of(x).capability >= 80 and NARROWEST <= width <= _WIDEST_IN_RUNS and all(map(_lies_in_runs, (x, out))):
+    if device_of(x).capability >= 80 and NARROWEST <= width <= _WIDEST_IN_RUNS and all(map(lies_in_runs, (x, out))):
         plan = Runs.of(width)
         return launch(
             _in_runs_kernel,

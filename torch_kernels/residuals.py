@@ -6,15 +6,16 @@ from torch import Tensor
 
 from ..interop.contracts import residuals as contracts
 from ..interop.replay import replayed
-from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
-from .threads import call_row_into_l2
-from .tiles import at, await_inputs, padded_range
+from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
+from .threads import call_row_into_l2, lies_in_runs
+from .tiles import at, await_inputs, padded_range, widened
 
 __all__ = ["attend_residuals"]
 
-# The sources whose loads are in flight while another is weighed, and a thread's elements of each.
-_AHEAD, _PER_THREAD = 7, 16
-REG, NEXT, PROGRAMS, STG = None, 0, 10**9, 1
+# The sources that are scored together, and a thread's elements of each.
+_TOGETHER, _PER_THREAD = 4, 16
+# A program with this many warps has its processor to itself.
+_ALONE = 16
 
 
 @replayed
@@ -61,11 +62,13 @@ def _attend_residuals(
     eps: float,
     out_eps: float,
 ) -> None:
-    tokens, width = residual.shape
+    (tokens, width), device = residual.shape, device_of(residual)
+    warps, read = warps_for(width, _PER_THREAD), [each for each in (residual, saved, delta) if each is not None]
+    prefetches = warps == _ALONE and device.capability >= 90 and all(map(lies_in_runs, read))
     launch(
         _attend_residuals_kernel,
-        (min(tokens, PROGRAMS),),
-        warps=warps_for(width, _PER_THREAD),
+        (tokens,),
+        warps=warps,
         residual=strided(residual if summed is None else summed),
         saved=strided(saved if extended is None else extended),
         norm_weight=strided(norm_weight),
@@ -78,8 +81,8 @@ def _attend_residuals(
         WIDTH=width,
         COUNT=count,
         SAVE_AT=save_at,
-        AHEAD=_AHEAD,
-        registers=REG, NEXT=NEXT, STG=STG, tokens=tokens,
+        TOGETHER=_TOGETHER,
+        LATER=device.processors if prefetches else 0,
     )
 
 
@@ -97,53 +100,78 @@ def _attend_residuals_kernel(
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     SAVE_AT: tl.constexpr,
-    AHEAD: tl.constexpr,
-    NEXT: tl.constexpr,
-    STG: tl.constexpr,
-    tokens: int,
+    TOGETHER: tl.constexpr,
+    LATER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    column = padded_range(WIDTH)
+    token, column = tl.program_id(0), padded_range(WIDTH)
     inside = column < WIDTH
     await_inputs(PDL)
-    direction = tl.load(at(norm_weight, (column,)), inside, 0.0).to(tl.float32)
-    direction *= tl.load(at(query, (column,)), inside, 0.0).to(tl.float32)
-    for token in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STG):
-        latest = tl.load(at(residual, (token, column)), inside, 0.0)
-        sources = ()
-        for i in tl.static_range(COUNT):
-            sources += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
+    latest = tl.load(at(residual, (token, column)), inside, 0.0)
+    direction = widened(tl.load(at(norm_weight, (column,)), inside, 0.0), PDL)
+    direction *= widened(tl.load(at(query, (column,)), inside, 0.0), PDL)
+    # Two batches of sources are in flight. The residual is the first source.
+    entries: tl.tuple = ()
+    for i in tl.static_range(min(2 * TOGETHER - 1, COUNT)):
+        entries += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
+    if delta is not None:
+        latest = (widened(latest, PDL) + widened(tl.load(at(delta, (token, column)), inside, 0.0), PDL)).to(latest.dtype)
+        tl.store(at(residual, (token, column)), latest, inside)
+    if SAVE_AT is not None:
+        tl.store(at(saved, (token, SAVE_AT, column)), latest, inside)
+    # Memory would idle while this program sums, so it calls for the rows of the next one on its processor.
+    if LATER > 0 and token + LATER < tl.num_programs(0):
+        call_row_into_l2(at(residual, (token + LATER,)), WIDTH)
         if delta is not None:
-            latest = (latest.to(tl.float32) + tl.load(at(delta, (token, column)), inside, 0.0).to(tl.float32)).to(
-                latest.dtype
-            )
-            tl.store(at(residual, (token, column)), latest, inside)
-        if SAVE_AT is not None:
-            tl.store(at(saved, (token, SAVE_AT, column)), latest, inside)
+            call_row_into_l2(at(delta, (token + LATER,)), WIDTH)
+        for i in tl.static_range(min(2 * TOGETHER - 1, COUNT)):
+            call_row_into_l2(at(saved, (token + LATER, i)), WIDTH)
 
-        mix = latest.to(tl.float32)
-        best, total = _score(mix, direction, eps, WIDTH), 1.0
-        if NEXT > 0:
-            later = tl.minimum(token + 132, tokens - 1)
-            call_row_into_l2(at(residual, (later, 0)), 2 * WIDTH)
-            call_row_into_l2(at(delta, (later, 0)), 2 * WIDTH)
-            for j in tl.static_range(NEXT):
-                call_row_into_l2(at(saved, (later, j, 0)), 2 * WIDTH)
-        for i in tl.static_range(COUNT):
-            source = (latest if i == SAVE_AT else sources[i]).to(tl.float32)
-            score = _score(source, direction, eps, WIDTH)
-            peak = tl.maximum(best, score)
-            kept, weight = tl.exp(best - peak), tl.exp(score - peak)
-            mix, total, best = mix * kept + source * weight, total * kept + weight, peak
-        mix *= 1 / total
-        if out_weight is not None:
-            gain = tl.load(at(out_weight, (column,)), inside).to(tl.float32)
-            mix *= tl.rsqrt(tl.sum(mix * mix, 0) * (1 / WIDTH) + out_eps) * gain
-        tl.store(at(out, (token, column)), mix, inside)
+    mix, total, best = 0.0, 0.0, float("-inf")
+    for first in tl.static_range(-1, COUNT, TOGETHER):
+        for i in tl.static_range(len(entries), min(first + 2 * TOGETHER, COUNT)):
+            entries += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
+        sources: tl.tuple = ()
+        for i in tl.static_range(first, min(first + TOGETHER, COUNT)):
+            sources += (widened(latest if i < 0 or i == SAVE_AT else entries[i], PDL),)
+        scores, peak = _scores(sources, direction, eps, WIDTH), best
+        for i in tl.static_range(len(sources)):
+            peak = tl.maximum(peak, scores[i])
+        if first >= 0:
+            kept = tl.exp(best - peak)
+            mix, total = mix * kept, total * kept
+        for i in tl.static_range(len(sources)):
+            weight = tl.exp(scores[i] - peak)
+            mix, total = mix + sources[i] * weight, total + weight
+        best = peak
+    mix *= 1 / total
+    if out_weight is not None:
+        gain = widened(tl.load(at(out_weight, (column,)), inside), PDL)
+        mix *= tl.rsqrt(tl.sum(mix * mix, 0) * (1 / WIDTH) + out_eps) * gain
+    tl.store(at(out, (token, column)), mix, inside)
 
 
 @triton.jit
-def _score(source: tl.tensor, direction: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
-    # Joined, the two sums share their barriers.
-    square, product = tl.split(tl.sum(tl.join(source * source, source * direction), 0))
-    return product * tl.rsqrt(square * (1 / WIDTH) + eps)
+def _scores(sources: tl.tuple, direction: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tuple:
+    terms: tl.tuple = ()
+    for i in tl.static_range(len(sources)):
+        terms += (sources[i] * sources[i], sources[i] * direction)
+    sums, scores = _sums(terms), ()
+    for i in tl.static_range(len(sources)):
+        scores += (sums[2 * i + 1] * tl.rsqrt(sums[2 * i] * (1 / WIDTH) + eps),)
+    return scores
+
+
+@triton.jit
+def _sums(terms: tl.tuple) -> tl.tuple:
+    """Joined, the sums share their barriers."""
+    if len(terms) == 1:
+        sums = (tl.sum(terms[0], 0),)
+    else:
+        joined: tl.tuple = ()
+        for i in tl.static_range(0, len(terms), 2):
+            joined += (tl.join(terms[i], terms[min(i + 1, len(terms) - 1)]),)
+        both, sums = _sums(joined), ()
+        for i in tl.static_range(len(both)):
+            sums += tl.split(both[i])
+    return sums

@@ -12,6 +12,7 @@ from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
 from ..interop.replay import replayed
+from ..interop.rows_plan import band_bytes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts
 from .tiles import at, await_inputs
@@ -22,7 +23,6 @@ __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
 WARPS = 4
 STRETCH_BYTES = 16 * 32 * WARPS
 GATHERED_ROWS = 4
-BAND, LOADP, STOREP = 2048, '', ''
 
 
 @replayed
@@ -146,13 +146,14 @@ def _gather_rows(x: Tensor, indices: Tensor, out: Tensor) -> None:
 
 def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...] = ()) -> None:
     """`gather_rows`, or with `spans`, of the rows that they give the `indices`. For use inside an op."""
-    stretches, sizes = _stretches(x)
-    sizes["COLUMNS"] = min(sizes["COLUMNS"], BAND // x.itemsize)
-    stretches, together = triton.cdiv(x.shape[1], sizes["COLUMNS"]), GATHERED_ROWS * 2048 // BAND
+    (stretches, sizes), together = _stretches(x), GATHERED_ROWS
+    grid: tuple[int, ...] = (triton.cdiv(len(out), together) * stretches,)
+    if band := band_bytes(len(x), x.shape[1] * x.itemsize, len(out)):
+        sizes["COLUMNS"], together = band // x.itemsize, GATHERED_ROWS * STRETCH_BYTES // band
+        grid = (triton.cdiv(len(out), together), triton.cdiv(x.shape[1], sizes["COLUMNS"]))
     launch(
         _gather_rows_kernel,
-        (triton.cdiv(len(out), together), stretches),
-        LOADP=LOADP, STOREP=STOREP,
+        grid,
         warps=WARPS,
         x=strided(_as_integers(x)),
         indices=strided(indices),
@@ -161,6 +162,7 @@ def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...
         count=len(out),
         SPANS=tuple(map(tuple, spans)),
         GATHERED=together,
+        IN_BANDS=band is not None,
         **sizes,
     )
 
@@ -174,13 +176,15 @@ def _gather_rows_kernel(
     count: int,
     SPANS: tl.constexpr,
     GATHERED: tl.constexpr,
-    LOADP: tl.constexpr,
-    STOREP: tl.constexpr,
+    IN_BANDS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    group, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    if IN_BANDS:
+        group, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    else:
+        group, columns = stretch(WIDTH, COLUMNS)
     row, column = group * GATHERED + tl.arange(0, GATHERED)[:, None], columns[None, :]
     await_inputs(PDL)
 
@@ -190,8 +194,8 @@ def _gather_rows_kernel(
         for i in tl.static_range(len(SPANS)):
             start, end, first_row = SPANS[i]
             source = tl.where((given >= start) & (given < end), given + (first_row - start), source)
-    values = tl.load(at(x, (source, column)), (column < WIDTH) & (source >= 0) & (source < rows), 0, eviction_policy=LOADP)
-    tl.store(at(out, (row, column)), values, (column < WIDTH) & (row < count), eviction_policy=STOREP)
+    values = tl.load(at(x, (source, column)), (column < WIDTH) & (source >= 0) & (source < rows), 0)
+    tl.store(at(out, (row, column)), values, (column < WIDTH) & (row < count))
 
 
 @torch_op("out")

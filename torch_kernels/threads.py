@@ -17,6 +17,7 @@ _SUM_OF_EARLIER_LANES, _SUM_OF_WARP = map(tl.constexpr, (thread_code.SUM_OF_EARL
 _load_code, _store_code = map(triton.constexpr_function, (thread_code.load, thread_code.store))
 _count_code, _append_code = map(triton.constexpr_function, (thread_code.count, thread_code.append))
 _true_code, _lower_code = map(triton.constexpr_function, (thread_code.count_true, thread_code.lower))
+_prefetch_code = triton.constexpr_function(thread_code.prefetch_row)
 # The words that PTX can declare, those that Triton can be made to reserve on some cards, and those left to its own use.
 _DECLARED, _RESERVED, _LEFT = tl.constexpr(47 * 256), tl.constexpr(2**15), tl.constexpr(256)
 _ROOMY = (80, 90)
@@ -27,6 +28,13 @@ def spilled_words(like: Tensor, programs: int, words: int) -> Strided | None:
     capability = device_of(like).capability
     room = _RESERVED.value - _LEFT.value if capability in _ROOMY else _DECLARED.value if capability else 0
     return None if words <= room else strided(like.new_empty((programs, words), dtype=torch.int32))
+
+
+def lies_in_runs(tensor: Tensor) -> bool:
+    """Whether its rows are whole, aligned runs of 16 bytes."""
+    *leading, last = tensor.stride()
+    sizes = (size * tensor.itemsize for size in (*leading, tensor.shape[-1]))
+    return last == 1 and all(size % 16 == 0 for size in (*sizes, tensor.data_ptr()))
 
 
 @triton.constexpr_function
@@ -171,10 +179,10 @@ def store_four(pointers: tl.tensor, words: tl.tuple, wanted: tl.tensor) -> None:
 
 
 @triton.jit
-def call_row_into_l2(first: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Have Hopper's copy engine prefetch some aligned runs of 16 bytes. One thread asks."""
-    code: tl.constexpr = "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-    tl.inline_asm_elementwise(code, "=r,l,r", [first, tl.full((), BYTES, tl.int32)], tl.int32, False, 1)
+def call_row_into_l2(first: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Prefetch the row that starts at one pointer. It needs Hopper, and a tensor that `lies_in_runs`."""
+    BYTES: tl.constexpr = WIDTH * first.dtype.element_ty.primitive_bitwidth // 8
+    tl.inline_asm_elementwise(_prefetch_code(BYTES, 1), "=r,l", [first], tl.int32, False, 1)
 
 
 @triton.jit

@@ -44,6 +44,15 @@ def at(array: Strided, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def widened(x: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+    """As float32. Triton would spend three instructions on a pair of bfloat16, where two will do."""
+    if HAS_PTX and x.dtype == tl.bfloat16:
+        code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        x = tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def unravel_rows(rows: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
     """Split flat row numbers over the three leading axes that `as_rows` gives an array."""
     return rows // (inner_sizes[0] * inner_sizes[1]), rows // inner_sizes[1] % inner_sizes[0], rows % inner_sizes[1]

@@ -7,21 +7,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.cache_plan import BAND_ELEMENTS
 from ..targets.base import LIST, Block, Program, Ref, Scalar, Target, divide, iota
 from ..targets.gpu import Access, GpuProgram
+from ..targets.prefetching import prefetch
 from .slots import Caches, Encoding, Loaded, Writer, at_slot
 
-# The most adjacent elements of a token that a thread takes.
-_WAYS = 8
-MODE = ''
+# The most adjacent elements of a token that a thread takes, and the fewest such runs in a turn.
+_WAYS, _RUNS = 8, 16
+MODE = 'kv'
 
 
 def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches, band: int) -> list[Array]:
     """For a GPU. A tile has a column for each slot, so that adjacent threads' stores merge."""
     (tokens, heads, head_size), value_size = k.shape, v.shape[2]
     (pages, _, _, page_size, run), rows = caches.k_cache.shape, caches.v_cache.shape[4]
-    ways, shape = math.gcd(_WAYS, run, value_size), (max(BAND_ELEMENTS // _WAYS, LIST[1] // band), band)
+    ways, shape = math.gcd(_WAYS, run, value_size), (max(_RUNS, LIST[1] // band), band)
     turns = pl.cdiv(heads * max(head_size, value_size), shape[0] * ways)
 
     def write_bands_kernel(p: GpuProgram, slots: Ref, owners: Ref, k: Ref, v: Ref, *refs: Ref) -> None:
@@ -54,20 +54,22 @@ def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches
                 element = ((rank + step * peers) * shape[0] + iota(shape, 0)) * ways
                 keys, k_head, k_column, k_inside = load(k_writer, k, head_size, element)
                 values, v_head, v_column, v_inside = load(v_writer, v, value_size, element)
-                k_index = (page, k_head, divide(k_column, run), row, lax.rem(k_column, run))
-                if 'P' in MODE:
-                    from ..targets.mosaic_threads import Place, instruction
-                    from ..targets.mosaic import MosaicProgram
-                    head = rank + step * peers
-                    for c in (k_writer.cache, v_writer.cache):
-                        instruction(MosaicProgram((), LIST), "@$1 cp.async.bulk.prefetch.L2.global [$0], 4096;", [Place(c.ref, (page, head, 0, 0, 0)), iota(LIST, 1) == 0])
-                if 'k' in MODE: k_inside &= token == -slot - 1
-                if 'v' in MODE: v_inside &= token == -slot - 1
-                if 'F' in MODE: k_inside, v_inside = None, None
-                p.scatter(runs(k_writer.cache.ref, k_index, k_inside, ways), k_writer.encode(keys).codes)
+                k_place = runs(k_writer.cache.ref, (page, k_head, divide(k_column, run), row, lax.rem(k_column, run)), k_inside, ways)
+
+                def v_place(way: Scalar, wanted: Array) -> Access:
+                    index = (page, v_head, divide(row, rows), v_column + way, lax.rem(row, rows))
+                    return runs(v_writer.cache.ref, index, wanted)
+
+                # L2 must complete a sector that is written in part, and is slow to fetch it only then.
+                @pl.when(peers < band)
+                def _() -> None:
+                    if 'k' in MODE: prefetch(p, k_place._replace(run=1, ways=1))
+                    if 'K' in MODE: prefetch(p, k_place._replace(run=1, ways=1, mask=element < heads * head_size))
+                    if 'v' in MODE: prefetch(p, v_place(place & ways - 1, element < heads * value_size))
+
+                p.scatter(k_place, k_writer.encode(keys).codes)
                 for way, codes in enumerate(v_writer.encode(values).codes):
-                    v_index = (page, v_head, divide(row, rows), v_column + way, lax.rem(row, rows))
-                    p.scatter(runs(v_writer.cache.ref, v_index, v_inside), [codes])
+                    p.scatter(v_place(way, v_inside), [codes])
 
         at_slot(slot, pages, page_size, write)
 

@@ -19,8 +19,6 @@ from ..targets.base import Target, spread
 from . import blocked, gpu
 from .epilogue import Body, Job, Operands, Outputs, Tile
 
-from jax.experimental import pallas as pl
-NEXT = 0
 __all__ = ["activate_and_quantize", "norm_and_quantize", "quantize"]
 
 
@@ -156,9 +154,8 @@ def _norm_and_quantize(
 
         weight, residual = tile.operands.weight, tile.outputs.residual
         values, given = tile.load(tile.operands.x), tile.load_given()
-        if NEXT:
-            from ..targets.mosaic_threads import prefetch_row
-            prefetch_row(tile.p, tile.operands.x.at[pl.ds(tile.p.ids[0], 1)], NEXT)
+        if residual is None:
+            tile.prefetch(tile.operands.x)
         gains = None if weight is None else [gain + 1 if zero_centered else gain for gain in tile.load(weight)]
         if residual is not None:
             values = [*map(operator.add, values, tile.load(residual))]

@@ -113,6 +113,9 @@ class Tile(abc.ABC):
     def store_groups(self, ref: Ref, groups: Array) -> None:
         """Store new scales or zero points."""
 
+    def prefetch(self, ref: Ref) -> None:  # noqa: B027
+        """Call a later program's row into L2, where that pays."""
+
     def load_given(self) -> Array | None:
         """The given scales, or what bears on new ones. Read along with `x`, it costs no second trip to memory."""
         operands = self.operands

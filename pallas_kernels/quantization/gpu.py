@@ -12,12 +12,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.formats import FP8
-from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE
+from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, prefetched_row
 from ..targets.base import Block, Ref, Scalar, Target, divide, iota, next_power_of_2, output_buffer
 from ..targets.exact import Exact
 from ..targets.gpu import Access, GpuProgram
 from ..targets.lanes import Reduction, reduce_lanes
 from ..targets.mosaic import MosaicGpu
+from ..targets.prefetching import prefetch_row
 from .epilogue import Body, Job, Operands, Outputs, Tile, largest_magnitude, neutral, swizzled
 
 # The elements of a tile, unless a scale or a norm needs more, and the adjacent ones that a thread of Hopper takes.
@@ -104,6 +105,10 @@ class _GpuTile(Tile):
         index = (0 if one_row else self.row, self.lane * ways + start)
         tiles = self.p.gather(self._access(ref, index, _all(self.exists, self.in_row), ways))
         return [tile.astype(jnp.float32) for tile in tiles]
+
+    def prefetch(self, ref: Ref) -> None:
+        if self.plan.rows == 1 and (later := prefetched_row(self.job.rows, ref.shape[1] * ref.dtype.itemsize)):
+            prefetch_row(self.p, ref.at[pl.ds(self.p.ids[0], 1)], later)
 
     def store(self, ref: Ref, ways: Sequence[Array]) -> None:
         self._write(ref, (self.row, self.lane * len(ways)), _all(self.wanted, self.in_row), ways)

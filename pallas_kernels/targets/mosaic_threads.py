@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from .base import LIST, Program, Ref, Scalar, iota
+from .base import LIST, Ref, Scalar
 from .gpu import Access
 from .mosaic import MosaicProgram
 from .mosaic_memory import lane_of, operands_of, pointer_to, runs_of, vector_of
@@ -19,7 +19,6 @@ from .mosaic_memory import lane_of, operands_of, pointer_to, runs_of, vector_of
 # One register of each thread, or a constant.
 type Register = Array | int | float
 
-_LINE_BYTES = 0
 # PTX's constraint for each kind of dtype.
 _LETTERS = {"b": "b", "i": "r", "f": "f"}
 
@@ -94,20 +93,6 @@ def load_fp8(p: MosaicProgram, source: Place, count: int) -> list[Array]:
 def prefetch(p: MosaicProgram, source: Place, wanted: Array) -> None:
     """Call an element into L2."""
     instruction(p, "@$1 prefetch.global.L2 [$0];", [source, wanted])
-
-
-def prefetch_row(p: Program, view: Ref, later: int = 0) -> None:
-    """On Hopper, call the first row of a two-dimensional view into L2."""
-    if isinstance(p, MosaicProgram):
-        threads, (down, across), line = MosaicProgram((), LIST), view.axes, _LINE_BYTES // view.dtype.itemsize
-        if not line:
-            place = Place(view.ref, (jnp.minimum(down.start + later, view.ref.shape[0] - 1), across.start))
-            code = f"@$1 cp.async.bulk.prefetch.L2.global [$0], {across.size * view.dtype.itemsize};"
-            instruction(threads, code, [place, iota(LIST, 1) == 0])
-            return
-        for first in range(0, across.size, LIST[1] * line):
-            column = first + line * iota(LIST, 1)
-            prefetch(threads, Place(view.ref, (down.start, across.start + column)), column < across.size)
 
 
 def load_shared(p: MosaicProgram, vector: Ref, index: Array, offset: int) -> Array:

@@ -91,7 +91,7 @@ CASES = [
     counted(gated((37,), 1030, F32), (21,), "int64"),
     counted(gated((2, 0), 8, F32), (0, 1)),
     gated((0,), 128, BF16),
-    *(on_gpu(edited("extremes", gated((600,), 3072, BF16, **options), extremes)) for options in FORMULAS),
+    *(on_gpu(edited("extremes", gated((1401,), 3000, BF16, **options), extremes)) for options in FORMULAS),
     on_gpu(gated((1,), 12288, BF16)),
     on_gpu(gated((100,), 14336, BF16)),
     on_gpu(gated((64,), 14336, BF16, activation="gelu")),

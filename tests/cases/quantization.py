@@ -161,9 +161,12 @@ CASES = [
     on_gpu(quantize("fp8:tensor", (1100, 4096))),
     on_gpu(quantize("fp8:row", (300, 14336))),
     on_gpu(quantize("fp8:128", (300, 7168))),
+    # Enough scales to show a division that is a unit off.
+    *(on_gpu(quantize(format, (2**17, 16), F32)) for format in ("fp8:row", "int8:16")),
     on_gpu(quantize("nvfp4:swizzled", (300, 7168), arrays={"global_scale": [100.0]})),
     on_gpu(norm("fp8:row", (300, 4096), residual=True)),
     on_gpu(norm("fp8:128", (300, 7168), residual=True)),
+    on_gpu(norm("fp8:128", (2400, 7168))),
     on_gpu(activation("fp8:row", (300, 14336))),
     # On either side of the size at which tiles become small.
     *(on_gpu(activation("fp8:128", (rows, 18432))) for rows in (113, 114)),

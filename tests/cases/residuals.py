@@ -47,6 +47,9 @@ CASES = [
     attend(2, 1, F32, 0, 0, delta=True),
     attend(0, 64, BF16, 1, 2, delta=True, save_at=1),
     on_gpu(attend(300, 7168, BF16, 7, 8, delta=True, save_at=7, normed=True)),
+    on_gpu(attend(140, 2049, F16, 9, 10, save_at=4)),
+    on_gpu(attend(140, 5124, F32, 2, 2, delta=True, normed=True)),
+    on_gpu(attend(3, 9000, BF16, 0, 1, normed=True)),
 ]
 
 PLAIN = attend(4, 1024, BF16, 3, 4, delta=True, save_at=3)

@@ -100,6 +100,8 @@ CASES = [
     edited("int64", gather(5, 8, 64, F16), widened("indices")),
     gather(0, 0, 64, BF16),
     on_gpu(gather(333, 2661, 7168, BF16)),
+    on_gpu(gather(2100, 2661, 4104, F16)),
+    on_gpu(gather(9000, 9001, 2001, "float8_e5m2")),
     thorough(unpermute(5, 3, 1096, BF16, offsets=True)),
     thorough(with_out(summed(6, 2, 72, F16, mapped=True))),
     unpermute(1, 1, 1, F32),

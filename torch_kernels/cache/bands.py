@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop.cache_plan import BAND_ELEMENTS
 from ..runtime import Strided, launch, strided
-from ..tiles import at, await_inputs
+from ..threads import call_into_l2
+from ..tiles import at, await_inputs, padded_range
 from .codes import encoded
 from .slots import load_scale
 
 _NOTED_TOGETHER = 128
-WARPS = 4
+WARPS, REG = 4, None
 
 
 def write_bands(slots: Tensor, band: int, arguments: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ def write_bands(slots: Tensor, band: int, arguments: dict[str, Any]) -> None:
         owners=owners,
         tokens=tokens,
         BAND=band,
-        ELEMENTS=BAND_ELEMENTS,
+        registers=REG,
         **arguments,
     )
 
@@ -73,11 +73,11 @@ def _write_bands_kernel(
     ROWS: tl.constexpr,
     ENCODING: tl.constexpr,
     BAND: tl.constexpr,
-    ELEMENTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # Told that they are not contiguous, Triton gives adjacent slots to adjacent threads, whose stores then merge.
     place = tl.max_contiguous(tl.arange(0, BAND), 1)
+    k_column, v_column = padded_range(HEAD_SIZE), padded_range(VALUE_SIZE)
     await_inputs(PDL)
 
     slot = tl.load(at(slots, (tl.program_id(0),)))
@@ -88,23 +88,23 @@ def _write_bands_kernel(
         token = tl.load(at(owners, (first + place,)))
         is_token = (token >= 0) & (token < tokens)
         filled = tl.load(at(slots, (token,)), is_token, -1) == first + place
-        # The programs of a band's tokens take turns at its elements.
+        # The programs of a band's tokens take turns at its heads.
         rank, peers = tl.sum((filled & (first + place < slot)).to(tl.int32)), tl.sum(filled.to(tl.int32))
-        row, token, filled = ((first % PAGE_SIZE).to(tl.int32) + place)[:, None], token[:, None], filled[:, None]
-        for start in range(rank * ELEMENTS, HEADS * max(HEAD_SIZE, VALUE_SIZE), tl.maximum(peers, 1) * ELEMENTS):
-            element = tl.multiple_of(start, ELEMENTS) + tl.arange(0, ELEMENTS)[None, :]
-            k_head, k_column, v_head, v_column = (
-                element // HEAD_SIZE,
-                element % HEAD_SIZE,
-                element // VALUE_SIZE,
-                element % VALUE_SIZE,
-            )
-            k_inside, v_inside = filled & (element < HEADS * HEAD_SIZE), filled & (element < HEADS * VALUE_SIZE)
-            keys = tl.load(at(k, (token, k_head, k_column)), k_inside)
-            values = tl.load(at(v, (token, v_head, v_column)), v_inside)
-            key_scale = None if k_scale is None else load_scale(k_scale, k_head, HEADS)
-            value_scale = None if v_scale is None else load_scale(v_scale, v_head, HEADS)
-            k_codes, _ = encoded((keys,), key_scale, ENCODING)
-            v_codes, _ = encoded((values,), value_scale, ENCODING)
-            tl.store(at(k_cache, (page, k_head, k_column // RUN, row, k_column % RUN)), k_codes[0], k_inside)
-            tl.store(at(v_cache, (page, v_head, row // ROWS, v_column, row % ROWS)), v_codes[0], v_inside)
+        first_row = (first % PAGE_SIZE).to(tl.int32)
+        row, token = first_row + place[:, None], token[:, None]
+        k_inside, v_inside = filled[:, None] & (k_column < HEAD_SIZE), filled[:, None] & (v_column < VALUE_SIZE)
+        for head in range(rank, HEADS, tl.maximum(peers, 1)):
+            keys = tl.load(at(k, (token, head, k_column[None, :])), k_inside)
+            values = tl.load(at(v, (token, head, v_column[None, :])), v_inside)
+            if PDL and peers < BAND:
+                # L2 must complete a sector that is written in part, and is slow to fetch it only then. Each column is
+                # asked for at one of the rows, so that a run's columns cover them all.
+                column, some_row = tl.minimum(k_column, HEAD_SIZE - 1), first_row + k_column * max(BAND // RUN, 1) % BAND
+                call_into_l2(at(k_cache, (page, head, column // RUN, some_row, 0)))
+                column, some_row = tl.minimum(v_column, VALUE_SIZE - 1), first_row + v_column % BAND
+                call_into_l2(at(v_cache, (page, head, some_row // ROWS, column, some_row % ROWS)))
+            k_codes, _ = encoded((keys,), None if k_scale is None else load_scale(k_scale, head, HEADS), ENCODING)
+            v_codes, _ = encoded((values,), None if v_scale is None else load_scale(v_scale, head, HEADS), ENCODING)
+            k_index = (page, head, k_column[None, :] // RUN, row, k_column[None, :] % RUN)
+            tl.store(at(k_cache, k_index), k_codes[0], k_inside)
+            tl.store(at(v_cache, (page, head, row // ROWS, v_column[None, :], row % ROWS)), v_codes[0], v_inside)

@@ -9,10 +9,11 @@ from torch import Tensor
 from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate
 from ...interop.formats import parse
-from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles
+from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles, prefetched_row
 from ...interop.replay import replayed
 from ..activation import as_constant
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
+from ..threads import lies_in_runs
 from . import kernels
 from .epilogue import MAXIMA, Operands, Plan
 
@@ -26,7 +27,7 @@ _RUN, _RESIDUAL_RUN = 16, 8
 _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
-NEXT, REG = 0, None
+WIDE, PRE = 32, 1
 
 
 @replayed
@@ -202,6 +203,8 @@ def _norm_and_quantize(
     plan = _plan(
         format, out, static=scales is not None, whole_rows=True, run=_RUN if residual is None else _RESIDUAL_RUN
     )
+    prefetches = residual is None and plan.tile[0] == 1 and device_of(x).capability >= 90 and lies_in_runs(x)
+    later = prefetched_row(len(x), x.shape[1] * x.itemsize) if prefetches else 0
     _launch(
         kernels.norm_kernel,
         plan,
@@ -212,7 +215,8 @@ def _norm_and_quantize(
         eps=eps,
         ZERO_CENTERED=zero_centered,
         ROUND_TWICE=round_twice,
-        NEXT=NEXT, registers=REG,
+        LATER=later * PRE,
+        per_thread=WIDE if later else _PER_THREAD,
     )
 
 

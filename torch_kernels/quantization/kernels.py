@@ -6,7 +6,7 @@ import triton.language as tl
 from ..activation import activated
 from ..runtime import Strided
 from ..threads import call_row_into_l2
-from ..tiles import at, await_inputs
+from ..tiles import at, await_inputs, widened
 from .codes import rounded
 from .epilogue import MAXIMA, Operands, Tile, load_given, quantize_tile, tile_at
 
@@ -15,7 +15,7 @@ from .epilogue import MAXIMA, Operands, Tile, load_given, quantize_tile, tile_at
 def quantize_kernel(x: Strided, operands: Operands, rows: int, PLAN: tl.constexpr, PDL: tl.constexpr) -> None:
     tile = _own_tile(rows, PLAN)
     await_inputs(PDL)
-    quantize_tile(_load(x, tile, 0), load_given(operands, tile, PLAN), operands, tile, PLAN)
+    quantize_tile(_load(x, tile, 0, PLAN), load_given(operands, tile, PLAN), operands, tile, PLAN)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -49,7 +49,7 @@ def norm_kernel(
     eps: float,
     ZERO_CENTERED: tl.constexpr,
     ROUND_TWICE: tl.constexpr,
-    NEXT: tl.constexpr,
+    LATER: tl.constexpr,
     PLAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -57,15 +57,15 @@ def norm_kernel(
     tile = _own_tile(rows, PLAN)
     await_inputs(PDL)
 
-    values, given, gain = _load(x, tile, 0), load_given(operands, tile, PLAN), 1.0
-    if NEXT:
-        call_row_into_l2(at(x, (0, tl.minimum(tl.program_id(0) + NEXT, rows - 1), 0)), 2 * PLAN.width)
+    values, given, gain = _load(x, tile, 0, PLAN), load_given(operands, tile, PLAN), 1.0
+    if LATER > 0 and tl.program_id(0) + LATER < rows:
+        call_row_into_l2(at(x, (0, tl.program_id(0) + LATER)), PLAN.width)
     if weight is not None:
-        gain = _load(weight, tile, 0)
+        gain = _load(weight, tile, 0, PLAN)
         if ZERO_CENTERED:
             gain += 1
     if residual is not None:
-        values += _load(residual, tile, 0)
+        values += _load(residual, tile, 0, PLAN)
         tl.store(at(residual, (0, tile.row, tile.column)), values, tile.inside)
         if not ROUND_TWICE:
             values = rounded(values, DTYPE, PLAN.has_fp8)
@@ -120,7 +120,7 @@ def _activate_tile(
         gate, up = pairs.reshape(PLAN.tile[0], PLAN.tile[1], PLAN.tile[2], 2).split()
     else:
         GATE_START: tl.constexpr = 0 if FORMULA.gate == "first" else PLAN.width
-        gate, up = _load(x, tile, GATE_START), _load(x, tile, PLAN.width - GATE_START)
+        gate, up = _load(x, tile, GATE_START, PLAN), _load(x, tile, PLAN.width - GATE_START, PLAN)
     given = load_given(operands, tile, PLAN)
     values = activated(gate, up, FORMULA)
     if ROUNDED:
@@ -135,5 +135,5 @@ def _own_tile(rows: tl.tensor, PLAN: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def _load(array: Strided, tile: Tile, START: tl.constexpr) -> tl.tensor:
-    return tl.load(at(array, (tile.expert, tile.row, tile.column + START)), tile.inside, 0.0).to(tl.float32)
+def _load(array: Strided, tile: Tile, START: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    return widened(tl.load(at(array, (tile.expert, tile.row, tile.column + START)), tile.inside, 0.0), PLAN.has_fp8)
