@@ -13,7 +13,7 @@ from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer
 from .targets.prefetching import prefetch_row
 from .targets.wide_rows import Shares
 
-NEXT = 1
+NEXT, OWN = 1, 0
 __all__ = ["attend_residuals"]
 
 # The sources that are scored together. A program that has its processor to itself takes more of them.
@@ -83,7 +83,7 @@ def _attend_residuals(
             p.store(shares.own(residual), latest)
         if save_at is not None:
             p.store(shares.own(entry(save_at)), latest)
-        if shares.count > 2 and NEXT:
+        if shares.count > 1 and NEXT:
             # Memory would idle while this program sums, so it calls for the rows of the next one on its processor.
             for ref in (residual, *([] if delta is None else [delta]), *map(entry, range(len(entries)))):
                 prefetch_row(p, ref, target.processors)
@@ -91,6 +91,8 @@ def _attend_residuals(
         state: Any = None
         for first in range(-1, count, together):
             entries += [p.load(shares.own(entry(i))) for i in range(len(entries), min(first + 2 * together, count))]
+            for i in range(len(entries), min(len(entries) + together, count) if OWN else 0):
+                prefetch_row(p, entry(i), 0)
             batch = range(first, min(first + together, count))
             sources = [(latest if i in (-1, save_at) else entries[i]).astype(jnp.float32) for i in batch]
             sums = shares.dots(p, [(source, other) for source in sources for other in (source, direction)])

@@ -6,16 +6,13 @@ from torch import Tensor
 
 from ..interop.contracts import residuals as contracts
 from ..interop.replay import replayed
-from .runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
-from .threads import call_row_into_l2, lies_in_runs
+from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range, widened
 
 __all__ = ["attend_residuals"]
 
 # The sources that are scored together, and a thread's elements of each.
 _TOGETHER, _PER_THREAD = 4, 16
-# A program with this many warps has its processor to itself.
-_ALONE = 16
 
 
 @replayed
@@ -62,13 +59,11 @@ def _attend_residuals(
     eps: float,
     out_eps: float,
 ) -> None:
-    (tokens, width), device = residual.shape, device_of(residual)
-    warps, read = warps_for(width, _PER_THREAD), [each for each in (residual, saved, delta) if each is not None]
-    prefetches = warps == _ALONE and device.capability >= 90 and all(map(lies_in_runs, read))
+    tokens, width = residual.shape
     launch(
         _attend_residuals_kernel,
         (tokens,),
-        warps=warps,
+        warps=warps_for(width, _PER_THREAD),
         residual=strided(residual if summed is None else summed),
         saved=strided(saved if extended is None else extended),
         norm_weight=strided(norm_weight),
@@ -82,7 +77,6 @@ def _attend_residuals(
         COUNT=count,
         SAVE_AT=save_at,
         TOGETHER=_TOGETHER,
-        LATER=device.processors if prefetches else 0,
     )
 
 
@@ -101,7 +95,6 @@ def _attend_residuals_kernel(
     COUNT: tl.constexpr,
     SAVE_AT: tl.constexpr,
     TOGETHER: tl.constexpr,
-    LATER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0), padded_range(WIDTH)
@@ -119,13 +112,6 @@ def _attend_residuals_kernel(
         tl.store(at(residual, (token, column)), latest, inside)
     if SAVE_AT is not None:
         tl.store(at(saved, (token, SAVE_AT, column)), latest, inside)
-    # Memory would idle while this program sums, so it calls for the rows of the next one on its processor.
-    if LATER > 0 and token + LATER < tl.num_programs(0):
-        call_row_into_l2(at(residual, (token + LATER,)), WIDTH)
-        if delta is not None:
-            call_row_into_l2(at(delta, (token + LATER,)), WIDTH)
-        for i in tl.static_range(min(2 * TOGETHER - 1, COUNT)):
-            call_row_into_l2(at(saved, (token + LATER, i)), WIDTH)
 
     mix, total, best = 0.0, 0.0, float("-inf")
     for first in tl.static_range(-1, COUNT, TOGETHER):

@@ -14,7 +14,6 @@ from .slots import Caches, Encoding, Loaded, Writer, at_slot
 
 # The most adjacent elements of a token that a thread takes, and the fewest such runs in a turn.
 _WAYS, _RUNS = 8, 16
-MODE = 'kv'
 
 
 def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches, band: int) -> list[Array]:
@@ -63,9 +62,8 @@ def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches
                 # L2 must complete a sector that is written in part, and is slow to fetch it only then.
                 @pl.when(peers < band)
                 def _() -> None:
-                    if 'k' in MODE: prefetch(p, k_place._replace(run=1, ways=1))
-                    if 'K' in MODE: prefetch(p, k_place._replace(run=1, ways=1, mask=element < heads * head_size))
-                    if 'v' in MODE: prefetch(p, v_place(place & ways - 1, element < heads * value_size))
+                    prefetch(p, k_place._replace(run=1, ways=1))
+                    prefetch(p, v_place(place & ways - 1, element < heads * value_size))
 
                 p.scatter(k_place, k_writer.encode(keys).codes)
                 for way, codes in enumerate(v_writer.encode(values).codes):

@@ -19,6 +19,7 @@ from .mosaic_memory import lane_of, laid_out, pointer_to
 # A warpgroup's tiles are multiples of the first. It takes more than the second only if there are the most warpgroups.
 _UNIT, _SHARE, _MOST_WARPGROUPS = 1024, 2048, 4
 _WARPS = 4
+_NARROW = 2048
 
 
 class Shares(NamedTuple):
@@ -26,13 +27,15 @@ class Shares(NamedTuple):
 
     count: int  # type: ignore[assignment]
     columns: int
+    # Whether sums are scalars, which only a wide row on Hopper has.
+    is_wide: bool = False
 
     @staticmethod
     def of(target: Target, width: int) -> "Shares":
-        if not isinstance(target, MosaicGpu) or width <= _SHARE:
+        if not isinstance(target, MosaicGpu) or width <= _NARROW:
             return Shares(1, width)
         columns = _UNIT * pl.cdiv(width, _UNIT * min(pl.cdiv(width, _SHARE), _MOST_WARPGROUPS))
-        return Shares(pl.cdiv(width, columns), columns)
+        return Shares(pl.cdiv(width, columns), min(columns, width), is_wide=True)
 
     def on(self, target: Target) -> Target:
         """The target that launches this many warpgroups."""
@@ -44,11 +47,11 @@ class Shares(NamedTuple):
 
     def dots(self, p: Any, pairs: Sequence[tuple[Array, Array]]) -> list[Array]:
         """The sums of products along whole rows, for up to 32 pairs of float32 tiles."""
-        return _dots(p, pairs, self.count) if self.count > 1 else [jnp.sum(a * b, 1) for a, b in pairs]
+        return _dots(p, pairs, self.count) if self.is_wide else [jnp.sum(a * b, 1) for a, b in pairs]
 
     def spread(self, sums: Array, like: Array) -> Array:
         """Broadcast what comes of `dots` to a tile."""
-        return jnp.full_like(like, sums) if self.count > 1 else spread(sums, like)
+        return jnp.full_like(like, sums) if self.is_wide else spread(sums, like)
 
 
 def _dots(p: MosaicProgram, pairs: Sequence[tuple[Array, Array]], warpgroups: int) -> list[Array]:
@@ -75,7 +78,7 @@ def _dots(p: MosaicProgram, pairs: Sequence[tuple[Array, Array]], warpgroups: in
 
     tiles = [laid_out(pair, p.layout) for pair in pairs]
     shared = plgpu.SMEM((warps * count,), jnp.float32)
-    return pl.run_scoped(lambda scratch: add_up(scratch, tiles), shared, collective_axes=WARPGROUP_AXIS)
+    return pl.run_scoped(lambda scratch: add_up(scratch, tiles), shared, collective_axes=WARPGROUP_AXIS if warpgroups > 1 else ())
 
 
 def _own_dot(a: mgpu.FragmentedArray, b: mgpu.FragmentedArray) -> ir.Value:

@@ -14,7 +14,6 @@ from .codes import encoded
 from .slots import load_scale
 
 _NOTED_TOGETHER = 128
-WARPS, REG = 4, None
 
 
 def write_bands(slots: Tensor, band: int, arguments: dict[str, Any]) -> None:
@@ -34,11 +33,10 @@ def write_bands(slots: Tensor, band: int, arguments: dict[str, Any]) -> None:
     launch(
         _write_bands_kernel,
         (tokens,),
-        warps=WARPS,
+        warps=4,
         owners=owners,
         tokens=tokens,
         BAND=band,
-        registers=REG,
         **arguments,
     )
 

@@ -27,7 +27,8 @@ _RUN, _RESIDUAL_RUN = 16, 8
 _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
-WIDE, PRE = 32, 1
+# The same for a norm's row of more than 4096, whose sum and scales cost each thread as much as 16 elements do.
+_WIDE_ROW, _PER_THREAD_OF_WIDE = 4096, 32
 
 
 @replayed
@@ -215,8 +216,8 @@ def _norm_and_quantize(
         eps=eps,
         ZERO_CENTERED=zero_centered,
         ROUND_TWICE=round_twice,
-        LATER=later * PRE,
-        per_thread=WIDE if later else _PER_THREAD,
+        LATER=later,
+        per_thread=_PER_THREAD_OF_WIDE if residual is None and plan.width > _WIDE_ROW else _PER_THREAD,
     )
 
 
