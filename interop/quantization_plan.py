@@ -11,7 +11,11 @@ _PREFETCHED_BYTES, _NARROWEST_PREFETCHED = 2**23, 4096
 
 def prefetched_row(rows: int, row_bytes: int) -> int:
     """How many rows on lies the one that a norm's program calls into L2, or 0 for none."""
-    return _PREFETCHED_BYTES // row_bytes if row_bytes >= _NARROWEST_PREFETCHED and rows * row_bytes >= 4 * _PREFETCHED_BYTES else 0
+    return (
+        _PREFETCHED_BYTES // row_bytes
+        if row_bytes >= _NARROWEST_PREFETCHED and rows * row_bytes >= 4 * _PREFETCHED_BYTES
+        else 0
+    )
 
 
 def has_tame_scales(rule: Rule) -> bool:

@@ -151,9 +151,15 @@ def _activation(target: Target, x: Array, counts: Array | None, out: Array | Non
             activation_kernel,
             grid=(pl.cdiv(rows, tile_rows) * across,),
             tile=(tile_rows, tile_width),
-            inputs=[Block(x.reshape(rows, parts * width), (tile_rows, parts * width), lambda i: (divide(i, across), 0))],
+            inputs=[
+                Block(x.reshape(rows, parts * width), (tile_rows, parts * width), lambda i: (divide(i, across), 0))
+            ],
             outputs=[
-                Block(output_buffer(out, (rows, width), x.dtype), (tile_rows, tile_width), lambda i: (divide(i, across), lax.rem(i, across)))
+                Block(
+                    output_buffer(out, (rows, width), x.dtype),
+                    (tile_rows, tile_width),
+                    lambda i: (divide(i, across), lax.rem(i, across)),
+                )
             ],
         )
         return result.reshape(*x.shape[:-1], width)

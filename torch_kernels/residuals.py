@@ -108,7 +108,9 @@ def _attend_residuals_kernel(
     for i in tl.static_range(min(2 * TOGETHER - 1, COUNT)):
         entries += (tl.load(at(saved, (token, i, column)), inside, 0.0),)
     if delta is not None:
-        latest = (widened(latest, PDL) + widened(tl.load(at(delta, (token, column)), inside, 0.0), PDL)).to(latest.dtype)
+        latest = (widened(latest, PDL) + widened(tl.load(at(delta, (token, column)), inside, 0.0), PDL)).to(
+            latest.dtype
+        )
         tl.store(at(residual, (token, column)), latest, inside)
     if SAVE_AT is not None:
         tl.store(at(saved, (token, SAVE_AT, column)), latest, inside)

@@ -175,7 +175,9 @@ def load_four(pointers: tl.tensor) -> tl.tuple:
 @triton.jit
 def store_four(pointers: tl.tensor, words: tl.tuple, wanted: tl.tensor) -> None:
     """Write what `load_four` reads."""
-    tl.inline_asm_elementwise(_store_code(4, 1, "global"), "=r,b,l,r,r,r,r", (wanted, pointers) + words, tl.int32, False, 1)
+    tl.inline_asm_elementwise(
+        _store_code(4, 1, "global"), "=r,b,l,r,r,r,r", (wanted, pointers) + words, tl.int32, False, 1
+    )
 
 
 @triton.jit

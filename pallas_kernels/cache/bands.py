@@ -36,7 +36,9 @@ def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches
             token = jnp.clip(p.gather(runs(owners, (neighbour,), None))[0], 0, tokens - 1)
             filled = p.gather(runs(slots, (token,), None))[0] == neighbour
             # The programs of a band's tokens take turns at its elements. One sum counts them, and those before.
-            counts = p.reduce("sum", jnp.where(filled & (iota(shape, 0) == 0), 1 + 256 * jnp.int32(neighbour < slot), 0))
+            counts = p.reduce(
+                "sum", jnp.where(filled & (iota(shape, 0) == 0), 1 + 256 * jnp.int32(neighbour < slot), 0)
+            )
             rank, peers = counts >> 8, jnp.maximum(counts & 255, 1)
 
             def load(writer: Writer, x: Ref, size: int, element: Array) -> tuple[Loaded, Array, Array, Array]:
@@ -53,7 +55,12 @@ def write_bands(target: Target, k: Array, v: Array, slots: Array, caches: Caches
                 element = ((rank + step * peers) * shape[0] + iota(shape, 0)) * ways
                 keys, k_head, k_column, k_inside = load(k_writer, k, head_size, element)
                 values, v_head, v_column, v_inside = load(v_writer, v, value_size, element)
-                k_place = runs(k_writer.cache.ref, (page, k_head, divide(k_column, run), row, lax.rem(k_column, run)), k_inside, ways)
+                k_place = runs(
+                    k_writer.cache.ref,
+                    (page, k_head, divide(k_column, run), row, lax.rem(k_column, run)),
+                    k_inside,
+                    ways,
+                )
 
                 def v_place(way: Scalar, wanted: Array) -> Access:
                     index = (page, v_head, divide(row, rows), v_column + way, lax.rem(row, rows))

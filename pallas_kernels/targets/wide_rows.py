@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import arith, llvm, math, nvvm
 
 from .base import Ref, Target, next_power_of_2, spread
 from .mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram
-from .mosaic_memory import lane_of, laid_out, pointer_to
+from .mosaic_memory import laid_out, lane_of, pointer_to
 
 # A warpgroup's tiles are multiples of the first. It takes more than the second only if there are the most warpgroups.
 _UNIT, _SHARE, _MOST_WARPGROUPS = 1024, 2048, 4
@@ -43,7 +43,9 @@ class Shares(NamedTuple):
 
     def own(self, rows: Ref) -> Ref:
         """This warpgroup's columns."""
-        return rows.at[:, pl.ds(lax.axis_index(WARPGROUP_AXIS) * self.columns, self.columns)] if self.count > 1 else rows
+        return (
+            rows.at[:, pl.ds(lax.axis_index(WARPGROUP_AXIS) * self.columns, self.columns)] if self.count > 1 else rows
+        )
 
     def dots(self, p: Any, pairs: Sequence[tuple[Array, Array]]) -> list[Array]:
         """The sums of products along whole rows, for up to 32 pairs of float32 tiles."""
@@ -73,12 +75,16 @@ def _dots(p: MosaicProgram, pairs: Sequence[tuple[Array, Array]], warpgroups: in
         nvvm.barrier()
         while len(of_warps) > 1:
             of_warps = [*of_warps[2:], arith.addf(*of_warps[:2])]
-        totals = (nvvm.shfl_sync(_int(-1), of_warps[0], _int(i), _int(31), nvvm.ShflKind.idx) for i in range(len(tiles)))
+        totals = (
+            nvvm.shfl_sync(_int(-1), of_warps[0], _int(i), _int(31), nvvm.ShflKind.idx) for i in range(len(tiles))
+        )
         return [mgpu.FragmentedArray.splat(total, ()) for total in totals]
 
     tiles = [laid_out(pair, p.layout) for pair in pairs]
     shared = plgpu.SMEM((warps * count,), jnp.float32)
-    return pl.run_scoped(lambda scratch: add_up(scratch, tiles), shared, collective_axes=WARPGROUP_AXIS if warpgroups > 1 else ())
+    return pl.run_scoped(
+        lambda scratch: add_up(scratch, tiles), shared, collective_axes=WARPGROUP_AXIS if warpgroups > 1 else ()
+    )
 
 
 def _own_dot(a: mgpu.FragmentedArray, b: mgpu.FragmentedArray) -> ir.Value:

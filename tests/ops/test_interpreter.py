@@ -39,7 +39,9 @@ def bound_kernel(source, target, PROPAGATE: tl.constexpr):
     tl.store(target + 2, tl.clamp(x, 3.0, 4.0, PROPAGATE))
 
 
-@pytest.mark.parametrize(("propagate", "want"), [(tl.PropagateNan.NONE, [1, 2, 3]), (tl.PropagateNan.ALL, [np.nan] * 3)])
+@pytest.mark.parametrize(
+    ("propagate", "want"), [(tl.PropagateNan.NONE, [1, 2, 3]), (tl.PropagateNan.ALL, [np.nan] * 3)]
+)
 def test_a_bound_drops_a_nan_unless_told_to_keep_it(propagate, want):
     target = torch.empty(3)
     interpret(bound_kernel, (1,), {"source": torch.tensor([np.nan]), "target": target, "PROPAGATE": propagate})

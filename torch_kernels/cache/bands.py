@@ -97,7 +97,10 @@ def _write_bands_kernel(
             if PDL and peers < BAND:
                 # L2 must complete a sector that is written in part, and is slow to fetch it only then. Each column is
                 # asked for at one of the rows, so that a run's columns cover them all.
-                column, some_row = tl.minimum(k_column, HEAD_SIZE - 1), first_row + k_column * max(BAND // RUN, 1) % BAND
+                column, some_row = (
+                    tl.minimum(k_column, HEAD_SIZE - 1),
+                    first_row + k_column * max(BAND // RUN, 1) % BAND,
+                )
                 call_into_l2(at(k_cache, (page, head, column // RUN, some_row, 0)))
                 column, some_row = tl.minimum(v_column, VALUE_SIZE - 1), first_row + v_column % BAND
                 call_into_l2(at(v_cache, (page, head, some_row // ROWS, column, some_row % ROWS)))
