@@ -1,10 +1,11 @@
-"""How both backends' `repack` kernels fill a word of the result."""
+"""How both backends' `repack` kernels fill a word of the result, and when `gather_columns` stages rows."""
 
 from typing import NamedTuple
 
 from .contracts.checks import Array
 from .contracts.repacking import Packing, word_bits
 
+# Four bytes of shared memory for each column, and a thread's share of them in registers.
 _FEWEST_STAGED_ROWS, _WIDEST_STAGED_ROW = 32, 2**14
 
 

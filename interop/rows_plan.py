@@ -9,11 +9,3 @@ def band_bytes(rows: int, row_bytes: int, count: int) -> int | None:
     if count <= rows or rows * row_bytes <= 4 * _CACHED_BYTES or rows * _NARROWEST > 4 * _CACHED_BYTES:
         return None
     return min(max(_CACHED_BYTES >> (rows - 1).bit_length(), _NARROWEST), _WIDEST)
-
-
-def burst_rows(rows: int, row_bytes: int) -> int:
-    """How many of the rows to be scattered are called into L2 at once, or 0 for none."""
-    return BURST // row_bytes if row_bytes >= 4 * _WIDEST and rows * row_bytes > 4 * _CACHED_BYTES else 0
-
-
-BURST = 2**22

@@ -1,6 +1,5 @@
 """Attention over a token's residuals. Bound by memory: a running softmax reads each source once."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,15 +8,15 @@ from jax.experimental import pallas as pl
 
 from ..interop.contracts import residuals as contracts
 from .targets import dispatch
-from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer
+from .targets.base import Block, Buffer, Ref, Target, output_buffer, spread
+from .targets.mosaic import MosaicProgram
+from .targets.mosaic_sums import dots
 from .targets.prefetching import prefetch_row
-from .targets.wide_rows import Shares
 
-NEXT, OWN = 1, 0
 __all__ = ["attend_residuals"]
 
-# The sources that are scored together. A program that has its processor to itself takes more of them.
-_TOGETHER, _TOGETHER_ALONE = 2, 4
+# On Hopper, a wider row has a program to itself, and leaves its registers room for only one source in flight.
+_NARROW = 2048
 
 
 def attend_residuals(
@@ -58,56 +57,60 @@ def _attend_residuals(
     out_eps: float,
 ) -> list[Array | None]:
     tokens, capacity, width = saved.shape
-    shares = Shares.of(target, width)
-    tile = (target.rows_per_program(tokens, width if target.is_gpu else (capacity + 1) * width), shares.columns)
-    together = _TOGETHER_ALONE if shares.count > 2 else _TOGETHER
+    tile = (target.rows_per_program(tokens, width if target.is_gpu else (capacity + 1) * width), width)
 
-    def attend_residuals_kernel(p: Program, *refs: Ref) -> None:
+    def attend_residuals_kernel(p: Any, *refs: Ref) -> None:
         norm_weight, query, out_weight, delta, residual, saved, out, summed, extended = refs
         residual, saved = residual if summed is None else summed, saved if extended is None else extended
+        is_wide = isinstance(p, MosaicProgram) and width > _NARROW
 
         def load(ref: Ref) -> Array:
-            return p.load(shares.own(ref), tile).astype(jnp.float32)
+            return p.load(ref, tile).astype(jnp.float32)
 
         def entry(i: int) -> Ref:
             return saved.at[:, pl.ds(i * width, width)]
 
+        def sums(*pairs: tuple[Array, Array]) -> list[Array]:
+            return dots(p, pairs) if is_wide else [jnp.sum(a * b, 1) for a, b in pairs]
+
+        def times(x: Array, factor: Array) -> Array:
+            return x * (jnp.full_like(x, factor) if is_wide else spread(factor, x))
+
         def inverse_rms(squares: Array, eps: float) -> Array:
             return lax.rsqrt(squares * (1 / width) + eps)
 
-        latest, direction = p.load(shares.own(residual)), load(norm_weight) * load(query)
-        # Two batches of sources are in flight. The residual is the first source.
-        entries = [p.load(shares.own(entry(i))) for i in range(min(2 * together - 1, count))]
+        def score_of(source: Array, upcoming: int) -> Array:
+            if is_wide and upcoming < count:
+                prefetch_row(p, entry(upcoming), 0)
+            squares, product = sums((source, source), (source, direction))
+            return product * inverse_rms(squares, eps)
+
+        latest, direction = p.load(residual), load(norm_weight) * load(query)
+        sources = [p.load(entry(0))] if count else []
         if delta is not None:
             latest = (latest.astype(jnp.float32) + load(delta)).astype(residual.dtype)
-            p.store(shares.own(residual), latest)
+            p.store(residual, latest)
         if save_at is not None:
-            p.store(shares.own(entry(save_at)), latest)
-        if shares.count > 1 and NEXT:
-            # Memory would idle while this program sums, so it calls for the rows of the next one on its processor.
-            for ref in (residual, *([] if delta is None else [delta]), *map(entry, range(len(entries)))):
-                prefetch_row(p, ref, target.processors)
+            p.store(entry(save_at), latest)
 
-        state: Any = None
-        for first in range(-1, count, together):
-            entries += [p.load(shares.own(entry(i))) for i in range(len(entries), min(first + 2 * together, count))]
-            for i in range(len(entries), min(len(entries) + together, count) if OWN else 0):
-                prefetch_row(p, entry(i), 0)
-            batch = range(first, min(first + together, count))
-            sources = [(latest if i in (-1, save_at) else entries[i]).astype(jnp.float32) for i in batch]
-            sums = shares.dots(p, [(source, other) for source in sources for other in (source, direction)])
-            scores = [dot * inverse_rms(squares, eps) for squares, dot in zip(sums[::2], sums[1::2], strict=True)]
-            # What is mixed so far counts as one more source.
-            terms = [*([state] if state else []), *zip(scores, sources, [1.0] * len(batch), strict=True)]
-            peak = functools.reduce(jnp.maximum, (score for score, _, _ in terms))
-            weighed = [(jnp.exp(score - peak), source, mass) for score, source, mass in terms]
-            mix = functools.reduce(jnp.add, (source * shares.spread(weight, source) for weight, source, _ in weighed))
-            state = peak, mix, functools.reduce(jnp.add, (weight * mass for weight, _, mass in weighed))
-        mix *= shares.spread(1 / state[2], mix)
+        # While a source is weighed, the next is on its way to registers, and the one after that to L2.
+        mix = latest.astype(jnp.float32)
+        best = score_of(mix, 1)
+        total: Any = 1.0
+        for i in range(count):
+            if i + 1 < count:
+                sources.append(p.load(entry(i + 1)))
+            source = (latest if i == save_at else sources[i]).astype(jnp.float32)
+            score = score_of(source, i + 2)
+            peak = jnp.maximum(best, score)
+            kept, weight = jnp.exp(best - peak), jnp.exp(score - peak)
+            mix, total, best = times(mix, kept) + times(source, weight), total * kept + weight, peak
+        if count:
+            mix = times(mix, 1 / total)
         if out_weight is not None:
-            gain = load(out_weight)
-            mix = mix * shares.spread(inverse_rms(*shares.dots(p, [(mix, mix)]), out_eps), mix) * gain
-        p.store(shares.own(out), mix)
+            gain, [squares] = load(out_weight), sums((mix, mix))
+            mix = times(mix, inverse_rms(squares, out_eps)) * gain
+        p.store(out, mix)
 
     def rows(array: Buffer | None) -> Block | None:
         return None if array is None else Block(array, (tile[0], array.shape[1]), lambda i: (i, 0))
@@ -117,7 +120,7 @@ def _attend_residuals(
     ]
     flat = saved.reshape(tokens, capacity * width)
     summed, extended = None if delta is None else residual, None if save_at is None else flat
-    mix, summed, extended = shares.on(target).launch(
+    mix, summed, extended = target.launch(
         attend_residuals_kernel,
         grid=(pl.cdiv(tokens, tile[0]),),
         tile=tile,

@@ -12,18 +12,16 @@ from jax.experimental import pallas as pl
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
-from ..interop.rows_plan import band_bytes, burst_rows
+from ..interop.rows_plan import band_bytes
 from .targets import dispatch
 from .targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide, output_buffer
 from .targets.copying import copies_bits
-from .targets.prefetching import prefetch, prefetch_row
 
 __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
 
 # On a GPU, a program's stretch of a row gives each of 128 threads one access of 16 bytes.
 STRETCH_BYTES = 2048
 GATHERED_ROWS = 4
-AHEAD = 1
 
 
 def scatter_rows(x: Array, positions: Array, out: Array, *, offsets: Array | None = None) -> Array:
@@ -102,11 +100,6 @@ def _scatter_rows(target: Target, x: Array, positions: Array, out: Array, offset
         token, _ = stretches.place(p.ids[0])
         places = Listed(positions, token * top_k, top_k, _rows_in_use(rows, offsets))
         copies = p.fetch(stretches.narrow(p, x.at[token]), (top_k, stretches.columns))
-        if target.is_gpu and (burst := burst_rows(tokens, width * x.dtype.itemsize)):
-            # The first programs of each `burst` tokens call for the next such tokens' rows, one each.
-            first = token - lax.rem(token, burst)
-            own = p.ids[0] - first * stretches.per_row
-            pl.when(own < burst)(lambda: prefetch_row(p, x.at[first + own], burst))
         p.store_listed(stretches.narrow(p, out), places, copies)
 
     [scattered] = target.launch(
@@ -140,17 +133,7 @@ def gather_spans(target: Target, x: Array, indices: Array, out: Array | None, *,
         group, stretch = place(p.ids[0])
         sources = Listed(indices, group * together, together, rows, overhangs=count % together > 0, spans=spans)
         own = x.at[:, pl.ds(stretch * stretches.columns, stretches.columns)] if stretches.per_row > 1 else x
-        loaded = p.load_listed(own, sources)
-        if band and AHEAD and stretches.per_row > 1:
-            # A band's last programs call for all of the next one.
-            first = (groups - 1 - group) * together
-
-            @pl.when((first < rows) & (stretch + 1 < stretches.per_row))
-            def _() -> None:
-                later = x.at[:, pl.ds((stretch + 1) * stretches.columns, stretches.columns)]
-                prefetch(p, p.listed(later, Listed(None, first, together, rows), loaded.shape))
-
-        p.store(out, loaded)
+        p.store(out, p.load_listed(own, sources))
 
     source = _as_integers(x)
     buffer = output_buffer(None if out is None else _as_integers(out), (count, width), source.dtype)

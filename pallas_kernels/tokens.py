@@ -16,10 +16,8 @@ from .targets.base import LIST, Block, Listed, Program, Ref, Scalar, Target, div
 
 __all__ = ["embed", "hash_ngrams", "penalize_repeats"]
 
-# The mask's bytes that a GPU's program reads: 16 for each of 128 threads.
-_PENALIZED_TOGETHER = 2048
-# Up to this many logits, latency is the bound, and a thread takes a quarter as many.
-_FEW_LOGITS = 2**20
+# The logits of a GPU's program. Up to `_FEW_LOGITS`, latency is the bound, and it takes half as many.
+_PENALIZED_TOGETHER, _FEW_LOGITS = 1024, 2**20
 
 
 def embed(
@@ -110,7 +108,7 @@ def _add_product(total: Array, token: Array, weight: Array, modulus: Array) -> A
 
 def _penalize_repeats(target: Target, logits: Array, penalties: Array, *masks: Array | None) -> Array:
     rows, vocabulary = logits.shape
-    together = _PENALIZED_TOGETHER // (4 if logits.size <= _FEW_LOGITS else 1)
+    together = _PENALIZED_TOGETHER // (2 if logits.size <= _FEW_LOGITS else 1)
     width = max(min(vocabulary, together) if target.is_gpu else vocabulary, 1)
     across = pl.cdiv(vocabulary, width)
     tile_rows = max(together // width, 1) if target.is_gpu else target.rows_per_program(rows, width)

@@ -127,7 +127,8 @@ def _in_runs_kernel(
 def _swap_with_warps(sums: tl.tuple, thread: tl.tensor, warp: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
     """Within aligned sets of `WARPS` runs and of as many warps, warp `w`'s run `r` becomes warp `r`'s run `w`."""
     THREADS: tl.constexpr = thread.shape[0]
-    shared, swapped = shared_words(None, len(sums) * THREADS), ()
+    shared = shared_words(None, len(sums) * THREADS)
+    swapped: tl.tuple = ()
     # The threads' same halves of a run lie together, so that no access has a bank conflict.
     for half in tl.static_range(len(sums) // 4):
         words = [value.to(tl.int32, bitcast=True) for value in sums[4 * half : 4 * half + 4]]

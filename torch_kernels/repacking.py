@@ -19,6 +19,7 @@ WARPS = 4
 REPACKED_TILE = (64, 16)
 # Its rows and columns in `gather_columns`. The rows share their indices.
 GATHERED_TILE = (4, 512)
+# A thread's columns of rows that pass through shared memory.
 STAGED_PER_THREAD = 16
 # Its columns of scales.
 UNSWIZZLED_COLUMNS = 32

@@ -144,7 +144,8 @@ def _scores(sources: tl.tuple, direction: tl.tensor, eps: float, WIDTH: tl.const
     terms: tl.tuple = ()
     for i in tl.static_range(len(sources)):
         terms += (sources[i] * sources[i], sources[i] * direction)
-    sums, scores = _sums(terms), ()
+    sums = _sums(terms)
+    scores: tl.tuple = ()
     for i in tl.static_range(len(sources)):
         scores += (sums[2 * i + 1] * tl.rsqrt(sums[2 * i] * (1 / WIDTH) + eps),)
     return scores
@@ -152,14 +153,15 @@ def _scores(sources: tl.tuple, direction: tl.tensor, eps: float, WIDTH: tl.const
 
 @triton.jit
 def _sums(terms: tl.tuple) -> tl.tuple:
-    """Joined, the sums share their barriers."""
+    """Joined, the sums share their barriers. The last may be repeated."""
+    sums: tl.tuple = ()
     if len(terms) == 1:
-        sums = (tl.sum(terms[0], 0),)
+        sums += (tl.sum(terms[0], 0),)
     else:
         joined: tl.tuple = ()
         for i in tl.static_range(0, len(terms), 2):
             joined += (tl.join(terms[i], terms[min(i + 1, len(terms) - 1)]),)
-        both, sums = _sums(joined), ()
+        both = _sums(joined)
         for i in tl.static_range(len(both)):
             sums += tl.split(both[i])
     return sums

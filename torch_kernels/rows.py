@@ -12,10 +12,9 @@ from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
 from ..interop.replay import replayed
-from ..interop.rows_plan import band_bytes, burst_rows
+from ..interop.rows_plan import band_bytes
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts
-from .threads import call_into_l2, call_row_into_l2, lies_in_runs
 from .tiles import at, await_inputs
 
 __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
@@ -24,7 +23,6 @@ __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
 WARPS = 4
 STRETCH_BYTES = 16 * 32 * WARPS
 GATHERED_ROWS = 4
-AHEAD = 1
 
 
 @replayed
@@ -110,7 +108,6 @@ def _scatter_rows(x: Tensor, positions: Tensor, out: Tensor, offsets: Tensor | N
         rows=len(out),
         OFFSETS=0 if offsets is None else len(offsets),
         TOP_K=positions.shape[1],
-        BURST=burst_rows(len(x), x.shape[1] * x.itemsize) if device_of(x).capability >= 90 and lies_in_runs(x) else 0,
         **sizes,
     )
 
@@ -124,7 +121,6 @@ def _scatter_rows_kernel(
     rows: int,
     OFFSETS: tl.constexpr,
     TOP_K: tl.constexpr,
-    BURST: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -133,12 +129,6 @@ def _scatter_rows_kernel(
     await_inputs(PDL)
 
     row = tl.load(at(x, (token, column)), column < WIDTH)
-    if BURST > 0:
-        # The first programs of each `BURST` tokens call for the next such tokens' rows, one each.
-        stretches, first = tl.cdiv(WIDTH, COLUMNS), token - token % BURST
-        own = tl.program_id(0) - first * stretches
-        if (own < BURST) & (first + BURST + own < tl.num_programs(0) // stretches):
-            call_row_into_l2(at(x, (first + BURST + own,)), WIDTH)
     end = _rows_in_use(rows, offsets, OFFSETS)
     # All are read before the first store, which no load may pass.
     places: tl.tuple = ()
@@ -173,7 +163,6 @@ def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...
         SPANS=tuple(map(tuple, spans)),
         GATHERED=together,
         IN_BANDS=band is not None,
-        AHEAD=AHEAD,
         **sizes,
     )
 
@@ -188,7 +177,6 @@ def _gather_rows_kernel(
     SPANS: tl.constexpr,
     GATHERED: tl.constexpr,
     IN_BANDS: tl.constexpr,
-    AHEAD: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -201,13 +189,6 @@ def _gather_rows_kernel(
     await_inputs(PDL)
 
     source = tl.load(at(indices, (row,)), row < count, -1)
-    if IN_BANDS and PDL and AHEAD:
-        # A band's last programs call for all of the next one.
-        first = (tl.num_programs(0) - 1 - group) * GATHERED
-        if (first < rows) & (tl.program_id(1) + 1 < tl.num_programs(1)):
-            later = tl.minimum(first + tl.arange(0, GATHERED)[:, None], rows - 1)
-            sector = (tl.program_id(1) + 1) * COLUMNS + tl.arange(0, COLUMNS // 16)[None, :] * 16
-            call_into_l2(at(x, (later, tl.minimum(sector, WIDTH - 1))))
     if len(SPANS) > 0:
         given, source = source, tl.full(source.shape, -1, source.dtype)
         for i in tl.static_range(len(SPANS)):

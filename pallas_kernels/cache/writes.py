@@ -1,4 +1,4 @@
-"""The writes into the paged KV cache. A program takes one token."""
+"""The writes into the paged KV cache. A program takes one token, except in `bands`."""
 
 from collections.abc import Sequence
 

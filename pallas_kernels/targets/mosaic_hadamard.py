@@ -46,7 +46,7 @@ class RunProgram(MosaicProgram):
         return multiply(tile)
 
     def swap_with_warps(self, tiles: Sequence[Array], warps: int) -> list[Array]:
-        """Within aligned runs of `warps` tiles and of as many warps, warp `w`'s tile `t` becomes warp `t`'s tile `w`."""
+        """In aligned sets of `warps` tiles and of as many warps, warp `w`'s tile `t` becomes warp `t`'s tile `w`."""
         threads, layouts = self.warpgroups * WARPGROUP, [self.layout] * len(tiles)
         # Counted in halves of a run. A tile's first halves lie together, so that no access has a bank conflict.
         warp = self.thread >> 5 & warps - 1

@@ -1,4 +1,4 @@
-"""Reading any rows by any columns of a block of integers."""
+"""Reading any rows by any columns of a block or a tile of integers."""
 
 from typing import Any
 

@@ -24,14 +24,13 @@ def prefetch(p: Program, access: Access) -> None:
 
 
 def prefetch_row(p: Program, view: Ref, later: int) -> None:
-    """The columns of a view, `later` rows after its first, if there is such a row and it is aligned."""
+    """The columns of a two-dimensional view, `later` rows after its first, if there is such a row and it is aligned."""
     if not isinstance(p, MosaicProgram):
         return
-    (down, *between, across), (rows, *_, width), itemsize = view.axes, view.ref.shape, view.dtype.itemsize
+    (down, across), (rows, width), itemsize = view.axes, view.ref.shape, view.dtype.itemsize
     if later < rows and not any(size * itemsize % _RUN_BYTES for size in (width, across.multiple, across.size)):
         code = thread_code.prefetch_row(across.size * itemsize, 0)
-        index = (down.start + later, *(axis.start for axis in between), across.start)
-        access = Access(view.ref, p.padded((1, 1)), index, None, _RUN_BYTES, 1)
+        access = Access(view.ref, p.padded((1, 1)), (down.start + later, across.start), None, _RUN_BYTES, 1)
         pl.when(down.start + later < rows)(lambda: _at_each_run(p, access, code))
 
 

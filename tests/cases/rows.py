@@ -99,7 +99,6 @@ CASES = [
     gather(30, 3, 77, I32),
     edited("int64", gather(5, 8, 64, F16), widened("indices")),
     gather(0, 0, 64, BF16),
-    on_gpu(scatter(2101, 2, 4104, F16)),
     on_gpu(gather(333, 2661, 7168, BF16)),
     on_gpu(gather(2100, 2661, 4104, F16)),
     on_gpu(gather(9000, 9001, 2001, "float8_e5m2")),

@@ -1,4 +1,6 @@
-"""The writes into the paged KV cache. A program takes one token."""
+"""The writes into the paged KV cache. A program takes one token, except in `bands`."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -139,7 +141,7 @@ def _write_transposed_cache(
     v_scale: Tensor | None,
 ) -> None:
     (tokens, heads, head_size), (pages, _, _, page_size, run) = k.shape, k_cache.shape
-    arguments = {
+    arguments: dict[str, Any] = {
         "k": strided(k),
         "v": strided(v),
         "k_cache": fixed_strides(as_operand(k_cache)),

@@ -27,7 +27,7 @@ _RUN, _RESIDUAL_RUN = 16, 8
 _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
-# The same for a norm's row of more than 4096, whose sum and scales cost each thread as much as 16 elements do.
+# A norm's sum costs a thread as many instructions as 16 elements do, so it takes more of a wide row, in any batch.
 _WIDE_ROW, _PER_THREAD_OF_WIDE = 4096, 32
 
 

@@ -136,4 +136,6 @@ def _own_tile(rows: tl.tensor, PLAN: tl.constexpr) -> Tile:
 
 @triton.jit
 def _load(array: Strided, tile: Tile, START: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    return widened(tl.load(at(array, (tile.expert, tile.row, tile.column + START)), tile.inside, 0.0), PLAN.has_fp8)
+    values = tl.load(at(array, (tile.expert, tile.row, tile.column + START)), tile.inside, 0.0)
+    # A small tile's short runs are faster as Triton widens them.
+    return widened(values, PLAN.has_fp8 and PLAN.run >= 8)
