@@ -64,7 +64,8 @@ FAULTS = [
            "(1 if refs.cache_scale is None else refs.cache_scale[0]) / total", "1 / total"),
     pallas("moe", "scale_dropped", "moe", "after, scale=scale)", "after)"),
     pallas("gated_norm", "mean_over_the_row", "recurrent/gated_norm", "(1 / size)", "(1 / width)"),
-    pallas("hadamard", "scale_of_one_chunk", "hadamard", "width**-0.5", "(width // chunks) ** -0.5"),
+    pallas("hadamard", "scale_of_one_chunk", "hadamard",
+           ", tile * width**-0.5", ", tile * (width // chunks) ** -0.5"),
     pallas("dual_norm", "eps_of_0_means_none", "dual_norm",
            "eps if second_eps is None else second_eps", "second_eps or eps"),
     # Ties that go the other way.
@@ -83,7 +84,7 @@ FAULTS = [
            "part).at[:, inputs])", "part).at[:, inputs]).astype(x.dtype).astype(weights.dtype)"),
     # Stale memory.
     triton("residuals", "entry_read_before_it_is_saved", "residuals",
-           "(latest if i == SAVE_AT else sources[i])", "sources[i]"),
+           "i < 0 or i == SAVE_AT", "i < 0"),
     triton("moe", "dropped_routes_enter_the_scale", "moe", "inner.zero_()", "pass"),
 ]
 # fmt: on
