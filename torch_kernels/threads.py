@@ -17,6 +17,7 @@ _SUM_OF_EARLIER_LANES, _SUM_OF_WARP = map(tl.constexpr, (thread_code.SUM_OF_EARL
 _load_code, _store_code = map(triton.constexpr_function, (thread_code.load, thread_code.store))
 _count_code, _append_code = map(triton.constexpr_function, (thread_code.count, thread_code.append))
 _true_code, _lower_code = map(triton.constexpr_function, (thread_code.count_true, thread_code.lower))
+_prefetch_code = triton.constexpr_function(thread_code.prefetch_row)
 # The words that PTX can declare, those that Triton can be made to reserve on some cards, and those left to its own use.
 _DECLARED, _RESERVED, _LEFT = tl.constexpr(47 * 256), tl.constexpr(2**15), tl.constexpr(256)
 _ROOMY = (80, 90)
@@ -27,6 +28,13 @@ def spilled_words(like: Tensor, programs: int, words: int) -> Strided | None:
     capability = device_of(like).capability
     room = _RESERVED.value - _LEFT.value if capability in _ROOMY else _DECLARED.value if capability else 0
     return None if words <= room else strided(like.new_empty((programs, words), dtype=torch.int32))
+
+
+def lies_in_runs(tensor: Tensor) -> bool:
+    """Whether its rows are whole, aligned runs of 16 bytes."""
+    *leading, last = tensor.stride()
+    sizes = (size * tensor.itemsize for size in (*leading, tensor.shape[-1]))
+    return last == 1 and all(size % 16 == 0 for size in (*sizes, tensor.data_ptr()))
 
 
 @triton.constexpr_function
@@ -162,6 +170,21 @@ def load_four(pointers: tl.tensor) -> tl.tuple:
     """16 aligned bytes as four int32. As one tile, Triton might deal them to other threads."""
     code: tl.constexpr = "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
     return tl.inline_asm_elementwise(code, "=r,=r,=r,=r,l", [pointers], _repeated(tl.int32, 4), False, 1)
+
+
+@triton.jit
+def store_four(pointers: tl.tensor, words: tl.tuple, wanted: tl.tensor) -> None:
+    """Write what `load_four` reads."""
+    tl.inline_asm_elementwise(
+        _store_code(4, 1, "global"), "=r,b,l,r,r,r,r", (wanted, pointers) + words, tl.int32, False, 1
+    )
+
+
+@triton.jit
+def call_row_into_l2(first: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Prefetch the row that starts at one pointer. It needs Hopper, and a tensor that `lies_in_runs`."""
+    BYTES: tl.constexpr = WIDTH * first.dtype.element_ty.primitive_bitwidth // 8
+    tl.inline_asm_elementwise(_prefetch_code(BYTES, 1), "=r,l", [first], tl.int32, False, 1)
 
 
 @triton.jit

@@ -154,6 +154,8 @@ def _norm_and_quantize(
 
         weight, residual = tile.operands.weight, tile.outputs.residual
         values, given = tile.load(tile.operands.x), tile.load_given()
+        if residual is None:
+            tile.prefetch(tile.operands.x)
         gains = None if weight is None else [gain + 1 if zero_centered else gain for gain in tile.load(weight)]
         if residual is not None:
             values = [*map(operator.add, values, tile.load(residual))]

@@ -9,10 +9,11 @@ from torch import Tensor
 from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate
 from ...interop.formats import parse
-from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles
+from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles, prefetched_row
 from ...interop.replay import replayed
 from ..activation import as_constant
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
+from ..threads import lies_in_runs
 from . import kernels
 from .epilogue import MAXIMA, Operands, Plan
 
@@ -26,6 +27,8 @@ _RUN, _RESIDUAL_RUN = 16, 8
 _MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
 # With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
 _COUNTED_PROGRAMS = 32
+# A norm's sum costs a thread as many instructions as 16 elements do, so it takes more of a wide row, in any batch.
+_WIDE_ROW, _PER_THREAD_OF_WIDE = 4096, 32
 
 
 @replayed
@@ -201,6 +204,8 @@ def _norm_and_quantize(
     plan = _plan(
         format, out, static=scales is not None, whole_rows=True, run=_RUN if residual is None else _RESIDUAL_RUN
     )
+    prefetches = residual is None and plan.tile[0] == 1 and device_of(x).capability >= 90 and lies_in_runs(x)
+    later = prefetched_row(len(x), x.shape[1] * x.itemsize) if prefetches else 0
     _launch(
         kernels.norm_kernel,
         plan,
@@ -211,6 +216,8 @@ def _norm_and_quantize(
         eps=eps,
         ZERO_CENTERED=zero_centered,
         ROUND_TWICE=round_twice,
+        LATER=later,
+        per_thread=_PER_THREAD_OF_WIDE if residual is None and plan.width > _WIDE_ROW else _PER_THREAD,
     )
 
 
