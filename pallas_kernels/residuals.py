@@ -8,12 +8,15 @@ from jax.experimental import pallas as pl
 
 from ..interop.contracts import residuals as contracts
 from .targets import dispatch
-from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer, spread
+from .targets.base import Block, Buffer, Ref, Target, output_buffer, spread
+from .targets.mosaic import MosaicProgram
+from .targets.mosaic_sums import dots
+from .targets.prefetching import prefetch_row
 
 __all__ = ["attend_residuals"]
 
-# The sources whose loads are in flight while another is weighed.
-_AHEAD = 1
+# On Hopper, a wider row has a program to itself, and leaves its registers room for only one source in flight.
+_NARROW = 2048
 
 
 def attend_residuals(
@@ -56,9 +59,10 @@ def _attend_residuals(
     tokens, capacity, width = saved.shape
     tile = (target.rows_per_program(tokens, width if target.is_gpu else (capacity + 1) * width), width)
 
-    def attend_residuals_kernel(p: Program, *refs: Ref) -> None:
+    def attend_residuals_kernel(p: Any, *refs: Ref) -> None:
         norm_weight, query, out_weight, delta, residual, saved, out, summed, extended = refs
         residual, saved = residual if summed is None else summed, saved if extended is None else extended
+        is_wide = isinstance(p, MosaicProgram) and width > _NARROW
 
         def load(ref: Ref) -> Array:
             return p.load(ref, tile).astype(jnp.float32)
@@ -66,31 +70,47 @@ def _attend_residuals(
         def entry(i: int) -> Ref:
             return saved.at[:, pl.ds(i * width, width)]
 
-        def inverse_rms(x: Array, eps: float) -> Array:
-            return lax.rsqrt(jnp.sum(x * x, 1) * (1 / width) + eps)
+        def sums(*pairs: tuple[Array, Array]) -> list[Array]:
+            return dots(p, pairs) if is_wide else [jnp.sum(a * b, 1) for a, b in pairs]
+
+        def times(x: Array, factor: Array) -> Array:
+            return x * (jnp.full_like(x, factor) if is_wide else spread(factor, x))
+
+        def inverse_rms(squares: Array, eps: float) -> Array:
+            return lax.rsqrt(squares * (1 / width) + eps)
+
+        def score_of(source: Array, upcoming: int) -> Array:
+            if is_wide and upcoming < count:
+                prefetch_row(p, entry(upcoming), 0)
+            squares, product = sums((source, source), (source, direction))
+            return product * inverse_rms(squares, eps)
 
         latest, direction = p.load(residual), load(norm_weight) * load(query)
-        sources = [p.load(entry(i)) for i in range(min(_AHEAD, count))]
+        sources = [p.load(entry(0))] if count else []
         if delta is not None:
             latest = (latest.astype(jnp.float32) + load(delta)).astype(residual.dtype)
             p.store(residual, latest)
         if save_at is not None:
             p.store(entry(save_at), latest)
 
+        # While a source is weighed, the next is on its way to registers, and the one after that to L2.
         mix = latest.astype(jnp.float32)
-        best = jnp.sum(mix * direction, 1) * inverse_rms(mix, eps)
+        best = score_of(mix, 1)
         total: Any = 1.0
         for i in range(count):
-            if i + _AHEAD < count:
-                sources.append(p.load(entry(i + _AHEAD)))
+            if i + 1 < count:
+                sources.append(p.load(entry(i + 1)))
             source = (latest if i == save_at else sources[i]).astype(jnp.float32)
-            score = jnp.sum(source * direction, 1) * inverse_rms(source, eps)
-            kept, weight = jnp.exp(jnp.minimum(best - score, 0.0)), jnp.exp(jnp.minimum(score - best, 0.0))
-            mix = mix * spread(kept, mix) + source * spread(weight, mix)
-            total, best = total * kept + weight, jnp.maximum(best, score)
+            score = score_of(source, i + 2)
+            peak = jnp.maximum(best, score)
+            kept, weight = jnp.exp(best - peak), jnp.exp(score - peak)
+            mix, total, best = times(mix, kept) + times(source, weight), total * kept + weight, peak
         if count:
-            mix *= spread(1 / total, mix)
-        p.store(out, mix if out_weight is None else mix * spread(inverse_rms(mix, out_eps), mix) * load(out_weight))
+            mix = times(mix, 1 / total)
+        if out_weight is not None:
+            gain, [squares] = load(out_weight), sums((mix, mix))
+            mix = times(mix, inverse_rms(squares, out_eps)) * gain
+        p.store(out, mix)
 
     def rows(array: Buffer | None) -> Block | None:
         return None if array is None else Block(array, (tile[0], array.shape[1]), lambda i: (i, 0))
