@@ -12,7 +12,7 @@ _SHAPES = [
     routing.router("gpt-oss-20b", 200, 32, 4, "softmax"),
     quantization.quantizer("norm_and_quantize", "Qwen3-32B", 512, 5120, "fp8:row", residual=True),
     attention.paged("paged decode", Model("Llama-3-70B", 64, 8, 128), Run(24, 1, 3072)),
-    attention.paged("paged prefill", Model("Qwen3-14B", 40, 8, 128), Run(3, 3072, 3072)),
+    attention.paged("paged prefill", Model("Mixtral-8x22B", 48, 8, 128), Run(5, 1536, 1536)),
     mla.dense(64, Run(40, 1, 6144)),
     quantized_products.product("fp8 product", 320, ("Llama-3-70B", 8192, 10240), "fp8:row", "fp8:row"),
     quantized_products.product("block fp8 product", 1536, ("Qwen3-235B-A22B", 4096, 9216), "fp8:128x128", "fp8:128"),

@@ -90,3 +90,11 @@ def test_scratch_is_a_fixed_multiple_of_the_result(backend, tokens):
     keys, values, gates = ((tokens, 16, 128), "bfloat16"), ((tokens, 32, 128), "bfloat16"), ((tokens, 32), "float32")
     shapes = [keys, keys, values, gates, gates, ((2, 32, 128, 128), "float32"), ((1,), "int32")]
     assert 5.5 <= allocated(backend, "chunked_delta_rule", shapes) / (tokens * 32 * 128 * 2) <= 5.55
+
+
+@each_gate
+def test_a_gate_of_nan_is_not_taken_for_forgetting(backend, by_channel):
+    arguments = sequence(by_channel)
+    arguments["gate"][70] = np.nan
+    out, state, *_ = run(backend, "chunked_delta_rule", arguments | {"query_starts": np.int32([0, TOKENS])})
+    assert np.isfinite(out[:64]).all() and np.isnan(out[70:]).all() and np.isnan(state).all()

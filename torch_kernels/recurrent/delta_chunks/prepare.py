@@ -194,7 +194,7 @@ def _log2_decay(gates: Gates, token: tl.tensor, index: tl.tuple, used: tl.tensor
         gate += tl.load(at(gates.bias, index)).to(tl.float32)
     if gates.a_log is not None:
         gate = log_decay(gate, tl.load(at(gates.a_log, (index[0],))).to(tl.float32), BOUND)
-    return tl.where(used, tl.maximum(gate * LOG2_E, _LEAST_GATE), 0.0)
+    return tl.where(used, tl.maximum(gate * LOG2_E, _LEAST_GATE, tl.PropagateNan.ALL), 0.0)
 
 
 @triton.jit
