@@ -4,51 +4,125 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from .contracts.checks import Array, dtype_name
 from .decoding_plan import Plan, twice
+from .tuning import bucket, tuned
 
 # The quads of threads in a warp. The tensor cores give each a row of both operands.
 QUADS = 8
 MOST_ROWS = 16
+_MOST_RESULTS = 2**15
 
 
-def step_of(plan: Plan) -> int:
-    """The inputs that a quad takes at a time: 16 bytes of codes for each of its threads."""
-    return 4 * 16 * 8 // plan.weights.bits
+class Product(NamedTuple):
+    """A dense product. `bits` are a weight's, and a quantized one has a `plan`."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    x_dtype: str
+    bits: int
+    plan: Plan | None
+
+    @staticmethod
+    def of(x: Array, weights: Array, plan: Plan | None) -> "Product":
+        """From `[rows, inputs]` and `[1, outputs, ...]`."""
+        bits = plan.weights.bits if plan else 8 * weights.dtype.itemsize
+        return Product(x.shape[0], weights.shape[1], x.shape[1], dtype_name(x), bits, plan)
+
+    @property
+    def step(self) -> int:
+        """The inputs that a quad takes at a time."""
+        return step_of(self.bits)
+
+    @property
+    def decoding(self) -> "WordBits | None":
+        """None if the weights are not codes, or go to the tensor cores untouched."""
+        return WordBits.of(self.plan) if self.plan and not self.plan.weights.as_stored else None
 
 
-def by_words(plan: Plan, rows: int, inputs: int) -> bool:
-    """Whether the word kernel takes a dense product: a few 16-bit rows by 4- or 8-bit codes, in whole steps."""
-    how, step = plan.weights, step_of(plan)
-    in_steps = inputs > 0 and inputs % step == 0 and (how.group % step == 0 or step % how.group == 0)
-    return plan.x is None and how.narrow and how.bits in (4, 8) and 0 < rows <= MOST_ROWS and in_steps
+def step_of(bits: int) -> int:
+    """The inputs that a quad takes at a time: 16 bytes of weights for each of its threads."""
+    return 4 * 16 * 8 // bits
+
+
+def by_words(product: Product) -> bool:
+    """Whether the word kernel takes it: a few rows of 8 or 16 bits, in whole steps."""
+    rows, outputs, inputs, x_dtype, bits, plan = product
+    if rows == 0 or inputs == 0 or inputs % product.step:
+        return False
+    is_small = rows <= MOST_ROWS or rows * outputs <= _MOST_RESULTS
+    if plan is None:
+        return x_dtype != "float32" and is_small
+    how, step = plan.weights, product.step
+    if plan.x:
+        return plan.x.as_stored and how.as_stored and not plan.step and is_small
+    return how.narrow and bits in (4, 8) and rows <= MOST_ROWS and (how.group % step == 0 or step % how.group == 0)
 
 
 class Tiling(NamedTuple):
-    """Launch settings. A program has `columns` rows of weights, and each warp takes `slices` steps of them a turn."""
+    """Launch settings.
 
+    Attributes:
+        rows: a program's rows of `x`.
+        columns: its rows of weights.
+        slices: the adjacent steps that a warp takes at a time.
+        depth: how often it does so in a turn, whose loads are in flight together.
+        ahead: the bytes of each row of weights that are called into L2 before the launch's inputs are ready.
+    """
+
+    rows: int
     columns: int
     slices: int
     warps: int
-    step: int
-
-    @property
-    def turn(self) -> int:
-        """The inputs that a program takes at a time."""
-        return self.warps * self.slices * self.step
+    depth: int = 1
+    ahead: int = 0
+    grain: int = 4096
+    registers: int = 128
 
 
-def choose_tiling(rows: int, outputs: int, inputs: int, step: int, processors: int) -> Tiling:
+def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> Tiling:
+    """The heuristic's settings, or those measured for `kernel` on this card."""
+    tiling = _decoding_tiling(product, processors) if product.decoding else _stored_tiling(product, processors)
+    return tuned(card, kernel, tiling, {})
+
+
+def _decoding_tiling(product: Product, processors: int) -> Tiling:
     """As many slices as the rows leave room for, and up to 16 warps for each processor."""
-    slices = max(QUADS >> (rows - 1).bit_length(), 1)
+    rows = bucket(product.rows)
+    slices = max(QUADS // rows, 1)
     # A thread has eight loads of codes in flight. Without slices it has four, and `x` takes the other registers.
-    tiling = Tiling(min(64 // slices, 32), slices, warps=4, step=step)
-    if rows == 1 and inputs <= tiling.turn and outputs <= 32 * processors:
+    columns, warps, steps = min(64 // slices, 32), 4, product.inputs // product.step
+    if rows == 1 and steps <= warps * slices and product.outputs <= 32 * processors:
         # Half as wide, twice as many programs fit. All then start at once, and have less to do once their loads land.
-        return tiling._replace(columns=4)
-    most_warps = min(16 * processors // max(math.ceil(outputs / tiling.columns), 1), 16)
-    while 2 * tiling.warps <= most_warps and tiling.turn < inputs:
-        tiling = tiling._replace(warps=2 * tiling.warps)
-    return tiling
+        return Tiling(rows, 4, slices, warps, registers=64)
+    most_warps = min(16 * processors // math.ceil(product.outputs / columns), 16)
+    while 2 * warps <= most_warps and warps * slices < steps:
+        warps *= 2
+    return Tiling(rows, columns, slices, warps)
+
+
+def _stored_tiling(product: Product, processors: int) -> Tiling:
+    """The largest tile that leaves work for every processor."""
+
+    def programs() -> int:
+        return math.ceil(product.rows / rows) * math.ceil(product.outputs / columns)
+
+    rows = min(bucket(product.rows), MOST_ROWS)
+    columns = min(8 * rows, 32)
+    while programs() < 0.9 * processors and (columns > 2 or rows > 1):
+        if rows > 1 and columns <= rows:
+            rows //= 2
+        else:
+            columns //= 2
+    slices = max(QUADS // rows, 2 * QUADS // columns, 1)
+    steps, warps = product.inputs // product.step, 4
+    while warps < 8 and 2 * warps * programs() <= 16 * processors and warps * slices < steps:
+        warps *= 2
+    runs, most = math.ceil(steps / (warps * slices)), max(20 * QUADS // ((columns + rows) * slices), 1)
+    depth = math.ceil(runs / math.ceil(runs / most))
+    ahead = min(64 * steps, 2**23 // min(product.outputs, 4 * processors * columns) // 64 * 64)
+    return Tiling(rows, columns, slices, warps, depth, ahead)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +165,7 @@ class WordBits:
     def of(plan: Plan) -> "WordBits":
         """For the plan's weights."""
         how, (mantissa, bias) = plan.weights, (7, 127) if plan.dtype == "bfloat16" else (10, 15)
-        step, places = step_of(plan), range(0, 16, how.bits)
+        step, places = step_of(how.bits), range(0, 16, how.bits)
         run = min(how.group or step, step)
         if how.kind == "fp8":
             # Under a float's sign and lowest exponents, a code is its value times a power of two, even if subnormal.

@@ -5,7 +5,7 @@ from jax import Array
 
 from ...interop.contracts import matmul as contracts
 from ...interop.matmul_plan import dense_by_vectors
-from ...interop.word_plan import by_words
+from ...interop.word_plan import Product, by_words
 from ..sorting.groups import block_groups
 from ..targets import dispatch
 from ..targets.base import Target, output_buffer
@@ -61,10 +61,11 @@ def project_blocks(target: Target, job: Projection, blocks: Blocks) -> Array:
 
 def project_dense(target: Target, job: Projection) -> Array:
     """Run a `job` that has one expert on every row."""
-    rows, plan = job.x.shape[0], job.quantization and job.quantization.plan("bfloat16")
+    rows, plan = job.x.shape[0], job.quantization and job.quantization.plan("8-bit")
     if target.is_gpu and not job.batch_invariant:
-        if isinstance(target, MosaicGpu) and plan and by_words(plan, rows, job.inputs):
-            return words.project(target, job, plan)
+        product = Product.of(job.x, job.weights, plan)
+        if isinstance(target, MosaicGpu) and by_words(product) and job.formula is None and job.addend is None:
+            return words.project(target, job, product)
         if dense_by_vectors(rows, job.weights.shape[1], jnp.float32 in (job.x.dtype, job.weights.dtype)):
             return vectors.project(target, job, None)
     return project_blocks(target, job, Blocks(block_size(target, rows, job)))

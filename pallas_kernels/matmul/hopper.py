@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,16 +11,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..targets import mosaic_rows
-from ..targets.base import Block, Listed, Ref, divide, iota
+from ..targets.base import Block, Listed, Ref, Scalar, divide, iota
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, swizzled
 from .decoding import IndexedRows, Operand, Rows, decoded, operands, rescaled, scales_of
-from .hopper_schedule import WGMMA_ROWS, Schedule, choose_schedule
+from .hopper_schedule import SCALED_OUTPUTS, WGMMA_ROWS, Schedule, choose_schedule, in_one_block
 from .projection import Blocks, Projection, locate
 
 # A warpgroup's work on one tile, given how many steps came before it and its place among the column tiles.
 type Visit = Callable[[Array, Array], None]
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
+_NARROW = 16  # The columns of a tile that has one value for each row.
 _DECODED_RUN = 32  # A thread's adjacent codes: 16 bytes of 4-bit ones.
 
 
@@ -87,6 +88,11 @@ class Producer(Warpgroup):
         return fetch
 
     def _x_copier(self, listed: Listed) -> Callable[[Array, Array], None]:
+        if self.schedule.copies_x:
+            rows = self.x.codes.ref.at[pl.ds(listed.first, listed.count)]
+            return lambda start, slot: plgpu.copy_gmem_to_smem(
+                rows.at[:, pl.ds(start, self.schedule.depth)], self.ring.x.at[slot], self.ring.arrived.at[slot]
+            )
         copy = mosaic_rows.row_copier(self.x.codes, listed, self.schedule.depth)
         return lambda start, slot: copy(start, self.ring.x, self.ring.arrived, slot)
 
@@ -126,12 +132,12 @@ class Consumer(Warpgroup):
         factor = None if factors is None else p.load_listed(factors, listed, self.columns)
         store = mosaic_rows.row_storer(out, listed, self.columns)
         x_rows = job.quantization and IndexedRows.listed(
-            p, job.inputs, self.x.codes, listed._replace(divisor=job.divisor), (WGMMA_ROWS, 16)
+            p, job.inputs, self.x.codes, listed._replace(divisor=job.divisor), (WGMMA_ROWS, _NARROW)
         )
 
         def compute(before: Array, column_tile: Array) -> None:
             first = column_tile * self.columns
-            sums = self._scaled_sums(x_rows, expert, before, first) if x_rows else self._sums(before, self.steps)
+            sums = self._scaled_sums(x_rows, expert, before, first) if x_rows else self._sums(before)
             offsets = None if bias is None else job.load_bias(p, bias.at[expert], column_tile, shape)
             result = job.finish(sums, offsets, factor)
             if addend is not None:
@@ -144,54 +150,92 @@ class Consumer(Warpgroup):
         _, has_rows = listed.row(listed.entry(0))
         return functools.partial(lax.cond, has_rows, compute, self._pass_over)
 
-    def _sums(self, before: Array, steps: int) -> list[Array]:
-        """Each part's sums over the next `steps` stages."""
-        ring, schedule = self.ring, self.schedule
+    def _sums(self, before: Array) -> list[Array]:
+        """Each part's sums over a tile's stages."""
         # One product runs while the next is started, unless the producers are the slower and need the stage back.
-        running = 1 if schedule.producers == 1 else 0
+        running = 1 if self.schedule.producers == 1 else 0
 
         def multiply(total: Ref) -> Array:
-            @pl.loop(0, steps)
+            @pl.loop(0, self.steps)
             def _(step: Array) -> None:
-                slot = lax.rem(before + step, schedule.stages)
-                plgpu.barrier_wait(ring.arrived.at[slot])
-                mosaic_rows.order_after_copies()
-                own_rows = ring.x.at[slot, pl.ds(self.role * WGMMA_ROWS, WGMMA_ROWS)]
-                plgpu.wgmma(total, own_rows, ring.weights.at[slot].transpose((1, 0)))
+                self._start_product(total, self._await(before + step), 0)
                 plgpu.wgmma_wait(running)
                 pl.when(step > running - 1)(lambda: self._release(before + step - running))
 
             sums = total[...]
             if running:
-                self._release(before + steps - 1)
+                self._release(before + self.steps - 1)
             return sums
 
-        dtype = jnp.int32 if schedule.dtype == jnp.int8 else jnp.float32
-        sums = pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, schedule.outputs), dtype))
-        return [sums[:, part * self.columns : (part + 1) * self.columns] for part in range(self.job.parts)]
+        return _in_runs(pl.run_scoped(multiply, self._accumulator(self.schedule.outputs)), self.columns)
 
     def _scaled_sums(self, x_rows: Rows, expert: Array, before: Array, first: Array) -> list[Array]:
         """Each part's sums of quantized operands, in the tile whose first column is `first`."""
-        job, plan, columns, shape = self.job, self.schedule.plan, self.columns, (WGMMA_ROWS, self.columns)
-        assert plan
+        plan, column = self.schedule.plan, first + iota((WGMMA_ROWS, self.columns), 1)
+        totals = self._stepped_sums(x_rows, expert, before, first) if plan and plan.step else self._sums(before)
+        outputs = (self.job.outputs(self.p, expert, part, column, self.columns) for part in range(self.job.parts))
+        return [rescaled(total, self.x, x_rows, self.weights, own) for total, own in zip(totals, outputs, strict=True)]
 
-        def outputs(column: Array) -> list[IndexedRows]:
-            return [job.outputs(self.p, expert, part, column, columns) for part in range(job.parts)]
+    def _stepped_sums(self, x_rows: Rows, expert: Array, before: Array, first: Array) -> list[Array]:
+        """As `_sums`, with each step's scales. While a consumer scales a product, the other has the tensor cores."""
+        job, schedule = self.job, self.schedule
+        assert schedule.plan
+        at_once, run = min(schedule.outputs, SCALED_OUTPUTS), min(self.columns, SCALED_OUTPUTS)
+        # A run of columns that has one scale a step takes so few registers that it can be loaded a step ahead.
+        ahead = in_one_block(job, schedule.plan, run)
+        shape = (WGMMA_ROWS, _NARROW if ahead else run)
+        runs = [
+            job.outputs(self.p, expert, part, first + left + (0 if ahead else iota(shape, 1)), self.columns)
+            for part in range(job.parts)
+            for left in range(0, self.columns, run)
+        ]
 
-        each_column = outputs(first + iota(shape, 1))
-        # A part that lies in one block of weights has one scale a step.
-        is_aligned = job.parts == 1 or (job.width % columns == 0 and not job.interleaved)
-        scaled = outputs(first) if is_aligned and plan.weights.rows % columns == 0 else each_column
+        def scales_at(step: Scalar) -> list[Any]:
+            sides = ([(self.x, x_rows), (self.weights, outputs)] for outputs in runs)
+            return [scales_of("step", each, shape, step * schedule.depth) for each in sides]
 
-        def add_step(step: Array, totals: list[Array]) -> list[Array]:
-            start = step * self.schedule.depth
-            scales = [scales_of("step", [(self.x, x_rows), (self.weights, part)], shape, start) for part in scaled]
-            terms: Iterable[tuple[Array, Array, Any]] = zip(totals, self._sums(before + step, 1), scales, strict=True)
-            return [total + sums.astype(jnp.float32) * scale for total, sums, scale in terms]
+        def multiply(slot: Array, top: int, total: Ref) -> Array:
+            self._start_product(total, slot, top)
+            return total[...]
 
-        zeros = [jnp.zeros(shape, jnp.float32)] * job.parts
-        totals = lax.fori_loop(0, self.steps, add_step, zeros) if plan.step else self._sums(before, self.steps)
-        return [rescaled(total, self.x, x_rows, self.weights, each_column[part]) for part, total in enumerate(totals)]
+        def add_step(step: Array, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
+            totals, scales = carry
+            load = lambda: scales_at(jnp.minimum(step + 1, self.steps - 1) if ahead else step)
+            if schedule.early:
+                loaded = load()
+            slot, added = self._await(before + step), list[Array]()
+            if not schedule.early:
+                loaded = load()
+            for top in range(0, schedule.outputs, at_once):
+                products = pl.run_scoped(functools.partial(multiply, slot, top), self._accumulator(at_once))
+                if top + at_once == schedule.outputs:
+                    self._release(before + step)
+                for each in _in_runs(products, run):
+                    scale = jnp.concatenate([(scales or loaded)[len(added)]] * (run // shape[1]), 1)
+                    # The compiler would put off the scaling, and need registers for all the step's products.
+                    added.append(lax.optimization_barrier(totals[len(added)] + each.astype(jnp.float32) * scale))
+            return added, loaded if ahead else []
+
+        zeros = [jnp.zeros((WGMMA_ROWS, run), jnp.float32)] * len(runs)
+        totals, _ = lax.fori_loop(0, self.steps, add_step, (zeros, scales_at(0) if ahead else []))
+        return totals if len(totals) == job.parts else [jnp.concatenate(totals, 1)]
+
+    def _accumulator(self, outputs: int) -> Any:
+        dtype = jnp.int32 if self.schedule.dtype == jnp.int8 else jnp.float32
+        return plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, outputs), dtype)
+
+    def _await(self, step: Array) -> Array:
+        """The step's slot, once it is full."""
+        slot = lax.rem(step, self.schedule.stages)
+        plgpu.barrier_wait(self.ring.arrived.at[slot])
+        if not self.schedule.copies_x:
+            mosaic_rows.order_after_copies()
+        return slot
+
+    def _start_product(self, total: Ref, slot: Array, top: int) -> None:
+        """Of this consumer's routes, and as many rows of weights from `top` as `total` has columns."""
+        own_rows = self.ring.x.at[slot, pl.ds(self.role * WGMMA_ROWS, WGMMA_ROWS)]
+        plgpu.wgmma(total, own_rows, self.ring.weights.at[slot, pl.ds(top, total.shape[1])].transpose((1, 0)))
 
     def _pass_over(self, before: Array, column_tile: Array) -> None:
         @pl.loop(0, self.steps)
@@ -201,6 +245,10 @@ class Consumer(Warpgroup):
 
     def _release(self, step: Array) -> None:
         plgpu.barrier_arrive(self.ring.released.at[lax.rem(step, self.schedule.stages)])
+
+
+def _in_runs(sums: Array, columns: int) -> list[Array]:
+    return [sums[:, left : left + columns] for left in range(0, sums.shape[1], columns)]
 
 
 def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
@@ -235,13 +283,13 @@ def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
             @pl.when(role < consumers)
             def _() -> None:
                 if lends_registers:
-                    plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+                    plgpu.set_max_registers(schedule.registers, action="increase")
                 each_tile(functools.partial(Consumer(*shared).prepare, bias, factors, addend, out))
 
             @pl.when(role == consumers if schedule.producers == 1 else role >= consumers)
             def _() -> None:
                 if lends_registers:
-                    plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+                    plgpu.set_max_registers(504 - 2 * schedule.registers, action="decrease")
                 each_tile(Producer(*shared).prepare)
                 mosaic_rows.finish_copies()
 

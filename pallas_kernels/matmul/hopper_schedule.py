@@ -8,9 +8,12 @@ from jax.experimental import pallas as pl
 
 from ...interop.decoding_plan import Plan
 from ...interop.matmul_plan import tiles_per_item
+from ...interop.tuning import tuned
 from .projection import Blocks, Projection
 
 WGMMA_ROWS = 64
+# The rows of weights in a product whose sums are scaled at each step.
+SCALED_OUTPUTS = 128
 _SHARED_BYTES, _MAX_STAGES = 225 * 1024, 8
 _DECODING_PRODUCERS = 3
 
@@ -37,6 +40,9 @@ class Schedule(NamedTuple):
     dtype: Any
     decodes_x: bool
     decodes_weights: bool
+    copies_x: int = 1
+    early: int = 1
+    registers: int = 232
 
     @property
     def decodes(self) -> bool:
@@ -63,7 +69,8 @@ def choose_schedule(job: Projection, blocks: Blocks, processors: int) -> Schedul
     all_outputs, large, plan = job.weights.shape[1], blocks.size > WGMMA_ROWS, _plan(job)
     decodes = bool(plan and plan.x and not plan.x.as_stored), bool(plan and not plan.weights.as_stored)
     # Decoding and partial sums both take registers from the accumulator.
-    outputs = 256 if large and not (plan and (plan.step or any(decodes))) else 128
+    is_wide = large and not any(decodes) and not (plan and plan.step and not in_one_block(job, plan, SCALED_OUTPUTS))
+    outputs = 256 if is_wide else 128
     while outputs > 16 * job.parts and (
         likely_blocks * all_outputs < outputs * processors or outputs >= 2 * all_outputs
     ):
@@ -81,7 +88,17 @@ def choose_schedule(job: Projection, blocks: Blocks, processors: int) -> Schedul
     # A producer that decodes waits for its own loads, so several take turns. Each keeps to its own stages.
     producers = _DECODING_PRODUCERS if any(decodes) and not large else 1
     stages -= stages % producers
-    return Schedule(outputs, depth, tiles, stages, producers, blocks.size // WGMMA_ROWS, plan, dtype, *decodes)
+    schedule = Schedule(outputs, depth, tiles, stages, producers, blocks.size // WGMMA_ROWS, plan, dtype, *decodes)
+    in_order = blocks.routes is None and job.divisor == 1 and job.x.shape[0] % 8 == 0 and job.x.shape[0] >= blocks.size
+    schedule = schedule._replace(copies_x=int(in_order and not any(decodes)))
+    schedule = schedule._replace(registers=232 if plan and plan.step else 224)
+    return tuned("", "pallas.blocks", schedule, {})
+
+
+def in_one_block(job: Projection, plan: Plan, columns: int) -> bool:
+    """Whether each aligned run of these `columns`, in either part, has one scale a step."""
+    is_aligned = job.parts == 1 or (job.width % columns == 0 and not job.interleaved)
+    return plan.weights.stage != "step" or (is_aligned and plan.weights.rows % columns == 0)
 
 
 def _plan(job: Projection) -> Plan | None:

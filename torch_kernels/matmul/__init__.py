@@ -6,10 +6,11 @@ from torch import Tensor
 from ...interop.contracts import matmul as contracts
 from ...interop.matmul_plan import dense_by_vectors
 from ...interop.replay import replayed
-from ...interop.word_plan import by_words
+from ...interop.word_plan import Product, by_words
 from ..runtime import allocate, torch_op
 from ..sorting.groups import block_groups
 from . import blocks, vectors, words
+from .decoding import plan_for_tensor_cores
 from .projection import Projection
 
 __all__ = ["grouped_matmul", "skinny_matmul"]
@@ -51,12 +52,12 @@ def grouped_matmul(
 
 def project_dense(job: Projection) -> None:
     """Run a `job` that has one expert on every row."""
-    rows, plan = len(job.x), job.quantization and job.quantization.plan("bfloat16")
-    in_float32 = torch.float32 in (job.x.dtype, job.weights.dtype)
+    rows, plan = len(job.x), job.quantization and plan_for_tensor_cores(job.quantization)
+    product, in_float32 = Product.of(job.x, job.weights, plan), torch.float32 in (job.x.dtype, job.weights.dtype)
     # The vector kernel does not decode in pairs.
     by_vectors = not (plan and plan.weights.pairs) and dense_by_vectors(rows, job.weights.shape[1], in_float32)
-    if not job.batch_invariant and plan and by_words(plan, rows, job.inputs) and words.in_words(job.weights):
-        words.project(job, plan)
+    if not job.batch_invariant and by_words(product) and words.supports(job):
+        words.project(job, product)
     elif not job.batch_invariant and by_vectors:
         vectors.project(job, None)
     else:

@@ -13,20 +13,13 @@ from ...interop.decoding_plan import Plan, Scaling
 from ...interop.matmul_plan import BLOCKS_TOGETHER, tiles_per_item
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs
+from . import hopper
 from .decoding import DTYPES, code_range, decoded, plan_for_tensor_cores, rescaled, scales_at
-from .projection import Projection, finish, load_routed, output_of, weight_rows
+from .projection import Blocks, Projection, finish, is_aligned, load_routed, locate, output_of, weight_rows
 
 _TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
 _LEAST_ROWS = 16  # of a tile on the tensor cores
 _WGMMA_ROWS = 64
-
-
-class Blocks(NamedTuple):
-    """Routes in blocks that each have one expert, as `align_routes` gives them."""
-
-    routes: Tensor
-    experts: Tensor
-    used: Tensor
 
 
 class Tiling(NamedTuple):
@@ -118,9 +111,12 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
     likely = min(count, len(job.weights) + len(job.out) // size)
     plan = job.quantization and plan_for_tensor_cores(job.quantization)
     tiling = choose_quantized_tiling(job, plan, likely, size) if plan else choose_tiling(job, likely, size)
+    if plan and size == hopper.SIZE and tiling.outputs >= size and hopper.supports(job, plan):
+        if 2 * likely * job.weights.shape[1] > 2 * size * device_of(job.x).processors:
+            return hopper.project(job, plan, blocks, count, likely)
     columns, parts = tiling.outputs // job.parts, job.in_parts(job.weights)
     as_stored = plan.weights.as_stored if plan else parts.itemsize == 2
-    by_copy_engine = size == 128 and device_of(job.x).capability == 90 and as_stored and _is_aligned(parts)
+    by_copy_engine = size == 128 and device_of(job.x).capability == 90 and as_stored and is_aligned(parts)
     launch(
         _blocks_kernel,
         (count * triton.cdiv(job.width, columns) // tiling.tiles,),
@@ -131,7 +127,7 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
         if by_copy_engine
         else None,
         blocks=blocks,
-        TOP_K=1 if job.factors is None else job.factors.shape[1],
+        TOP_K=job.top_k,
         ROWS=size,
         COLUMNS=columns,
         DEPTH=tiling.depth,
@@ -139,13 +135,6 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
         OPERANDS=plan and DTYPES[plan.dtype],
         IN_ONE_BLOCK=plan and job.parts == 1 and plan.weights.rows % columns == 0,
     )
-
-
-def _is_aligned(weights: Tensor) -> bool:
-    """Whether the copy engine can read them: dense rows that start on 16 bytes."""
-    *outer, inner = weights.stride()
-    offsets = [weights.data_ptr(), *(stride * weights.itemsize for stride in outer)]
-    return inner == 1 and all(offset and offset % 16 == 0 for offset in offsets)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -178,10 +167,7 @@ def _blocks_kernel(
     IN_ONE_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(WIDTH, COLUMNS) // TILES
-    first = tl.program_id(0) // (_TOGETHER * across) * _TOGETHER
-    height, rest = tl.minimum(tl.num_programs(0) // across - first, _TOGETHER), tl.program_id(0) - first * across
-    block, first_tile = first + rest % height, rest // height * TILES
+    block, place = locate(tl.cdiv(WIDTH, COLUMNS) // TILES, _TOGETHER)
     route, expert = block * ROWS + tl.arange(0, ROWS)[:, None], 0
     await_inputs(PDL)
 
@@ -193,7 +179,7 @@ def _blocks_kernel(
     factor = load_routed(factors, route, present, TOP_K)
 
     for turn in tl.range(TILES, flatten=TILES > 1):
-        column_tile = first_tile + turn
+        column_tile = place * TILES + turn
         part, weight_row = weight_rows(column_tile, PARTS, COLUMNS)
         # Columns past the end repeat the last, which spares the loop a mask.
         weight_row = tl.minimum(weight_row, WIDTH - 1)

@@ -14,6 +14,14 @@ from ..tiles import at
 from .decoding import loadable, scaling_argument
 
 
+class Blocks(NamedTuple):
+    """Routes in blocks that each have one expert, as `align_routes` gives them."""
+
+    routes: Tensor
+    experts: Tensor
+    used: Tensor
+
+
 class Projection(NamedTuple):
     """`out[r] = formula((x[r // divisor] @ weights[e].T + bias[e]) * factors[r] * scale) + addend[r]`.
 
@@ -48,6 +56,11 @@ class Projection(NamedTuple):
         """The columns of `out`."""
         return self.out.shape[1]
 
+    @property
+    def top_k(self) -> int:
+        """The routes in a row of `factors`."""
+        return 1 if self.factors is None else self.factors.shape[1]
+
     def in_parts(self, array: Tensor) -> Tensor:
         """View `[experts, outputs, ...]` as `[experts, parts, width, ...]`."""
         if self.formula and self.formula.gate == "interleaved":
@@ -75,6 +88,21 @@ class Projection(NamedTuple):
             "INPUTS": self.inputs,
             "WIDTH": self.width,
         }
+
+
+def is_aligned(array: Tensor) -> bool:
+    """Whether the copy engine can read it: dense rows that start on 16 bytes."""
+    *outer, inner = array.stride()
+    offsets = [array.data_ptr(), *(stride * array.itemsize for stride in outer)]
+    return inner == 1 and all(offset and offset % 16 == 0 for offset in offsets)
+
+
+@triton.jit
+def locate(across: int, _TOGETHER: tl.constexpr) -> tl.tuple:
+    """This program's block, and its place among that block's `across` programs."""
+    first = tl.program_id(0) // (_TOGETHER * across) * _TOGETHER
+    height, rest = tl.minimum(tl.num_programs(0) // across - first, _TOGETHER), tl.program_id(0) - first * across
+    return first + rest % height, rest // height
 
 
 @triton.jit
@@ -121,3 +149,16 @@ def load_routed(array: Strided | None, route: tl.tensor, present: tl.tensor, TOP
     if array is not None:
         entries = tl.load(at(array, (route // TOP_K, route % TOP_K)), present, -1)
     return entries
+
+
+@triton.jit
+def prefetch_rows(starts: tl.tensor, wanted: tl.tensor, ROWS: tl.constexpr, BYTES: tl.constexpr, GRAIN: tl.constexpr) -> None:
+    """Call the first bytes of some aligned rows into L2. Thread `t` has the start of row `t % ROWS`."""
+    SHARING: tl.constexpr = starts.shape[0] // ROWS
+    for done in range(0, BYTES, SHARING * GRAIN):
+        offset = done + tl.arange(0, starts.shape[0]) // ROWS * GRAIN
+        operands = [wanted & (offset < BYTES), starts.to(tl.int64) + offset, tl.minimum(BYTES - offset, GRAIN)]
+        if GRAIN <= 128:
+            tl.inline_asm_elementwise("@$1 prefetch.global.L2 [$2];", "=r,b,l,r", operands, tl.int32, False, 1)
+        else:
+            tl.inline_asm_elementwise("@$1 cp.async.bulk.prefetch.L2.global [$2], $3;", "=r,b,l,r", operands, tl.int32, False, 1)

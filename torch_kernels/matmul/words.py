@@ -1,77 +1,82 @@
-"""The product of a few rows and 4- or 8-bit weights, decoded a word at a time. See `docs/kernels.md`."""
+"""The product of a few rows, whose words go straight from memory to the tensor cores. See `docs/kernels.md`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop.decoding_plan import Plan, Scaling
-from ...interop.word_plan import QUADS, Pair, WordBits, choose_tiling, step_of
+from ...interop.decoding_plan import Scaling
+from ...interop.word_plan import QUADS, Pair, Product, WordBits, choose_tiling
 from ..runtime import Strided, device_of, fixed_strides, launch, strided
+from ..threads import call_into_l2
 from ..tiles import at, await_inputs, padded_range
-from .decoding import as_scales, scaling_argument
-from .projection import Projection
+from .decoding import as_scales, rescaled, scaling_argument
+from .projection import Projection, is_aligned, prefetch_rows
 
 _QUADS = tl.constexpr(QUADS)
 
 
-def in_words(codes: Tensor) -> bool:
-    """Whether the rows of these codes can be read as int32."""
-    *outer, inner = codes.stride()
-    return inner == 1 and all(offset % 4 == 0 for offset in (codes.storage_offset(), codes.data_ptr(), *outer))
+def supports(job: Projection) -> bool:
+    """Only a bias may follow the sums, and the rows of weights are read as int32."""
+    *outer, inner = job.weights.stride()
+    offsets = (job.weights.storage_offset(), *outer)
+    in_words = inner == 1 and job.weights.data_ptr() % 4 == 0 and all(each * job.weights.itemsize % 4 == 0 for each in offsets)
+    return in_words and job.formula is None and job.addend is None
 
 
-def project(job: Projection, plan: Plan) -> None:
-    """Run a `job` that `by_words` allows. It may have a bias, but nothing else follows its sums."""
-    assert job.quantization
-    device, bits, scaling = device_of(job.x), WordBits.of(plan), job.quantization.scaling
-    tiling = choose_tiling(len(job.x), job.width, job.inputs, step_of(plan), device.processors)
+def project(job: Projection, product: Product) -> None:
+    """Run a `job` that `by_words` allows."""
+    device, bits, plan = device_of(job.x), product.decoding, product.plan
+    tiling = choose_tiling(product, device.processors, device.card, "triton.words")
     if device.capability == 0:
         # The interpreter's cost is by the operation, whatever its size.
         tiling = tiling._replace(columns=min(triton.next_power_of_2(max(job.width // 2, 16)), 128), warps=2)
-    decoded_with = (scaling.zeros, scaling.scales if bits.run < tiling.step else None)
+    scaling, x_scaling = (job.quantization.scaling, job.quantization.x_scaling) if job.quantization else (None, None)
+    if bits and scaling:
+        decoded_with = (scaling.zeros, scaling.scales if bits.run < product.step else None)
+        held = 8 if any(array is not None and array.itemsize == 1 for array in decoded_with) else 4
+    else:
+        held = 4 // job.x.itemsize
     launch(
         _words_kernel,
-        (triton.cdiv(job.width, tiling.columns),),
+        (triton.cdiv(job.width, tiling.columns) * triton.cdiv(product.rows, tiling.rows),),
         warps=tiling.warps,
         # Left to itself, the assembler saves registers by putting off loads, and a warp waits for memory several times.
-        registers=min(16 * tiling.columns, 128),
+        registers=tiling.registers,
         x=strided(job.x),
-        words=fixed_strides(job.weights[0].view(torch.int32)),
+        weights=fixed_strides(job.weights[0].view(torch.int32) if bits else job.weights[0]),
         bias=strided(job.bias),
         out=strided(job.out),
+        x_scaling=scaling_argument(x_scaling),
         scaling=scaling_argument(scaling, fixed=True),
-        rows=len(job.x),
-        HOW=plan.weights,
+        rows=product.rows,
+        X_HOW=plan and plan.x,
+        HOW=plan and plan.weights,
         BITS=bits,
         INPUTS=job.inputs,
         WIDTH=job.width,
-        ROWS=triton.next_power_of_2(len(job.x)),
-        COLUMNS=tiling.columns,
-        SLICES=tiling.slices,
-        WARPS=tiling.warps,
-        STEP=tiling.step,
+        TILING=tiling if is_aligned(job.weights) else tiling._replace(ahead=0),
+        STEP=product.step,
         # How many adjacent inputs Triton gives a thread of a product depends on the narrowest load behind it.
-        HELD=8 if any(array is not None and array.itemsize == 1 for array in decoded_with) else 4,
+        HELD=held,
     )
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _words_kernel(
     x: Strided,
-    words: Strided,
+    weights: Strided,
     bias: Strided | None,
     out: Strided,
-    scaling: Scaling,
+    x_scaling: Scaling | None,
+    scaling: Scaling | None,
     rows: int,
+    X_HOW: tl.constexpr,
     HOW: tl.constexpr,
     BITS: tl.constexpr,
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLICES: tl.constexpr,
-    WARPS: tl.constexpr,
+    TILING: tl.constexpr,
     STEP: tl.constexpr,
     HELD: tl.constexpr,
     PDL: tl.constexpr,
@@ -80,56 +85,161 @@ def _words_kernel(
 
     Triton lays both out as they are named, so no reshaping between them moves anything between threads.
     """
-    OWN: tl.constexpr = STEP // 4
-    TURN: tl.constexpr = WARPS * SLICES * STEP
+    ROWS: tl.constexpr = TILING.rows
+    COLUMNS: tl.constexpr = TILING.columns
+    SLICES: tl.constexpr = TILING.slices
+    WARPS: tl.constexpr = TILING.warps
+    DEPTH: tl.constexpr = TILING.depth
+    STRIDE: tl.constexpr = WARPS * SLICES * STEP
+    TURN: tl.constexpr = DEPTH * STRIDE
     LEFT: tl.constexpr = COLUMNS * SLICES
     RIGHT: tl.constexpr = ROWS * SLICES
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    across = tl.cdiv(WIDTH, COLUMNS)
+    first_row, first_column = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    # Columns and rows past the end repeat the last, which spares the loop a mask.
+    column = tl.minimum(first_column + tl.arange(0, COLUMNS)[:, None], WIDTH - 1)
+    own_row = tl.minimum(first_row + tl.arange(0, ROWS)[None, :], rows - 1)
     if PDL:
-        _prefetch(scaling.scales, tl.minimum(column, WIDTH - 1), HOW, INPUTS)
-        if scaling.zeros is not None:
-            _prefetch(scaling.zeros, tl.minimum(column, WIDTH - 1), HOW, INPUTS)
+        if TILING.ahead:
+            index = tl.arange(0, 32 * WARPS)
+            starts = at(weights, (tl.minimum(first_column + index % COLUMNS, WIDTH - 1),))
+            prefetch_rows(starts, first_row == 0, COLUMNS, TILING.ahead, TILING.grain)
+        if HOW is not None:
+            _prefetch(scaling.scales, column, HOW, INPUTS)
+            if scaling.zeros is not None:
+                _prefetch(scaling.zeros, column, HOW, INPUTS)
+        if bias is not None:
+            call_into_l2(at(bias, (0, column)))
     await_inputs(PDL)
+    if PDL and X_HOW is not None:
+        _prefetch(x_scaling.scales, own_row, X_HOW, INPUTS)
 
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, in_quad = thread // 32, thread // 4 % _QUADS, thread % 4
-    first = (warp * SLICES + quad % SLICES) * STEP + in_quad * OWN
-    # Columns and rows past the end repeat the last, which spares the loop a mask.
-    output = tl.program_id(0) * COLUMNS + (_QUADS * tl.arange(0, LEFT // _QUADS)[:, None] + quad) // SLICES
+    first = (warp * SLICES + quad % SLICES) * STEP + in_quad * (STEP // 4)
+    output = first_column + (_QUADS * tl.arange(0, LEFT // _QUADS)[:, None] + quad) // SLICES
     output = tl.minimum(output, WIDTH - 1) if WIDTH % COLUMNS else output
-    row = tl.minimum((_QUADS * tl.arange(0, RIGHT // _QUADS)[:, None] + quad) // SLICES, rows - 1)
+    row = tl.minimum(first_row + (_QUADS * tl.arange(0, RIGHT // _QUADS)[:, None] + quad) // SLICES, rows - 1)
 
-    sums = tl.zeros([WARPS, LEFT, RIGHT], tl.float32)
+    sums = tl.zeros([WARPS, LEFT, RIGHT], tl.int32 if x.base.dtype.element_ty == tl.int8 else tl.float32)
     for done in range(0, INPUTS, TURN):
-        start = first + done
-        inside = start < INPUTS if INPUTS % TURN else tl.full([1, 1, 1], True, tl.int1)
-        word = start // OWN * 4 + tl.arange(0, 4)
-        codes = tl.load(at(words, (output, word)), inside, 0, eviction_policy="evict_first")
-        scales = as_scales(_entries(scaling.scales, output, start, inside, HOW, BITS, OWN))
-        zeros = None if scaling.zeros is None else _entries(scaling.zeros, output, start, inside, HOW, BITS, OWN)
-        depth = (start + 8 * tl.arange(0, OWN // 8))[:, :, :, None] + tl.arange(0, 8)
-        tile = tl.load(at(x, (row[:, :, :, None], depth)), inside[:, :, :, None], 0.0)
+        for turn in tl.static_range(DEPTH):
+            start = first + (done + turn * STRIDE)
+            inside = start < INPUTS if (INPUTS - 1) % TURN + 1 < (turn + 1) * STRIDE else tl.full([1, 1, 1], True, tl.int1)
+            if BITS is None:
+                sums = _add_stored(sums, x, weights, (row, output, start, inside), STEP, HELD)
+            else:
+                sums = _add_decoded(sums, x, weights, scaling, (row, output, start, inside), HOW, BITS, STEP, HELD, PDL)
 
-        # A sum may run in any order. In this one, what a thread decodes is what the tensor cores want of it.
-        a = _values(codes, scales, zeros, BITS, OWN, tile.dtype, PDL)
-        a = a.reshape(WARPS, _QUADS, 4, LEFT // _QUADS, OWN // HELD, HELD).permute(0, 3, 1, 4, 2, 5)
-        b = tile.reshape(32 * WARPS, RIGHT // _QUADS, 4, 2, OWN // 8).permute(0, 1, 2, 4, 3)
-        b = b.reshape(WARPS, _QUADS, 4, RIGHT // _QUADS, OWN // HELD, HELD).permute(0, 4, 2, 5, 3, 1)
-        a, b = a.reshape(WARPS, LEFT, STEP), b.reshape(WARPS, STEP, RIGHT)
-        if BITS.run == STEP:
-            scales = scales.reshape(WARPS, _QUADS, 4, LEFT // _QUADS).permute(0, 3, 1, 2).reshape(WARPS, LEFT, 1, 4, 1)
-            sums += tl.dot(a, b) * scales.broadcast_to(WARPS, LEFT, RIGHT // _QUADS, 4, 2).reshape(sums.shape)
-        else:
-            sums = tl.dot(a, b, sums)
-
-    matched = tl.where(tl.arange(0, LEFT)[:, None] % SLICES == tl.arange(0, RIGHT) % SLICES, sums, 0.0)
-    result = tl.sum(tl.sum(tl.sum(matched.reshape(WARPS, COLUMNS, SLICES, ROWS, SLICES), 4), 2), 0) * BITS.sum_factor
-    if scaling.output_scales is not None:
-        result *= tl.load(at(scaling.output_scales, (0, column)), column < WIDTH)
+    matched = tl.where(tl.arange(0, LEFT)[:, None] % SLICES == tl.arange(0, RIGHT) % SLICES, sums, 0)
+    result = _sum_of_warps(tl.sum(tl.sum(matched.reshape(WARPS, COLUMNS, SLICES, ROWS, SLICES), 4), 2))
+    if BITS is not None:
+        result *= BITS.sum_factor
+        if scaling.output_scales is not None:
+            result *= tl.load(at(scaling.output_scales, (0, column)))
+    elif HOW is not None:
+        result = rescaled(result, x_scaling, scaling, (own_row, 0, column), X_HOW, HOW)
     if bias is not None:
-        result += tl.load(at(bias, (0, column)), column < WIDTH).to(tl.float32)
-    own_row = tl.arange(0, ROWS)[None, :]
-    tl.store(at(out, (own_row, column)), result, (own_row < rows) & (column < WIDTH))
+        result += tl.load(at(bias, (0, column))).to(tl.float32)
+    stored_row, stored_column = first_row + tl.arange(0, ROWS)[None, :], first_column + tl.arange(0, COLUMNS)[:, None]
+    tl.store(at(out, (stored_row, stored_column)), result, (stored_row < rows) & (stored_column < WIDTH))
+
+
+@triton.jit
+def _sum_of_warps(sums: tl.tensor) -> tl.tensor:
+    """Over the leading axis. Splitting it makes Triton bring each sum's terms to one thread, in one exchange."""
+    if sums.shape[1] * sums.shape[2] < 32:
+        total = tl.sum(sums, 0)
+    else:
+        total = _halved(sums.permute(1, 2, 0))
+    return total
+
+
+@triton.jit
+def _halved(terms: tl.tensor) -> tl.tensor:
+    if terms.shape[2] == 2:
+        even, odd = tl.split(terms)
+        total = even + odd
+    else:
+        even, odd = tl.split(terms.reshape(terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2))
+        total = _halved(even + odd)
+    return total
+
+
+@triton.jit
+def _add_stored(
+    sums: tl.tensor, x: Strided, weights: Strided, where: tl.tuple, STEP: tl.constexpr, HELD: tl.constexpr
+) -> tl.tensor:
+    """Add the products of a step of weights that need no decoding."""
+    row, output, start, inside = where
+    depth = start + tl.arange(0, STEP // 4)
+    a = _as_left(tl.load(at(weights, (output, depth)), inside, 0.0, eviction_policy="evict_first"), HELD)
+    b = _as_right(tl.load(at(x, (row, depth)), inside, 0.0), HELD)
+    if a.dtype == tl.float32:
+        # The tensor cores read 11 bits of a float32, which is all of `x`. Three such terms hold a weight exactly.
+        b, high = b.to(tl.float32), _as_tf32(a)
+        middle = _as_tf32(a - high)
+        rest = tl.dot(middle, b, tl.dot(a - high - middle, b, input_precision="tf32"), input_precision="tf32")
+        # An infinite operand leaves NaN there. The tensor cores truncate, so the long sum is not left to them.
+        sums += tl.dot(high, b, tl.where(tl.abs(rest) < float("inf"), rest, 0.0), input_precision="tf32")
+    else:
+        sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
+    return sums
+
+
+@triton.jit
+def _add_decoded(
+    sums: tl.tensor,
+    x: Strided,
+    words: Strided,
+    scaling: Scaling,
+    where: tl.tuple,
+    HOW: tl.constexpr,
+    BITS: tl.constexpr,
+    STEP: tl.constexpr,
+    HELD: tl.constexpr,
+    ON_HOPPER: tl.constexpr,
+) -> tl.tensor:
+    """Add the products of a step of codes."""
+    OWN: tl.constexpr = STEP // 4
+    WARPS: tl.constexpr = sums.shape[0]
+    LEFT: tl.constexpr = sums.shape[1]
+    RIGHT: tl.constexpr = sums.shape[2]
+    row, output, start, inside = where
+    codes = tl.load(at(words, (output, start // OWN * 4 + tl.arange(0, 4))), inside, 0, eviction_policy="evict_first")
+    scales = as_scales(_entries(scaling.scales, output, start, inside, HOW, BITS, OWN))
+    zeros = None if scaling.zeros is None else _entries(scaling.zeros, output, start, inside, HOW, BITS, OWN)
+    depth = (start + 8 * tl.arange(0, OWN // 8))[:, :, :, None] + tl.arange(0, 8)
+    tile = tl.load(at(x, (row[:, :, :, None], depth)), inside[:, :, :, None], 0.0)
+
+    a = _as_left(_values(codes, scales, zeros, BITS, OWN, tile.dtype, ON_HOPPER), HELD)
+    b = _as_right(tile.reshape(32 * WARPS, RIGHT // _QUADS, 4, 2, OWN // 8).permute(0, 1, 2, 4, 3), HELD)
+    if BITS.run == STEP:
+        scales = scales.reshape(WARPS, _QUADS, 4, LEFT // _QUADS).permute(0, 3, 1, 2).reshape(WARPS, LEFT, 1, 4, 1)
+        sums += tl.dot(a, b) * scales.broadcast_to(WARPS, LEFT, RIGHT // _QUADS, 4, 2).reshape(sums.shape)
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums
+
+
+@triton.jit
+def _as_left(tile: tl.tensor, HELD: tl.constexpr) -> tl.tensor:
+    """A sum may run in any order. In this one, what a thread holds is what the tensor cores want of it."""
+    WARPS: tl.constexpr = tile.shape[0] // 32
+    ROWS: tl.constexpr = tile.shape[1]
+    OWN: tl.constexpr = tile.numel // (32 * WARPS * ROWS)
+    ordered = tile.reshape(WARPS, _QUADS, 4, ROWS, OWN // HELD, HELD).permute(0, 3, 1, 4, 2, 5)
+    return ordered.reshape(WARPS, _QUADS * ROWS, 4 * OWN)
+
+
+@triton.jit
+def _as_right(tile: tl.tensor, HELD: tl.constexpr) -> tl.tensor:
+    return _as_left(tile, HELD).permute(0, 2, 1)
+
+
+@triton.jit
+def _as_tf32(values: tl.tensor) -> tl.tensor:
+    return (values.to(tl.int32, bitcast=True) & -(2**13)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -210,5 +320,4 @@ def _prefetch(array: Strided, output: tl.tensor, HOW: tl.constexpr, INPUTS: tl.c
     GROUPS: tl.constexpr = (INPUTS - 1) // HOW.group + 1 if HOW.group else 1
     PER_FETCH: tl.constexpr = 512 // array.base.dtype.element_ty.primitive_bitwidth
     group = tl.minimum(padded_range((GROUPS - 1) // PER_FETCH + 1) * PER_FETCH, GROUPS - 1)
-    address = at(array, (0, output // HOW.rows, group)).to(tl.int64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)
+    call_into_l2(at(array, (0, output // HOW.rows, group)))
