@@ -6,6 +6,11 @@ The block kernel never splits a sum, so a batch-invariant product always takes i
 inputs to an element at a time, whatever the tile's shape. XLA on a CPU promises no such thing, so it gets one shape.
 """
 
+from typing import Any
+
+from .contracts.checks import dtype_name
+from .tuning import bucket
+
 VECTOR_ROWS = 4
 # Neighbouring programs go down this many blocks before they move across, so that both operands are found in L2.
 BLOCKS_TOGETHER = 8
@@ -25,3 +30,18 @@ def tiles_per_item(column_tiles: int, most: int, blocks: int, processors: int) -
     """How many of a block's tiles share one look-up of its routes: up to `most`, while processors get several items."""
     most = min(most, blocks * column_tiles // (8 * processors))
     return max((tiles for tiles in range(2, most + 1) if column_tiles % tiles == 0), default=1)
+
+
+def problem_of(job: Any, **sizes: int) -> dict[str, object]:
+    """What the tuned settings of either backend's `Projection` go by, with any further `sizes` of its kernel's."""
+    quantization, (experts, outputs, _) = job.quantization, job.weights.shape
+    forms = (quantization.x_form, quantization.form) if quantization else ()
+    problem = {
+        "routes": bucket(job.out.shape[0]),
+        "weights": f"{experts}x{outputs}x{job.inputs}",
+        "dtypes": ",".join(dtype_name(array) for array in (job.x, job.weights, job.out)),
+        "codes": ",".join(f"{form.element.kind}{form.element.bits}:{form.rows}x{form.columns}" for form in forms if form),
+        "parts": job.parts,
+        "addend": job.addend is not None,
+    }
+    return problem | sizes

@@ -10,8 +10,11 @@ from .tuning import bucket, tuned
 
 # The quads of threads in a warp. The tensor cores give each a row of both operands.
 QUADS = 8
-MOST_ROWS = 16
-_MOST_RESULTS = 2**15
+_MOST_ROWS = 16
+# Past these sizes of result, the block kernel has tiles enough for every processor, and reads less from L2.
+_MOST_RESULTS, _MOST_DECODED_RESULTS = 2**16, 2**18
+# What L2 can take in, unasked, while the kernel before finishes.
+_BYTES_AHEAD = 2**23
 
 
 class Product(NamedTuple):
@@ -51,13 +54,14 @@ def by_words(product: Product) -> bool:
     rows, outputs, inputs, x_dtype, bits, plan = product
     if rows == 0 or inputs == 0 or inputs % product.step:
         return False
-    is_small = rows <= MOST_ROWS or rows * outputs <= _MOST_RESULTS
     if plan is None:
-        return x_dtype != "float32" and is_small
+        return x_dtype != "float32" and (rows <= QUADS or rows * outputs <= _MOST_RESULTS)
     how, step = plan.weights, product.step
     if plan.x:
-        return plan.x.as_stored and how.as_stored and not plan.step and is_small
-    return how.narrow and bits in (4, 8) and rows <= MOST_ROWS and (how.group % step == 0 or step % how.group == 0)
+        as_stored = plan.x.as_stored and how.as_stored and not plan.step
+        return as_stored and (rows <= QUADS or rows * outputs <= _MOST_RESULTS)
+    in_steps = how.narrow and bits in (4, 8) and (how.group % step == 0 or step % how.group == 0)
+    return in_steps and (rows <= _MOST_ROWS or rows * outputs <= _MOST_DECODED_RESULTS)
 
 
 class Tiling(NamedTuple):
@@ -66,63 +70,74 @@ class Tiling(NamedTuple):
     Attributes:
         rows: a program's rows of `x`.
         columns: its rows of weights.
-        slices: the adjacent steps that a warp takes at a time.
-        depth: how often it does so in a turn, whose loads are in flight together.
+        depth: the runs of steps that a warp takes in a turn, whose loads are in flight together.
         ahead: the bytes of each row of weights that are called into L2 before the launch's inputs are ready.
+        least_slices: the adjacent steps in a run, unless the tile is so small that it needs more.
     """
 
     rows: int
     columns: int
-    slices: int
     warps: int
     depth: int = 1
     ahead: int = 0
-    grain: int = 4096
+    least_slices: int = 1
+    line: int = 128
+    rolling: int = 0
     registers: int = 128
+
+    @property
+    def slices(self) -> int:
+        """The adjacent steps that a warp takes at a time. Rows and columns share a tile of the tensor cores with them."""
+        return max(QUADS // self.rows, 2 * QUADS // self.columns, self.least_slices)
+
+    def programs(self, product: Product) -> int:
+        """One for each tile of the result."""
+        return math.ceil(product.rows / self.rows) * math.ceil(product.outputs / self.columns)
 
 
 def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> Tiling:
     """The heuristic's settings, or those measured for `kernel` on this card."""
-    tiling = _decoding_tiling(product, processors) if product.decoding else _stored_tiling(product, processors)
-    return tuned(card, kernel, tiling, {})
+    tiling = _decoding_tiling(product, processors) if product.decoding else _plain_tiling(product, processors)
+    how = product.plan and product.plan.weights
+    weights = f"{how.kind}{how.bits}:{how.group}" if how else f"float{product.bits}"
+    problem = {"rows": bucket(product.rows), "outputs": product.outputs, "inputs": product.inputs}
+    problem |= {"x": product.x_dtype, "weights": weights}
+    columns = max(tiling.columns // 2, 2), 2 * tiling.columns
+    return tuned(card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4), ahead=(0, 1024, 4096))
 
 
 def _decoding_tiling(product: Product, processors: int) -> Tiling:
-    """As many slices as the rows leave room for, and up to 16 warps for each processor."""
-    rows = bucket(product.rows)
-    slices = max(QUADS // rows, 1)
+    """As many slices as the rows leave room for."""
+    rows = min(bucket(product.rows), _MOST_ROWS)
     # A thread has eight loads of codes in flight. Without slices it has four, and `x` takes the other registers.
-    columns, warps, steps = min(64 // slices, 32), 4, product.inputs // product.step
-    if rows == 1 and steps <= warps * slices and product.outputs <= 32 * processors:
+    tiling = Tiling(rows, min(QUADS * rows, 32), warps=4)
+    if rows == 1 and product.inputs <= 4 * QUADS * product.step and product.outputs <= 32 * processors:
         # Half as wide, twice as many programs fit. All then start at once, and have less to do once their loads land.
-        return Tiling(rows, 4, slices, warps, registers=64)
-    most_warps = min(16 * processors // math.ceil(product.outputs / columns), 16)
-    while 2 * warps <= most_warps and warps * slices < steps:
-        warps *= 2
-    return Tiling(rows, columns, slices, warps)
+        return tiling._replace(columns=4, registers=64)
+    return _with_warps(tiling, product, processors)
 
 
-def _stored_tiling(product: Product, processors: int) -> Tiling:
-    """The largest tile that leaves work for every processor."""
+def _plain_tiling(product: Product, processors: int) -> Tiling:
+    """The largest tile that leaves work for every processor. Two slices make a warp read whole lines."""
+    rows = min(bucket(product.rows), _MOST_ROWS)
+    tiling = Tiling(rows, min(QUADS * rows, 32 if rows <= QUADS else 16), warps=4, least_slices=2)
+    while tiling.programs(product) < 0.9 * processors and tiling.columns * tiling.rows > 2:
+        shorter, narrower = tiling._replace(rows=tiling.rows // 2), tiling._replace(columns=tiling.columns // 2)
+        tiling = shorter if tiling.columns <= tiling.rows else narrower
+    tiling = _with_warps(tiling, product, processors)
+    runs = math.ceil(product.inputs / (tiling.warps * tiling.slices * product.step))
+    loads = (tiling.columns + tiling.rows) * tiling.slices // QUADS
+    depth = math.ceil(runs / math.ceil(runs / max(16 // loads, 1)))
+    ahead = min(product.inputs * product.bits // 8, _BYTES_AHEAD // min(product.outputs, 4 * processors * tiling.columns))
+    return tiling._replace(depth=depth, ahead=bucket(ahead), registers=72 if rows == 1 and product.bits < 32 else 128)
 
-    def programs() -> int:
-        return math.ceil(product.rows / rows) * math.ceil(product.outputs / columns)
 
-    rows = min(bucket(product.rows), MOST_ROWS)
-    columns = min(8 * rows, 32)
-    while programs() < 0.9 * processors and (columns > 2 or rows > 1):
-        if rows > 1 and columns <= rows:
-            rows //= 2
-        else:
-            columns //= 2
-    slices = max(QUADS // rows, 2 * QUADS // columns, 1)
-    steps, warps = product.inputs // product.step, 4
-    while warps < 8 and 2 * warps * programs() <= 16 * processors and warps * slices < steps:
-        warps *= 2
-    runs, most = math.ceil(steps / (warps * slices)), max(20 * QUADS // ((columns + rows) * slices), 1)
-    depth = math.ceil(runs / math.ceil(runs / most))
-    ahead = min(64 * steps, 2**23 // min(product.outputs, 4 * processors * columns) // 64 * 64)
-    return Tiling(rows, columns, slices, warps, depth, ahead)
+def _with_warps(tiling: Tiling, product: Product, processors: int) -> Tiling:
+    """Up to 16 for each processor, while all have steps to take."""
+    most = min(16 * processors // tiling.programs(product), 16)
+    while 2 * tiling.warps <= most and tiling.warps * tiling.slices * product.step < product.inputs:
+        tiling = tiling._replace(warps=2 * tiling.warps)
+    return tiling
 
 
 @dataclasses.dataclass(frozen=True)

@@ -145,7 +145,7 @@ def _fused_experts(
     down_scaling = Scaling(w2_scales, w2_zeros, w2_output_scales)
     if not batch_invariant and experts_by_vectors(tokens, top_k, experts):
         vectors.project(up, vectors.Routing(ids, expert_map, terms=1))
-        vectors.project(encoded(down, down_scaling, inner_scale), vectors.Routing(ids, expert_map, terms=top_k, settled=True))
+        vectors.project(encoded(down, down_scaling, inner_scale), vectors.Routing(ids, expert_map, terms=top_k))
     else:
         size = blocks.sorted_block_size(up)
         sorted_routes = blocks.Blocks(*block_routes(ids, expert_map, experts=experts, block_size=size))

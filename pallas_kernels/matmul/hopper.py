@@ -191,8 +191,9 @@ class Consumer(Warpgroup):
         ]
 
         def scales_at(step: Scalar) -> list[Any]:
-            sides = ([(self.x, x_rows), (self.weights, outputs)] for outputs in runs)
-            return [scales_of("step", each, shape, step * schedule.depth) for each in sides]
+            """Those of `x`, and of each run. Their products are left for later, so that nothing waits for the loads."""
+            sides = [(self.x, x_rows), *((self.weights, outputs) for outputs in runs)]
+            return [scales_of("step", [side], shape, step * schedule.depth) for side in sides]
 
         def multiply(slot: Array, top: int, total: Ref) -> Array:
             self._start_product(total, slot, top)
@@ -200,6 +201,8 @@ class Consumer(Warpgroup):
 
         def add_step(step: Array, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
             totals, scales = carry
+            if ahead:
+                scales = _products(scales)
             load = lambda: scales_at(jnp.minimum(step + 1, self.steps - 1) if ahead else step)
             if schedule.early:
                 loaded = load()
@@ -211,7 +214,7 @@ class Consumer(Warpgroup):
                 if top + at_once == schedule.outputs:
                     self._release(before + step)
                 for each in _in_runs(products, run):
-                    scale = jnp.concatenate([(scales or loaded)[len(added)]] * (run // shape[1]), 1)
+                    scale = jnp.concatenate([(scales or _products(loaded))[len(added)]] * (run // shape[1]), 1)
                     # The compiler would put off the scaling, and need registers for all the step's products.
                     added.append(lax.optimization_barrier(totals[len(added)] + each.astype(jnp.float32) * scale))
             return added, loaded if ahead else []
@@ -247,13 +250,19 @@ class Consumer(Warpgroup):
         plgpu.barrier_arrive(self.ring.released.at[lax.rem(step, self.schedule.stages)])
 
 
+def _products(scales: list[Any]) -> list[Array]:
+    """From those of `x` and of each run, of which either kind may be None."""
+    of_x, *of_runs = scales
+    return [of_x if own is None else own if of_x is None else of_x * own for own in of_runs]
+
+
 def _in_runs(sums: Array, columns: int) -> list[Array]:
     return [sums[:, left : left + columns] for left in range(0, sums.shape[1], columns)]
 
 
 def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
     """Run `job` with producer warpgroups that fetch for one or two consumers."""
-    schedule = choose_schedule(job, blocks, target.processors)
+    schedule = choose_schedule(job, blocks, target)
     rows, consumers, steps = blocks.size, schedule.consumers, job.inputs // schedule.depth
     across = pl.cdiv(job.width, schedule.outputs // job.parts) // schedule.tiles
     # Bound by memory, programs stay and take turns at the items, so that loads never pause. Bound by the tensor cores,

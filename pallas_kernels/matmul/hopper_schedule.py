@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from ...interop.decoding_plan import Plan
-from ...interop.matmul_plan import tiles_per_item
+from ...interop.matmul_plan import problem_of, tiles_per_item
 from ...interop.tuning import tuned
+from ..targets.base import Target
 from .projection import Blocks, Projection
 
 WGMMA_ROWS = 64
@@ -16,6 +17,12 @@ WGMMA_ROWS = 64
 SCALED_OUTPUTS = 128
 _SHARED_BYTES, _MAX_STAGES = 225 * 1024, 8
 _DECODING_PRODUCERS = 3
+
+
+class _Tile(NamedTuple):
+    outputs: int
+    depth: int
+    most_stages: int
 
 
 class Schedule(NamedTuple):
@@ -63,7 +70,7 @@ def block_size(routes_per_expert: float) -> int:
     return WGMMA_ROWS if routes_per_expert <= 64 else 2 * WGMMA_ROWS
 
 
-def choose_schedule(job: Projection, blocks: Blocks, processors: int) -> Schedule:
+def choose_schedule(job: Projection, blocks: Blocks, target: Target) -> Schedule:
     """The widest tile that leaves work for every processor. A narrow one goes deeper, to keep as much in flight."""
     likely_blocks = min(blocks.most(job), len(job.weights) + job.out.shape[0] // blocks.size)
     all_outputs, large, plan = job.weights.shape[1], blocks.size > WGMMA_ROWS, _plan(job)
@@ -72,27 +79,35 @@ def choose_schedule(job: Projection, blocks: Blocks, processors: int) -> Schedul
     is_wide = large and not any(decodes) and not (plan and plan.step and not in_one_block(job, plan, SCALED_OUTPUTS))
     outputs = 256 if is_wide else 128
     while outputs > 16 * job.parts and (
-        likely_blocks * all_outputs < outputs * processors or outputs >= 2 * all_outputs
+        likely_blocks * all_outputs < outputs * target.processors or outputs >= 2 * all_outputs
     ):
         outputs //= 2
     if plan:
         depth = math.gcd(job.inputs, plan.step or (128 if large or outputs > 32 or decodes[0] else 256))
     else:
         depth = math.gcd(job.inputs, 64 if large else 128 if outputs > 32 else 256)
+    dtype, tile = jnp.dtype(plan.dtype if plan else job.x.dtype), _Tile(outputs, depth, _MAX_STAGES)
+    if not job.batch_invariant:
+        # A step that has scales sets the depth. Otherwise it is whole rows of the swizzle.
+        depths = [each for each in (64, 128, 256) if job.inputs % each == 0 and each * dtype.itemsize >= 128]
+        choices = {"outputs": (32, 64, 128, 256), "most_stages": (3, 4, 6)} | ({} if plan and plan.step else {"depth": depths})
+        tile = tuned(target.card, "pallas.blocks", tile, problem_of(job, block=blocks.size), **choices)
+    outputs, depth, most_stages = tile
     assert job.inputs % depth == 0, "the ring has no partial stage"
     most_tiles = min(3072 // job.inputs, 8) if large else 1
-    tiles = tiles_per_item(pl.cdiv(all_outputs, outputs), most_tiles, likely_blocks, processors)
+    tiles = tiles_per_item(pl.cdiv(all_outputs, outputs), most_tiles, likely_blocks, target.processors)
 
-    dtype = jnp.dtype(plan.dtype if plan else job.x.dtype)
-    stages = min(_SHARED_BYTES // (dtype.itemsize * depth * (blocks.size + outputs)), _MAX_STAGES)
+    stages = min(_SHARED_BYTES // (dtype.itemsize * depth * (blocks.size + outputs)), most_stages)
     # A producer that decodes waits for its own loads, so several take turns. Each keeps to its own stages.
     producers = _DECODING_PRODUCERS if any(decodes) and not large else 1
     stages -= stages % producers
+    if stages < 2:
+        raise ValueError(f"a tile of {outputs} by {depth} leaves no room for a ring of stages")
     schedule = Schedule(outputs, depth, tiles, stages, producers, blocks.size // WGMMA_ROWS, plan, dtype, *decodes)
     in_order = blocks.routes is None and job.divisor == 1 and job.x.shape[0] % 8 == 0 and job.x.shape[0] >= blocks.size
     schedule = schedule._replace(copies_x=int(in_order and not any(decodes)))
     schedule = schedule._replace(registers=232 if plan and plan.step else 224)
-    return tuned("", "pallas.blocks", schedule, {})
+    return schedule
 
 
 def in_one_block(job: Projection, plan: Plan, columns: int) -> bool:

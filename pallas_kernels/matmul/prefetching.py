@@ -4,15 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..targets import mosaic_threads as threads
 from ..targets.base import Launch, Ref
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram
-from ..targets.mosaic_threads import Place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +35,3 @@ def await_inputs() -> None:
     """Wait for the previous kernel's writes, then let the next kernel set itself up while this one runs."""
     plgpu.griddepcontrol_wait()
     plgpu.griddepcontrol_launch_dependents()
-
-
-def prefetch_bytes(p: MosaicProgram, first: Place, count: Array, grain: int) -> None:
-    """Call a multiple of 16 bytes into L2, or none."""
-    if grain <= 128:
-        threads.prefetch(p, first, count > 0)
-    else:
-        threads.instruction(p, "@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", [first, jnp.minimum(count, grain), count > 0])

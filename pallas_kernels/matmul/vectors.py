@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.decoding_plan import Plan
-from ...interop.matmul_plan import VECTOR_ROWS
+from ...interop.matmul_plan import VECTOR_ROWS, problem_of
+from ...interop.tuning import tuned
 from ..targets import mosaic_pairs
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, iota, spread
 from ..targets.mosaic import MosaicGpu, MosaicProgram
@@ -23,6 +24,13 @@ _COLUMNS, _DEPTH = 4, 256
 _LOADS_IN_FLIGHT = 8
 
 
+class Tiling(NamedTuple):
+    """Launch settings: a program's columns of the result, and the steps whose loads are in flight together."""
+
+    columns: int
+    unroll: int
+
+
 class Routing(NamedTuple):
     """Unsorted routes. Each row of the result is the sum of `terms` of them in turn."""
 
@@ -31,16 +39,23 @@ class Routing(NamedTuple):
     terms: int
 
 
+def choose_tiling(target: Target, job: Projection, routing: Routing | None) -> Tiling:
+    """With codes, a warp takes several columns, or its inputs would cost more to load than its weights."""
+    columns = _COLUMNS * (1 if not job.quantization else 4 if job.width >= 8192 else 2)
+    terms = routing.terms if routing else 0
+    tiling = Tiling(columns, unroll=max(_LOADS_IN_FLIGHT // (max(terms, 1) * job.parts), 1))
+    problem = problem_of(job, terms=terms)
+    return tuned(target.card, "pallas.vectors", tiling, problem, columns=(4, 8, 16), unroll=(1, 2, 4, 8))
+
+
 def project(target: Target, job: Projection, routing: Routing | None) -> Array:
     """Run `job`. Without `routing`, every row has the one expert, and a program's few rows share its loads."""
     plan = _plan(target, job)
     in_pairs = bool(plan and plan.weights.pairs)
-    # With codes, a warp takes several columns, or its inputs would cost more to load than its weights.
-    columns = _COLUMNS * (1 if not plan else 4 if job.width >= 8192 else 2)
+    columns, unroll = choose_tiling(target, job, routing)
     (rows, width), experts, shape = job.out.shape, len(job.weights), (columns, _DEPTH)
     column_tiles, terms = pl.cdiv(width, columns), routing.terms if routing else 1
     together = 1 if routing else max(min(rows, VECTOR_ROWS), 1)
-    unroll = max(_LOADS_IN_FLIGHT // (terms * job.parts), 1)
 
     def vectors_kernel(p: Program, *refs: Ref) -> None:
         ids, expert_map, factors, x, weights, bias, addend, *scalings, out = refs

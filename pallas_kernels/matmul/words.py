@@ -21,7 +21,7 @@ from ..targets.gpu import Access
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram
 from ..targets.mosaic_threads import Place, Register
 from .decoding import IndexedRows, Operand, as_floats, as_scales, operands, rescaled
-from .prefetching import EarlyStart, await_inputs, prefetch_bytes
+from .prefetching import EarlyStart, await_inputs
 from .projection import Projection
 
 # For each tile of the tensor cores, a thread's four sums.
@@ -54,7 +54,7 @@ def project(target: MosaicGpu, job: Projection, product: Product) -> Array:
     inputs = (job.x, job.weights, None if job.bias is None else job.bias[:, :, None], *job.scalings())
     [out] = EarlyStart(target.processors, warpgroups=tiling.warps // 4).launch(
         words_kernel,
-        grid=(pl.cdiv(product.rows, tiling.rows) * pl.cdiv(job.width, tiling.columns),),
+        grid=(tiling.programs(product),),
         tile=LIST,
         inputs=[None if array is None else Block(array) for array in inputs],
         outputs=[Block(job.out)],
@@ -88,20 +88,13 @@ class _Thread(abc.ABC):
 
     def start(self) -> None:
         """Call the first weights into L2, and all that the assembler would load too late, and wait for `x`."""
-        tiling, (weights, scaling, how) = self.tiling, self.weights
-        output, turn = self._output(self.index & (tiling.columns - 1)), _divided(self.index, tiling.columns)
-        sharing = 32 * tiling.warps // tiling.columns
-        for done in range(0, tiling.ahead, sharing * tiling.grain):
-            byte = done + turn * tiling.grain
-            place = Place(weights.ref, (0, output, _divided(byte, weights.dtype.itemsize)))
-            prefetch_bytes(self.p, place, jnp.where(self.first_row == 0, tiling.ahead, 0) - byte, tiling.grain)
+        weights, scaling, how = self.weights
+        if self.tiling.ahead:
+            pl.when(self.first_row == 0)(lambda: self._prefetch(weights, 1, self.tiling.line, self.tiling.ahead))
         arrays = [(array, how.rows) for array in scaling[:2]] if scaling and how else []
         for array, down in (*arrays, (self.bias, 1)):
             if array is not None:
-                row, per_fetch = _divided(output, down) if array.shape[1] > 1 else 0, 32 // array.dtype.itemsize
-                for first in range(0, array.shape[2], per_fetch * sharing):
-                    entry = first + turn * per_fetch
-                    threads.prefetch(self.p, Place(array.ref, (0, row, entry)), entry < array.shape[2])
+                self._prefetch(array, down, 32, array.shape[2] * array.dtype.itemsize)
         await_inputs()
         if self.x.scaling:
             scales = self.x.scaling.scales
@@ -127,6 +120,9 @@ class _Thread(abc.ABC):
             return (lambda sums: jax.tree.map(functools.partial(jnp.where, inside), add(sums), sums)) if overhangs else add
 
         def add_turn(turn: Scalar, sums: Sums) -> Sums:
+            if tiling.rolling:
+                count = tiling.depth * stride // step * 64
+                self._prefetch(self.weights.codes, 1, tiling.line, count, tiling.ahead + turn * count)
             whole = inputs // stride - (turns - 1) * tiling.depth
             for add in [load(turn * tiling.depth + i, i >= whole) for i in range(tiling.depth)]:
                 sums = add(sums)
@@ -154,7 +150,7 @@ class _Thread(abc.ABC):
 
     def _store(self, entry: Array, shared: Ref, out: Ref) -> None:
         """Each thread adds up one entry of `[rows, columns, slices]` over the warps, and the first slice's stores."""
-        p, (_, columns, slices, warps, *_) = self.p, self.tiling
+        p, columns, slices, warps = self.p, self.tiling.columns, self.tiling.slices, self.tiling.warps
         row, left = _divided(entry, columns * slices), entry & (columns * slices - 1)
         place = jnp.minimum(row, self.rows - 1) * self.pitch + left
         parts = [threads.load_shared(p, shared, place, warp * self.rows * self.pitch) for warp in range(warps)]
@@ -174,6 +170,15 @@ class _Thread(abc.ABC):
     @abc.abstractmethod
     def _rescaled(self, sums: Array, row: Array, outputs: IndexedRows) -> Array:
         """Whole sums, with all that is still owed them. `row` counts from the program's first."""
+
+    def _prefetch(self, array: Ref, down: int, apart: int, count: int, skipped: Scalar = 0) -> None:
+        """Call into L2 the first `count` bytes of this program's rows of an array that has one for `down` outputs."""
+        columns, itemsize = self.tiling.columns, array.dtype.itemsize
+        row = _divided(self._output(self.index & (columns - 1)), down) if array.shape[1] > 1 else 0
+        for first in range(0, min(count, array.shape[2] * itemsize), apart * 32 * self.tiling.warps // columns):
+            byte = first + _divided(self.index, columns) * apart
+            entry = _divided(byte + skipped, itemsize)
+            threads.prefetch(self.p, Place(array.ref, (0, row, entry)), (byte < count) & (entry < array.shape[2]))
 
     def _output(self, own: Array) -> Array:
         """Columns and rows past the end repeat the last."""

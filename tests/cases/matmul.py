@@ -58,6 +58,12 @@ CASES = [
     edited("wide_sums", skinny(2, 8, 128, F16), wide_sums),
     edited("wide_sums", skinny(72, 128, 128, F16), wide_sums),
     skinny(0, 16, 64, BF16),
+    # The word kernel: each kind of weight, several tiles of rows, and sums of several turns, the last of them partial.
+    thorough(with_out(skinny(19, 37, 1056, BF16, bias_axes=1))),
+    thorough(skinny(9, 21, 400, F16, weight_dtype=F32, bias_axes=1)),
+    skinny(1, 19, 9248, F16, out_dtype=F32),
+    skinny(1, 7, 8208, BF16, weight_dtype=F32),
+    *(on_gpu(skinny(rows, 4360, 4128, BF16, bias_axes=1)) for rows in (1, 3, 7)),
     on_gpu(skinny(16, 2112, 7168, BF16)),
     on_gpu(skinny(32, 256, 3072, BF16, weight_dtype=F32)),
     thorough(with_out(grouped([0, 19, 1, 0, 66], 72, 128, BF16, margin=3, bias=True))),

@@ -125,6 +125,8 @@ CASES = [
     *(on_gpu(roughed(tokens, 8, 32, 2048, 768, BF16)) for tokens in (1, 64, 2000)),
     *(on_gpu(quantized(roughed(tokens, 4, 8, 1024, 512, BF16), "mxfp4")) for tokens in (1, 40, 600)),
     on_gpu(quantized(roughed(600, 4, 8, 1024, 512, BF16), "fp8:128x128", "fp8:128")),
+    on_gpu(quantized(roughed(1200, 4, 8, 1024, 512, BF16, biases=True, gate="second"), "fp8:128x128", "fp8:128")),
+    on_gpu(quantized(roughed(1200, 4, 8, 1024, 384, BF16, biases=True), "int8:row", "int8:row")),
     # Enough blocks that each program takes several tiles.
     on_gpu(roughed(8192, 8, 16, 1536, 512, BF16, biases=True)),
     on_gpu(layer(500, 4, 4, 2880, 2880, BF16, **GPT_OSS)),

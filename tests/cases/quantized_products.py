@@ -116,6 +116,7 @@ CASES = [
     # Its sums of several turns, the last of them partial.
     product(1, 19, 17024, "uint4:128:asymmetric", extras=BIAS),
     product(13, 40, 4224, "uint4:128", scales_dtype=BF16),
+    product(35, 40, 384, "uint4:128:asymmetric", extras=BIAS),
     *(on_gpu(product(rows, 4352, 4096, "uint4:128:asymmetric")) for rows in (1, 2, 4, 16)),
     *(on_gpu(product(rows, 4352, 4160, "fp8:row")) for rows in (1, 2, 16)),
     on_gpu(product(1, 4352, 4096, "nvfp4", extras=SCALED)),
@@ -137,6 +138,15 @@ CASES = [
     product(70, 128, 256, "int8:row", "int8:row", to=F32, extras=SHIFTED),
     edited("one_zero_point", product(3, 40, 64, "int8:tensor", "int8:row", extras=SHIFTED), one_zero_point),
     product(40, 256, 128, "int8:64x64", "int8:64", to=F32),
+    # The word kernel, on codes as they are stored.
+    thorough(product(11, 37, 1088, "int8:row", "int8:row", extras=SHIFTED)),
+    thorough(product(2, 19, 4160, "fp8:row", "fp8:tensor", extras=SCALED)),
+    *(on_gpu(product(1, 4360, 4160, format, format)) for format in ("fp8:row", "int8:row")),
+    # Hopper's widest tiles: a last one with one half, and programs that take several.
+    on_gpu(product(2056, 2168, 384, "int8:128x128", "int8:128", to=F32, extras=BIAS)),
+    on_gpu(product(2100, 2168, 256, "fp8:row", "fp8:128")),
+    on_gpu(product(2100, 2168, 256, "int8:row", "int8:row", extras=SHIFTED)),
+    on_gpu(product(8200, 8704, 256, "fp8:128x128", "fp8:128")),
     # Narrow weights under quantized activations.
     product(40, 256, 256, "int4:128", "fp8:row", extras=SCALED, scales_dtype=FP8),
     product(1, 24, 256, "int4:128", "fp8:row", extras=SCALED, scales_dtype=FP8),

@@ -10,14 +10,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...interop.decoding_plan import Plan, Scaling
-from ...interop.matmul_plan import BLOCKS_TOGETHER, tiles_per_item
+from ...interop.matmul_plan import problem_of, tiles_per_item
+from ...interop.tuning import tuned
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs
 from . import hopper
 from .decoding import DTYPES, code_range, decoded, plan_for_tensor_cores, rescaled, scales_at
 from .projection import Blocks, Projection, finish, is_aligned, load_routed, locate, output_of, weight_rows
 
-_TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
 _LEAST_ROWS = 16  # of a tile on the tensor cores
 _WGMMA_ROWS = 64
 
@@ -105,15 +105,23 @@ def choose_quantized_tiling(job: Projection, plan: Plan, blocks: int, rows: int)
     return Tiling(outputs, depth, warps, stages=min(max(room // stage_bytes, 2), 5))
 
 
+def _as_measured(tiling: Tiling, job: Projection, plan: Plan | None, rows: int) -> Tiling:
+    """With the card's own settings, if it has any. A step that has scales sets the depth."""
+    choices = {"outputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (3, 4, 5)}
+    choices |= {} if plan and plan.step else {"depth": (64, 128, 256)}
+    tiling = tuned(device_of(job.x).card, "triton.blocks", tiling, problem_of(job, block=rows), **choices)
+    return tiling._replace(tiles=math.gcd(tiling.tiles, triton.cdiv(job.weights.shape[1], tiling.outputs)))
+
+
 def project(job: Projection, size: int, blocks: Blocks | None) -> None:
     """Run `job` in blocks of `size` routes. Without `blocks`, the routes are the rows in order, of the one expert."""
     count = len(blocks.experts) if blocks else triton.cdiv(len(job.out), size)
     likely = min(count, len(job.weights) + len(job.out) // size)
     plan = job.quantization and plan_for_tensor_cores(job.quantization)
+    if plan and size == hopper.SIZE and hopper.suits(job, plan, likely):
+        return hopper.project(job, plan, blocks, count, likely)
     tiling = choose_quantized_tiling(job, plan, likely, size) if plan else choose_tiling(job, likely, size)
-    if plan and size == hopper.SIZE and tiling.outputs >= size and hopper.supports(job, plan):
-        if 2 * likely * job.weights.shape[1] > 2 * size * device_of(job.x).processors:
-            return hopper.project(job, plan, blocks, count, likely)
+    tiling = tiling if job.batch_invariant else _as_measured(tiling, job, plan, size)
     columns, parts = tiling.outputs // job.parts, job.in_parts(job.weights)
     as_stored = plan.weights.as_stored if plan else parts.itemsize == 2
     by_copy_engine = size == 128 and device_of(job.x).capability == 90 and as_stored and is_aligned(parts)
@@ -167,7 +175,7 @@ def _blocks_kernel(
     IN_ONE_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    block, place = locate(tl.cdiv(WIDTH, COLUMNS) // TILES, _TOGETHER)
+    block, place = locate(tl.cdiv(WIDTH, COLUMNS) // TILES)
     route, expert = block * ROWS + tl.arange(0, ROWS)[:, None], 0
     await_inputs(PDL)
 

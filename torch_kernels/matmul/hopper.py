@@ -1,8 +1,8 @@
 """The product of large blocks of routes in 8 bits, for Hopper, in Gluon. `docs/kernels.md` has the schedule."""
 
+import math
 from typing import NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -17,7 +17,6 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...interop.decoding_plan import Plan, Scaling
 from ...interop.matmul_plan import tiles_per_item
-from ...interop.tuning import tuned
 from ..activation import activated
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs
@@ -29,21 +28,13 @@ SIZE = 128
 _SIZE, _STAGES = gl.constexpr(SIZE), gl.constexpr(4)
 # A warpgroup's warps and threads, and the routes of its products.
 _WARPS, _THREADS, _ROWS = gl.constexpr(4), gl.constexpr(128), gl.constexpr(SIZE // 2)
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
+# The three warpgroups start with equal registers, and the producer lends most of its own.
+_REGISTERS, _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 168, gl.constexpr(232), gl.constexpr(40)
 
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 _COPIED = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _STORED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 _HALF = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 32]))
-
-
-class Tiling(NamedTuple):
-    """Launch settings: the tiles that a program takes in turn."""
-
-    tiles: int
-    copies_x: int = 1
-    together: int = 8
-    early: int = 1
 
 
 class Ring(NamedTuple):
@@ -74,53 +65,43 @@ class Shape(NamedTuple):
     tiles: int
     divisor: int
     top_k: int
-    early: int
 
 
-def supports(job: Projection, plan: Plan) -> bool:
-    """It is for codes that go to the tensor cores untouched. With groups, each half has one scale a step."""
-    assert job.addend is None, "no op adds to a quantized product"
-    how, (experts, outputs, _) = plan.weights, job.weights.shape
+def suits(job: Projection, plan: Plan, blocks: int) -> bool:
+    """It is for codes that go to the tensor cores untouched, in tiles enough for over half of the processors."""
+    device, how, (experts, outputs, _) = device_of(job.x), plan.weights, job.weights.shape
+    is_large = device.capability == 90 and blocks * outputs > SIZE * device.processors and not job.batch_invariant
     as_stored = plan.itemsize == 1 and plan.x is not None and plan.x.as_stored and how.as_stored
+    # With groups, each half has one scale a step.
     in_one_block = how.rows % SIZE == 0 and (job.parts == 1 or job.width % SIZE == 0)
     in_steps = job.inputs % SIZE == 0 and plan.step in (0, SIZE) and (how.stage != "step" or in_one_block)
     # The copy engine takes all the experts' weights as one matrix.
     is_stacked = experts == 1 or job.weights.stride(0) == outputs * job.weights.stride(1)
     in_order = is_stacked and not (job.formula and job.formula.gate == "interleaved")
-    is_aligned_twice = is_aligned(job.x) and is_aligned(job.weights)
-    return device_of(job.x).capability == 90 and as_stored and in_steps and in_order and is_aligned_twice
+    return is_large and as_stored and in_steps and in_order and is_aligned(job.x) and is_aligned(job.weights)
 
 
 def project(job: Projection, plan: Plan, blocks: Blocks | None, count: int, likely: int) -> None:
     """Run `job` in `count` blocks, of which about `likely` are used."""
-    device, column_tiles = device_of(job.x), -(-job.weights.shape[1] // (2 * SIZE))
-    tiling = Tiling(tiles_per_item(column_tiles, min(7168 // job.inputs, 8), likely, device.processors))
-    tiling = tuned(device.card, "triton.hopper_blocks", tiling, {})
-    arguments = job.arguments(plan)
-    shape = Shape(job.inputs, job.width, job.parts, tiling.tiles, job.divisor, job.top_k, tiling.early)
+    assert job.addend is None, "no op adds to a quantized product"
+    column_tiles, arguments = math.ceil(job.weights.shape[1] / (2 * SIZE)), job.arguments(plan)
+    tiles = tiles_per_item(column_tiles, min(7168 // job.inputs, 8), likely, device_of(job.x).processors)
     launch(
         _hopper_kernel,
-        (count * column_tiles // tiling.tiles,),
+        (count * column_tiles // tiles,),
         warps=_WARPS.value,
-        registers=168,
+        registers=_REGISTERS,
         **{name: arguments[name] for name in _hopper_kernel.arg_names if name in arguments},
-        x_tiles=_tiles_of(job.x) if blocks is None and job.divisor == 1 and tiling.copies_x else None,
-        weight_tiles=_tiles_of(job.weights.flatten(0, 1)),
+        descriptor=TensorDescriptor.from_tensor(job.weights.flatten(0, 1), [SIZE, SIZE], _SWIZZLED.value),
         blocks=blocks,
-        SHAPE=shape,
-        TOGETHER=tiling.together,
+        SHAPE=Shape(job.inputs, job.width, job.parts, tiles, job.divisor, job.top_k),
     )
-
-
-def _tiles_of(codes: Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(codes, [SIZE, SIZE], _SWIZZLED.value)
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def _hopper_kernel(
     x: Strided,
-    x_tiles: tma.tensor_descriptor | None,
-    weight_tiles: tma.tensor_descriptor,
+    descriptor: tma.tensor_descriptor,
     bias: Strided | None,
     factors: Strided | None,
     out: Strided,
@@ -133,11 +114,10 @@ def _hopper_kernel(
     HOW: gl.constexpr,
     SCALE: gl.constexpr,
     SHAPE: gl.constexpr,
-    TOGETHER: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """A producer warpgroup fetches for two consumers. Where the second has no routes, the first is alone."""
-    block, place = locate(gl.cdiv(SHAPE.parts * SHAPE.width, 2 * _SIZE) // SHAPE.tiles, TOGETHER)
+    block, place = locate(gl.cdiv(SHAPE.parts * SHAPE.width, 2 * _SIZE) // SHAPE.tiles)
     await_inputs(PDL)
 
     if blocks is None:
@@ -145,13 +125,12 @@ def _hopper_kernel(
     else:
         item = Item(blocks.routes, block * _SIZE, rows, gl.load(blocks.experts + block), place * SHAPE.tiles)
     if item.expert >= 0:
-        ring = _new_ring(weight_tiles.dtype, _route_at(item, _ROWS) >= rows, 1 if x_tiles is not None else 1 + _THREADS)
-        FENCED: gl.constexpr = x_tiles is None
+        ring = _new_ring(descriptor.dtype, _route_at(item, _ROWS) >= rows)
         gl.warp_specialize(
             [
-                (_consume, (item, ring, (x_scaling, scaling), bias, factors, out, 0, FENCED, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
-                (_consume, (item, ring, (x_scaling, scaling), bias, factors, out, 1, FENCED, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
-                (_produce, (item, ring, x, x_tiles, weight_tiles, SHAPE)),
+                (_consume, (item, ring, (x_scaling, scaling), bias, factors, out, 0, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
+                (_consume, (item, ring, (x_scaling, scaling), bias, factors, out, 1, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
+                (_produce, (item, ring, x, descriptor, SHAPE)),
             ],
             [_WARPS, _WARPS],
             [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
@@ -159,13 +138,14 @@ def _hopper_kernel(
 
 
 @gluon.jit
-def _new_ring(DTYPE: gl.constexpr, alone: gl.tensor, ARRIVALS: gl.constexpr) -> Ring:
+def _new_ring(DTYPE: gl.constexpr, alone: gl.tensor) -> Ring:
+    """The copy engine arrives with each of the producer's threads, and one thread of each consumer releases."""
     x = gl.allocate_shared_memory(DTYPE, [_STAGES, _SIZE, _SIZE], _SWIZZLED)
     weights = gl.allocate_shared_memory(DTYPE, [2 * _STAGES, _SIZE, _SIZE], _SWIZZLED)
     arrived = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     released = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(_STAGES):
-        mbarrier.init(arrived.index(slot), count=ARRIVALS)
+        mbarrier.init(arrived.index(slot), count=1 + _THREADS)
         if alone:
             mbarrier.init(released.index(slot), count=1)
         else:
@@ -189,39 +169,25 @@ def _first_output(tile: gl.tensor, HALF: gl.constexpr, SHAPE: gl.constexpr) -> g
 
 
 @gluon.jit
-def _produce(
-    item: Item,
-    ring: Ring,
-    x: Strided,
-    x_tiles: tma.tensor_descriptor | None,
-    weight_tiles: tma.tensor_descriptor,
-    SHAPE: gl.constexpr,
-) -> None:
+def _produce(item: Item, ring: Ring, x: Strided, descriptor: tma.tensor_descriptor, SHAPE: gl.constexpr) -> None:
+    """The copy engine fetches the weights. It cannot follow a list, so threads fetch `x`."""
     STEPS: gl.constexpr = SHAPE.inputs // _SIZE
-    if x_tiles is None:
-        # The copy engine cannot follow a list, so threads do.
-        route = _route_at(item, gl.arange(0, _SIZE, gl.SliceLayout(1, _COPIED))[:, None])
-        pointers = at(x, (route // SHAPE.divisor, gl.arange(0, _SIZE, gl.SliceLayout(0, _COPIED))[None, :]))
+    route = _route_at(item, gl.arange(0, _SIZE, gl.SliceLayout(1, _COPIED))[:, None])
+    pointers = at(x, (route // SHAPE.divisor, gl.arange(0, _SIZE, gl.SliceLayout(0, _COPIED))[None, :]))
     for step in range(SHAPE.tiles * STEPS):
-        slot, start = step % _STAGES, step % STEPS * _SIZE
+        slot, tile, start = step % _STAGES, item.first_tile + step // STEPS, step % STEPS * _SIZE
         arrived = ring.arrived.index(slot)
         # A new barrier counts as having finished an odd lap.
         mbarrier.wait(ring.released.index(slot), (step // _STAGES + 1) & 1)
-        mbarrier.expect(arrived, (2 if x_tiles is None else 3) * _SIZE * _SIZE)
+        mbarrier.expect(arrived, 2 * _SIZE * _SIZE)
         for half in gl.static_range(2):
-            first = item.expert * (SHAPE.parts * SHAPE.width) + _first_output(item.first_tile + step // STEPS, half, SHAPE)
-            tma.async_copy_global_to_shared(
-                weight_tiles, [first, start], arrived, ring.weights.index(2 * slot + half)
-            )
-        if x_tiles is None:
-            async_copy.async_copy_global_to_shared(ring.x.index(slot), pointers + start, route < item.rows)
-            async_copy.mbarrier_arrive(arrived, increment_count=False)
-        else:
-            tma.async_copy_global_to_shared(x_tiles, [item.first_route, start], arrived, ring.x.index(slot))
-    if x_tiles is None:
-        # A thread's copies must not outlive it.
-        async_copy.commit_group()
-        async_copy.wait_group(0)
+            first = item.expert * (SHAPE.parts * SHAPE.width) + _first_output(tile, half, SHAPE)
+            tma.async_copy_global_to_shared(descriptor, [first, start], arrived, ring.weights.index(2 * slot + half))
+        async_copy.async_copy_global_to_shared(ring.x.index(slot), pointers + start, route < item.rows)
+        async_copy.mbarrier_arrive(arrived, increment_count=False)
+    # A thread's copies must not outlive it.
+    async_copy.commit_group()
+    async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -233,7 +199,6 @@ def _consume(
     factors: Strided | None,
     out: Strided,
     ROLE: gl.constexpr,
-    FENCED: gl.constexpr,
     X_HOW: gl.constexpr,
     HOW: gl.constexpr,
     FORMULA: gl.constexpr,
@@ -247,9 +212,9 @@ def _consume(
         for turn in range(SHAPE.tiles):
             tile = item.first_tile + turn
             if X_HOW.stage == "step" or HOW.stage == "step":
-                sums = _scaled_sums(ring, turn * STEPS, scalings, (row, item.expert, tile), ROLE, FENCED, X_HOW, HOW, SHAPE)
+                sums = _scaled_sums(ring, turn * STEPS, scalings, (row, item.expert, tile), ROLE, X_HOW, HOW, SHAPE)
             else:
-                sums = _sums(ring, turn * STEPS, ROLE, FENCED, STEPS)
+                sums = _sums(ring, turn * STEPS, ROLE, STEPS)
 
             factor = load_routed(factors, route, route < item.rows, SHAPE.top_k)
             halves: gl.tuple = ()
@@ -271,12 +236,12 @@ def _consume(
 
 
 @gluon.jit
-def _sums(ring: Ring, before: gl.tensor, ROLE: gl.constexpr, FENCED: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
+def _sums(ring: Ring, before: gl.tensor, ROLE: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
     """Each half's sums over the next `STEPS` stages. One product runs while the next is started."""
     first = gl.zeros([_ROWS, _SIZE], gl.int32 if ring.x.dtype == gl.int8 else gl.float32, _HALF)
     second = first
     for step in range(before, before + STEPS):
-        x, upper, lower = _await(ring, step, ROLE, FENCED)
+        x, upper, lower = _await(ring, step, ROLE)
         pending = warpgroup_mma(x, upper, first, is_async=True), warpgroup_mma(x, lower, second, is_async=True)
         first, second = warpgroup_mma_wait(2, pending)
         _release(ring, step + _STAGES - 1, step > before)
@@ -292,7 +257,6 @@ def _scaled_sums(
     scalings: gl.tuple,
     where: gl.tuple,
     ROLE: gl.constexpr,
-    FENCED: gl.constexpr,
     X_HOW: gl.constexpr,
     HOW: gl.constexpr,
     SHAPE: gl.constexpr,
@@ -304,12 +268,9 @@ def _scaled_sums(
     upcoming = _step_scales(scalings, where, 0, X_HOW, HOW, SHAPE)
     for step in range(STEPS):
         scales = upcoming[0] * upcoming[1], upcoming[0] * upcoming[2]
-        if SHAPE.early:
-            upcoming = _step_scales(scalings, where, gl.minimum(step + 1, STEPS - 1) * _SIZE, X_HOW, HOW, SHAPE)
-        x, upper, lower = _await(ring, before + step, ROLE, FENCED)
+        x, upper, lower = _await(ring, before + step, ROLE)
         pending = warpgroup_mma(x, upper, products, use_acc=False, is_async=True)
-        if not SHAPE.early:
-            upcoming = _step_scales(scalings, where, gl.minimum(step + 1, STEPS - 1) * _SIZE, X_HOW, HOW, SHAPE)
+        upcoming = _step_scales(scalings, where, gl.minimum(step + 1, STEPS - 1) * _SIZE, X_HOW, HOW, SHAPE)
         products = warpgroup_mma_wait(0, [pending])
         # Without this wait the compiler would put off the scaling, and need registers for both halves' products.
         first = warpgroup_mma_wait(0, [first + products.to(gl.float32) * scales[0]])
@@ -334,12 +295,11 @@ def _step_scales(
 
 
 @gluon.jit
-def _await(ring: Ring, step: gl.tensor, ROLE: gl.constexpr, FENCED: gl.constexpr) -> gl.tuple:
+def _await(ring: Ring, step: gl.tensor, ROLE: gl.constexpr) -> gl.tuple:
     """A stage's rows of `x` for this consumer, and both halves of its weights."""
     slot = step % _STAGES
     mbarrier.wait(ring.arrived.index(slot), (step // _STAGES) & 1)
-    if FENCED:
-        fence_async_shared()  # The tensor cores read shared memory by another path than threads' copies wrote it.
+    fence_async_shared()  # The tensor cores read shared memory by another path than threads' copies wrote it.
     upper, lower = ring.weights.index(2 * slot).permute((1, 0)), ring.weights.index(2 * slot + 1).permute((1, 0))
     return ring.x.index(slot).slice(ROLE * _ROWS, _ROWS), upper, lower
 

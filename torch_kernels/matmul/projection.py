@@ -8,10 +8,13 @@ from torch import Tensor
 
 from ...interop.contracts.activation import Formula
 from ...interop.decoding_plan import Plan, Quantization
+from ...interop.matmul_plan import BLOCKS_TOGETHER
 from ..activation import activated, as_constant
 from ..runtime import Strided, fixed_strides, strided
 from ..tiles import at
 from .decoding import loadable, scaling_argument
+
+_TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
 
 
 class Blocks(NamedTuple):
@@ -98,7 +101,7 @@ def is_aligned(array: Tensor) -> bool:
 
 
 @triton.jit
-def locate(across: int, _TOGETHER: tl.constexpr) -> tl.tuple:
+def locate(across: int) -> tl.tuple:
     """This program's block, and its place among that block's `across` programs."""
     first = tl.program_id(0) // (_TOGETHER * across) * _TOGETHER
     height, rest = tl.minimum(tl.num_programs(0) // across - first, _TOGETHER), tl.program_id(0) - first * across
@@ -149,16 +152,3 @@ def load_routed(array: Strided | None, route: tl.tensor, present: tl.tensor, TOP
     if array is not None:
         entries = tl.load(at(array, (route // TOP_K, route % TOP_K)), present, -1)
     return entries
-
-
-@triton.jit
-def prefetch_rows(starts: tl.tensor, wanted: tl.tensor, ROWS: tl.constexpr, BYTES: tl.constexpr, GRAIN: tl.constexpr) -> None:
-    """Call the first bytes of some aligned rows into L2. Thread `t` has the start of row `t % ROWS`."""
-    SHARING: tl.constexpr = starts.shape[0] // ROWS
-    for done in range(0, BYTES, SHARING * GRAIN):
-        offset = done + tl.arange(0, starts.shape[0]) // ROWS * GRAIN
-        operands = [wanted & (offset < BYTES), starts.to(tl.int64) + offset, tl.minimum(BYTES - offset, GRAIN)]
-        if GRAIN <= 128:
-            tl.inline_asm_elementwise("@$1 prefetch.global.L2 [$2];", "=r,b,l,r", operands, tl.int32, False, 1)
-        else:
-            tl.inline_asm_elementwise("@$1 cp.async.bulk.prefetch.L2.global [$2], $3;", "=r,b,l,r", operands, tl.int32, False, 1)

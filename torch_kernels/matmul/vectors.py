@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.decoding_plan import Scaling
-from ...interop.matmul_plan import VECTOR_ROWS
+from ...interop.matmul_plan import VECTOR_ROWS, problem_of
 from ...interop.tuning import tuned
 from ..runtime import Strided, device_of, launch, strided
 from ..tiles import at, await_inputs, padded_range
 from .decoding import code_range, decoded, rescaled
-from .projection import Projection, finish, is_aligned, load_routed, output_of, prefetch_rows, weight_rows
+from .projection import Projection, finish, load_routed, output_of, weight_rows
 
 
 class Tiling(NamedTuple):
@@ -22,7 +22,6 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     unroll: int = 1
-    ahead: int = 0
 
 
 class Routing(NamedTuple):
@@ -31,7 +30,6 @@ class Routing(NamedTuple):
     ids: Tensor
     expert_map: Tensor | None
     terms: int
-    settled: bool = False
 
 
 def choose_tiling(job: Projection, routing: Routing | None) -> Tiling:
@@ -65,9 +63,8 @@ def project(job: Projection, routing: Routing | None) -> None:
     if len(job.out) == 0:
         return
     tiling, rows, together = choose_tiling(job, routing), len(job.out), _together(job, routing)
-    if (routing is None or routing.settled) and is_aligned(job.weights):
-        tiling = tiling._replace(ahead=min(job.weights.shape[2] * job.weights.itemsize, 2048) // 16 * 16)
-    tiling = tuned("", "triton.vectors", tiling, {})
+    problem, choices = problem_of(job, terms=routing.terms if routing else 0), {"columns": (1, 2, 4, 8), "unroll": (2, 4, 8)}
+    tiling = tuned(device_of(job.x).card, "triton.vectors", tiling, problem, warps=(1, 2, 4, 8), **choices)
     launch(
         _vectors_kernel,
         (triton.cdiv(rows, together) * triton.cdiv(job.width, tiling.columns),),
@@ -82,8 +79,6 @@ def project(job: Projection, routing: Routing | None) -> None:
         COLUMNS=tiling.columns,
         DEPTH=tiling.depth,
         UNROLL=tiling.unroll,
-        AHEAD=tiling.ahead,
-        WARPS=tiling.warps,
     )
 
 
@@ -115,8 +110,6 @@ def _vectors_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    AHEAD: tl.constexpr,
-    WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program's `ROUTES` are the terms of one row if there are `ids`, and else rows of their own."""
@@ -127,18 +120,6 @@ def _vectors_kernel(
     part, weight_row = weight_rows(column_tile, PARTS, COLUMNS)
     # Columns past the end repeat the last, which spares the loop a mask.
     weight_row = tl.minimum(weight_row, WIDTH - 1)
-    if PDL and AHEAD:
-        COUNT: tl.constexpr = PARTS * COLUMNS * (1 if ids is None else place.shape[0])
-        index = tl.arange(0, max(32 * WARPS, COUNT)) % COUNT
-        early, wanted = 0, row == 0
-        if ids is not None:
-            term = index // (PARTS * COLUMNS)
-            early = load_routed(ids, row * ROUTES + term, term < ROUTES, TOP_K)
-            if expert_map is not None:
-                early = tl.load(at(expert_map, (early,)), (early >= 0) & (early < MAPPED), -1)
-            wanted = (early >= 0) & (early < EXPERTS)
-        own = tl.minimum(column_tile * COLUMNS + index % COLUMNS, WIDTH - 1)
-        prefetch_rows(at(weights, (early, index // COLUMNS % PARTS, own)), wanted, COUNT, AHEAD, 4096)
     await_inputs(PDL)
 
     if ids is None:
@@ -163,14 +144,13 @@ def _vectors_kernel(
     sums = tl.zeros([PARTS * COLUMNS, place.shape[0], DEPTH // RUN], tl.float32)
     for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
         if HOW is None:
-            # Triton deals warps out along a load's first axis, so routes go first, in both operands.
+            # Triton deals warps out along a load's first axis. With routes there, `x` need not move between them.
             depth = start + tl.arange(0, DEPTH)[None, None, :]
             inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
-            vector = tl.load(at(x, (route[:, :, None] // DIVISOR, depth)), present[:, :, None] & inside, 0.0)
-            each = 0 if ids is None else expert[:, :, None]
-            loaded = inside if ids is None else present[:, :, None] & inside
-            matrix = tl.load(at(weights, (each, part[None, :, None], weight_row[None, :, None], depth)), loaded, 0.0)
-            vector, matrix = vector.permute(1, 0, 2), matrix.permute(1, 0, 2)
+            wanted = present[:, :, None] & inside
+            vector = tl.load(at(x, (route[:, :, None] // DIVISOR, depth)), wanted, 0.0).permute(1, 0, 2)
+            index = (0 if ids is None else expert[:, :, None], part[None, :, None], weight_row[None, :, None], depth)
+            matrix = tl.load(at(weights, index), inside if ids is None else wanted, 0.0).permute(1, 0, 2)
         else:
             column, inside = code_range(start, DEPTH, INPUTS, X_HOW)
             vector = tl.load(at(x, (x_row, column)), present & inside, 0.0)

@@ -11,7 +11,7 @@ from ..runtime import Strided, device_of, fixed_strides, launch, strided
 from ..threads import call_into_l2
 from ..tiles import at, await_inputs, padded_range
 from .decoding import as_scales, rescaled, scaling_argument
-from .projection import Projection, is_aligned, prefetch_rows
+from .projection import Projection
 
 _QUADS = tl.constexpr(QUADS)
 
@@ -39,7 +39,7 @@ def project(job: Projection, product: Product) -> None:
         held = 4 // job.x.itemsize
     launch(
         _words_kernel,
-        (triton.cdiv(job.width, tiling.columns) * triton.cdiv(product.rows, tiling.rows),),
+        (tiling.programs(product),),
         warps=tiling.warps,
         # Left to itself, the assembler saves registers by putting off loads, and a warp waits for memory several times.
         registers=tiling.registers,
@@ -55,7 +55,8 @@ def project(job: Projection, product: Product) -> None:
         BITS=bits,
         INPUTS=job.inputs,
         WIDTH=job.width,
-        TILING=tiling if is_aligned(job.weights) else tiling._replace(ahead=0),
+        TILING=tiling,
+        SLICES=tiling.slices,
         STEP=product.step,
         # How many adjacent inputs Triton gives a thread of a product depends on the narrowest load behind it.
         HELD=held,
@@ -77,6 +78,7 @@ def _words_kernel(
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILING: tl.constexpr,
+    SLICES: tl.constexpr,
     STEP: tl.constexpr,
     HELD: tl.constexpr,
     PDL: tl.constexpr,
@@ -87,7 +89,6 @@ def _words_kernel(
     """
     ROWS: tl.constexpr = TILING.rows
     COLUMNS: tl.constexpr = TILING.columns
-    SLICES: tl.constexpr = TILING.slices
     WARPS: tl.constexpr = TILING.warps
     DEPTH: tl.constexpr = TILING.depth
     STRIDE: tl.constexpr = WARPS * SLICES * STEP
@@ -100,10 +101,8 @@ def _words_kernel(
     column = tl.minimum(first_column + tl.arange(0, COLUMNS)[:, None], WIDTH - 1)
     own_row = tl.minimum(first_row + tl.arange(0, ROWS)[None, :], rows - 1)
     if PDL:
-        if TILING.ahead:
-            index = tl.arange(0, 32 * WARPS)
-            starts = at(weights, (tl.minimum(first_column + index % COLUMNS, WIDTH - 1),))
-            prefetch_rows(starts, first_row == 0, COLUMNS, TILING.ahead, TILING.grain)
+        if TILING.ahead and first_row == 0:
+            _prefetch_weights(weights, column, 0, TILING.ahead, INPUTS // STEP * 64, TILING.line)
         if HOW is not None:
             _prefetch(scaling.scales, column, HOW, INPUTS)
             if scaling.zeros is not None:
@@ -123,6 +122,8 @@ def _words_kernel(
 
     sums = tl.zeros([WARPS, LEFT, RIGHT], tl.int32 if x.base.dtype.element_ty == tl.int8 else tl.float32)
     for done in range(0, INPUTS, TURN):
+        if TILING.rolling and done // STEP * 64 + TILING.ahead < INPUTS // STEP * 64:
+            _prefetch_weights(weights, column, done // STEP * 64 + TILING.ahead, TURN // STEP * 64, INPUTS // STEP * 64, TILING.line)
         for turn in tl.static_range(DEPTH):
             start = first + (done + turn * STRIDE)
             inside = start < INPUTS if (INPUTS - 1) % TURN + 1 < (turn + 1) * STRIDE else tl.full([1, 1, 1], True, tl.int1)
@@ -132,7 +133,8 @@ def _words_kernel(
                 sums = _add_decoded(sums, x, weights, scaling, (row, output, start, inside), HOW, BITS, STEP, HELD, PDL)
 
     matched = tl.where(tl.arange(0, LEFT)[:, None] % SLICES == tl.arange(0, RIGHT) % SLICES, sums, 0)
-    result = _sum_of_warps(tl.sum(tl.sum(matched.reshape(WARPS, COLUMNS, SLICES, ROWS, SLICES), 4), 2))
+    of_warps = tl.sum(tl.sum(matched.reshape(WARPS, COLUMNS, SLICES, ROWS, SLICES), 4), 2)
+    result = _sum_of_warps(of_warps.permute(1, 2, 0))
     if BITS is not None:
         result *= BITS.sum_factor
         if scaling.output_scales is not None:
@@ -146,23 +148,14 @@ def _words_kernel(
 
 
 @triton.jit
-def _sum_of_warps(sums: tl.tensor) -> tl.tensor:
-    """Over the leading axis. Splitting it makes Triton bring each sum's terms to one thread, in one exchange."""
-    if sums.shape[1] * sums.shape[2] < 32:
-        total = tl.sum(sums, 0)
-    else:
-        total = _halved(sums.permute(1, 2, 0))
-    return total
-
-
-@triton.jit
-def _halved(terms: tl.tensor) -> tl.tensor:
+def _sum_of_warps(terms: tl.tensor) -> tl.tensor:
+    """Over the last axis. Splitting it makes Triton bring each sum's terms to one thread, in one exchange."""
     if terms.shape[2] == 2:
         even, odd = tl.split(terms)
         total = even + odd
     else:
         even, odd = tl.split(terms.reshape(terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2))
-        total = _halved(even + odd)
+        total = _sum_of_warps(even + odd)
     return total
 
 
@@ -312,6 +305,12 @@ def _entries(
     else:
         group = start // HOW.group if HOW.group else start * 0
     return tl.load(at(array, (0, output // HOW.rows, group)), inside, 0.0)
+
+
+@triton.jit
+def _prefetch_weights(weights: Strided, output: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, ROW_BYTES: tl.constexpr, LINE: tl.constexpr) -> None:
+    byte = tl.minimum(first + padded_range((BYTES - 1) // LINE + 1) * LINE, ROW_BYTES - 1)
+    call_into_l2(at(weights, (output,)).to(tl.pointer_type(tl.int8)) + byte)
 
 
 @triton.jit
