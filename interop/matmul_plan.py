@@ -40,7 +40,9 @@ def problem_of(job: Any, **sizes: int) -> dict[str, object]:
         "routes": bucket(job.out.shape[0]),
         "weights": f"{experts}x{outputs}x{job.inputs}",
         "dtypes": ",".join(dtype_name(array) for array in (job.x, job.weights, job.out)),
-        "codes": ",".join(f"{form.element.kind}{form.element.bits}:{form.rows}x{form.columns}" for form in forms if form),
+        "codes": ",".join(
+            f"{form.element.kind}{form.element.bits}:{form.rows}x{form.columns}" for form in forms if form
+        ),
         "parts": job.parts,
         "addend": job.addend is not None,
     }

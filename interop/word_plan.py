@@ -103,7 +103,9 @@ def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> 
     problem = {"rows": bucket(product.rows), "outputs": product.outputs, "inputs": product.inputs}
     problem |= {"x": product.x_dtype, "weights": weights}
     columns = max(tiling.columns // 2, 2), 2 * tiling.columns
-    return tuned(card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4), ahead=(0, 1024, 4096))
+    return tuned(
+        card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4), ahead=(0, 1024, 4096)
+    )
 
 
 def _decoding_tiling(product: Product, processors: int) -> Tiling:
@@ -128,7 +130,9 @@ def _plain_tiling(product: Product, processors: int) -> Tiling:
     runs = math.ceil(product.inputs / (tiling.warps * tiling.slices * product.step))
     loads = (tiling.columns + tiling.rows) * tiling.slices // QUADS
     depth = math.ceil(runs / math.ceil(runs / max(16 // loads, 1)))
-    ahead = min(product.inputs * product.bits // 8, _BYTES_AHEAD // min(product.outputs, 4 * processors * tiling.columns))
+    ahead = min(
+        product.inputs * product.bits // 8, _BYTES_AHEAD // min(product.outputs, 4 * processors * tiling.columns)
+    )
     return tiling._replace(depth=depth, ahead=bucket(ahead), registers=72 if rows == 1 and product.bits < 32 else 128)
 
 

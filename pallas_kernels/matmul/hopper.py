@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..targets import mosaic_rows
-from ..targets.base import Block, Listed, Ref, Scalar, divide, iota
+from ..targets import mosaic_rows, mosaic_threads
+from ..targets.base import LIST, Block, Listed, Ref, Scalar, divide, iota
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, swizzled
 from .decoding import IndexedRows, Operand, Rows, decoded, operands, rescaled, scales_of
 from .hopper_schedule import SCALED_OUTPUTS, WGMMA_ROWS, Schedule, choose_schedule, in_one_block
@@ -118,8 +118,25 @@ class Producer(Warpgroup):
         p = MosaicProgram((), shape, _DECODED_RUN)
         for part in range(self.job.parts):
             rows = self.job.outputs(p, expert, part, column_tile * self.columns + iota(shape, 0), self.columns)
+            if self.schedule.ahead:
+                self._prefetch(
+                    expert,
+                    part,
+                    column_tile,
+                    start + self.schedule.ahead * self.schedule.producers * self.schedule.depth,
+                )
             first_row = slot * self.schedule.outputs + part * self.columns
             mosaic_rows.stage(p, self.ring.weights, first_row, decoded(self.weights, rows, start, shape))
+
+    def _prefetch(self, expert: Array, part: int, column_tile: Array, start: Array) -> None:
+        """Call a later step's codes into L2, since a producer that decodes waits for its own loads."""
+        job, own, codes = self.job, iota(LIST, 1), self.weights.codes
+        column, byte = column_tile * self.columns + own, divide(start, job.inputs // codes.shape[2])
+        wanted = own < jnp.where(
+            start < job.inputs, jnp.minimum(self.columns, job.width - column_tile * self.columns), 0
+        )
+        place = mosaic_threads.Place(codes.ref, (expert, job.output_of(part, column), byte))
+        mosaic_threads.prefetch(MosaicProgram((), LIST), place, wanted)
 
 
 class Consumer(Warpgroup):

@@ -49,6 +49,7 @@ class Schedule(NamedTuple):
     decodes_weights: bool
     copies_x: int = 1
     early: int = 1
+    ahead: int = 2
     registers: int = 232
 
     @property
@@ -90,7 +91,9 @@ def choose_schedule(job: Projection, blocks: Blocks, target: Target) -> Schedule
     if not job.batch_invariant:
         # A step that has scales sets the depth. Otherwise it is whole rows of the swizzle.
         depths = [each for each in (64, 128, 256) if job.inputs % each == 0 and each * dtype.itemsize >= 128]
-        choices = {"outputs": (32, 64, 128, 256), "most_stages": (3, 4, 6)} | ({} if plan and plan.step else {"depth": depths})
+        choices = {"outputs": (32, 64, 128, 256), "most_stages": (3, 4, 6)} | (
+            {} if plan and plan.step else {"depth": depths}
+        )
         tile = tuned(target.card, "pallas.blocks", tile, problem_of(job, block=blocks.size), **choices)
     outputs, depth, most_stages = tile
     assert job.inputs % depth == 0, "the ring has no partial stage"

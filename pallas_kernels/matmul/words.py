@@ -66,7 +66,14 @@ class _Thread(abc.ABC):
     """A thread has a quarter of each of its quad's steps, in a few rows of weights and of `x`."""
 
     def __init__(
-        self, p: MosaicProgram, job: Projection, product: Product, tiling: Tiling, x: Operand, weights: Operand, bias: Ref
+        self,
+        p: MosaicProgram,
+        job: Projection,
+        product: Product,
+        tiling: Tiling,
+        x: Operand,
+        weights: Operand,
+        bias: Ref,
     ) -> None:
         self.p, self.job, self.product, self.tiling = p, job, product, tiling
         self.x, self.weights, self.bias = x, weights, bias
@@ -99,7 +106,9 @@ class _Thread(abc.ABC):
         if self.x.scaling:
             scales = self.x.scaling.scales
             row = self.first_row + self.index
-            threads.prefetch(self.p, Place(scales.ref, (row, 0)), row < jnp.minimum(self.first_row + self.rows, scales.shape[0]))
+            threads.prefetch(
+                self.p, Place(scales.ref, (row, 0)), row < jnp.minimum(self.first_row + self.rows, scales.shape[0])
+            )
 
     def sum_up(self) -> Sums:
         """The sums of this warp's steps."""
@@ -117,7 +126,9 @@ class _Thread(abc.ABC):
                 start, element = jnp.minimum(start, last), jnp.minimum(element, last // self.per_element)
             places = (Place(self.weights.codes.ref, (0, output, element)) for output in self.outputs)
             add = self._load_step([threads.load_words(self.p, place, once=True) for place in places], start)
-            return (lambda sums: jax.tree.map(functools.partial(jnp.where, inside), add(sums), sums)) if overhangs else add
+            return (
+                (lambda sums: jax.tree.map(functools.partial(jnp.where, inside), add(sums), sums)) if overhangs else add
+            )
 
         def add_turn(turn: Scalar, sums: Sums) -> Sums:
             if tiling.rolling:
@@ -130,7 +141,9 @@ class _Thread(abc.ABC):
 
         # Mosaic GPU cannot hand PTX a constant tile. Adding to -0 changes nothing, so the assembler drops that.
         zero = 0 if self.product.x_dtype == "int8" else -0.0
-        nothing = [threads.instruction(self.p, "mov.b32 $0, $1;", [zero], [jnp.result_type(zero)]) * 4] * len(self.tiles)
+        nothing = [threads.instruction(self.p, "mov.b32 $0, $1;", [zero], [jnp.result_type(zero)]) * 4] * len(
+            self.tiles
+        )
         return lax.fori_loop(0, turns, add_turn, nothing) if turns > 1 else add_turn(0, nothing)
 
     def finish(self, sums: Sums, out: Ref, shared: Ref) -> None:
@@ -233,7 +246,11 @@ class _PlainThread(_Thread):
         def multiply(terms: Table, upper: int, row_tile: int, total: Sequence[Register]) -> list[Array]:
             return self._multiply("tf32", terms[upper], terms[upper + 1], x[row_tile], total)
 
-        x, middle, added = [[half for pair in row for half in self._widened(pair)] for row in pairs], remainders(weights), []
+        x, middle, added = (
+            [[half for pair in row for half in self._widened(pair)] for row in pairs],
+            remainders(weights),
+            [],
+        )
         low = remainders(middle)
         for tile, old in zip(self.tiles, sums, strict=True):
             rest = multiply(middle, *tile, multiply(low, *tile, [0.0] * 4))
@@ -263,7 +280,9 @@ class _DecodingThread(_Thread):
 
     def _load_step(self, weights: Table, start: Array) -> Adder:
         assert self.weights.scaling
-        scales, zeros = ([self._entries(array, row, start) for row in self.outputs] for array in self.weights.scaling[:2])
+        scales, zeros = (
+            [self._entries(array, row, start) for row in self.outputs] for array in self.weights.scaling[:2]
+        )
         x = [self._inputs(Place(self.x.codes.ref, (row, start))) for row in self.x_rows]
         return lambda sums: self._add_step(sums, weights, x, scales, zeros)
 

@@ -123,17 +123,20 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
     tiling = choose_quantized_tiling(job, plan, likely, size) if plan else choose_tiling(job, likely, size)
     tiling = tiling if job.batch_invariant else _as_measured(tiling, job, plan, size)
     columns, parts = tiling.outputs // job.parts, job.in_parts(job.weights)
-    as_stored = plan.weights.as_stored if plan else parts.itemsize == 2
-    by_copy_engine = size == 128 and device_of(job.x).capability == 90 and as_stored and is_aligned(parts)
+    if plan and not plan.weights.as_stored:
+        # Threads would copy codes that are to be decoded only 4 bytes at a time.
+        elements = tiling.depth * plan.weights.bits // 8
+        is_large = size >= 32 and elements >= 16
+    else:
+        elements, is_large = tiling.depth, size == 128 and parts.itemsize <= 2
+    by_copy_engine = is_large and device_of(job.x).capability == 90 and is_aligned(parts)
     launch(
         _blocks_kernel,
         (count * triton.cdiv(job.width, columns) // tiling.tiles,),
         warps=tiling.warps,
         stages=tiling.stages,
         **job.arguments(plan),
-        descriptor=TensorDescriptor.from_tensor(parts, [1, job.parts, columns, tiling.depth])
-        if by_copy_engine
-        else None,
+        descriptor=TensorDescriptor.from_tensor(parts, [1, job.parts, columns, elements]) if by_copy_engine else None,
         blocks=blocks,
         TOP_K=job.top_k,
         ROWS=size,
@@ -252,7 +255,8 @@ def _quantized_sums(
         if X_HOW is not None and not X_HOW.as_stored:
             tile = decoded(tile, x_scaling, (0, row, start), X_HOW, INPUTS).to(OPERANDS)
         if descriptor is not None:
-            matrix = descriptor.load([expert, 0, first_column, start]).reshape(output.shape[0], DEPTH)
+            matrix = descriptor.load([expert, 0, first_column, start // (8 // HOW.bits)])
+            matrix = matrix.reshape(output.shape[0], DEPTH * HOW.bits // 8)
         else:
             column, inside = code_range(start, DEPTH, INPUTS, HOW)
             matrix = tl.load(at(weights, (expert, part, weight_row, column)), inside, 0.0)

@@ -128,8 +128,14 @@ def _hopper_kernel(
         ring = _new_ring(descriptor.dtype, _route_at(item, _ROWS) >= rows)
         gl.warp_specialize(
             [
-                (_consume, (item, ring, (x_scaling, scaling), bias, factors, out, 0, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
-                (_consume, (item, ring, (x_scaling, scaling), bias, factors, out, 1, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
+                (
+                    _consume,
+                    (item, ring, (x_scaling, scaling), bias, factors, out, 0, X_HOW, HOW, FORMULA, SCALE, SHAPE),
+                ),
+                (
+                    _consume,
+                    (item, ring, (x_scaling, scaling), bias, factors, out, 1, X_HOW, HOW, FORMULA, SCALE, SHAPE),
+                ),
                 (_produce, (item, ring, x, descriptor, SHAPE)),
             ],
             [_WARPS, _WARPS],
@@ -223,7 +229,11 @@ def _consume(
                 # Columns past the end repeat the last.
                 output = gl.minimum(output, SHAPE.parts * SHAPE.width - 1)
                 total = rescaled(sums[half], scalings[0], scalings[1], (row, item.expert, output), X_HOW, HOW)
-                offset = None if bias is None else gl.load(at(bias, (item.expert, output // SHAPE.width, output % SHAPE.width)))
+                offset = (
+                    None
+                    if bias is None
+                    else gl.load(at(bias, (item.expert, output // SHAPE.width, output % SHAPE.width)))
+                )
                 if SHAPE.parts == 1:
                     result = finish(total, offset, factor, FORMULA, SCALE, 1)
                     _store(item, out, ROLE, _first_output(tile, half, SHAPE), result, SHAPE.width)

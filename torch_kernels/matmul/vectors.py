@@ -63,7 +63,10 @@ def project(job: Projection, routing: Routing | None) -> None:
     if len(job.out) == 0:
         return
     tiling, rows, together = choose_tiling(job, routing), len(job.out), _together(job, routing)
-    problem, choices = problem_of(job, terms=routing.terms if routing else 0), {"columns": (1, 2, 4, 8), "unroll": (2, 4, 8)}
+    problem, choices = (
+        problem_of(job, terms=routing.terms if routing else 0),
+        {"columns": (1, 2, 4, 8), "unroll": (2, 4, 8)},
+    )
     tiling = tuned(device_of(job.x).card, "triton.vectors", tiling, problem, warps=(1, 2, 4, 8), **choices)
     launch(
         _vectors_kernel,

@@ -20,7 +20,9 @@ def supports(job: Projection) -> bool:
     """Only a bias may follow the sums, and the rows of weights are read as int32."""
     *outer, inner = job.weights.stride()
     offsets = (job.weights.storage_offset(), *outer)
-    in_words = inner == 1 and job.weights.data_ptr() % 4 == 0 and all(each * job.weights.itemsize % 4 == 0 for each in offsets)
+    in_words = (
+        inner == 1 and job.weights.data_ptr() % 4 == 0 and all(each * job.weights.itemsize % 4 == 0 for each in offsets)
+    )
     return in_words and job.formula is None and job.addend is None
 
 
@@ -123,10 +125,14 @@ def _words_kernel(
     sums = tl.zeros([WARPS, LEFT, RIGHT], tl.int32 if x.base.dtype.element_ty == tl.int8 else tl.float32)
     for done in range(0, INPUTS, TURN):
         if TILING.rolling and done // STEP * 64 + TILING.ahead < INPUTS // STEP * 64:
-            _prefetch_weights(weights, column, done // STEP * 64 + TILING.ahead, TURN // STEP * 64, INPUTS // STEP * 64, TILING.line)
+            _prefetch_weights(
+                weights, column, done // STEP * 64 + TILING.ahead, TURN // STEP * 64, INPUTS // STEP * 64, TILING.line
+            )
         for turn in tl.static_range(DEPTH):
             start = first + (done + turn * STRIDE)
-            inside = start < INPUTS if (INPUTS - 1) % TURN + 1 < (turn + 1) * STRIDE else tl.full([1, 1, 1], True, tl.int1)
+            inside = (
+                start < INPUTS if (INPUTS - 1) % TURN + 1 < (turn + 1) * STRIDE else tl.full([1, 1, 1], True, tl.int1)
+            )
             if BITS is None:
                 sums = _add_stored(sums, x, weights, (row, output, start, inside), STEP, HELD)
             else:
@@ -308,7 +314,14 @@ def _entries(
 
 
 @triton.jit
-def _prefetch_weights(weights: Strided, output: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, ROW_BYTES: tl.constexpr, LINE: tl.constexpr) -> None:
+def _prefetch_weights(
+    weights: Strided,
+    output: tl.tensor,
+    first: tl.tensor,
+    BYTES: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    LINE: tl.constexpr,
+) -> None:
     byte = tl.minimum(first + padded_range((BYTES - 1) // LINE + 1) * LINE, ROW_BYTES - 1)
     call_into_l2(at(weights, (output,)).to(tl.pointer_type(tl.int8)) + byte)
 
