@@ -15,6 +15,9 @@ _MOST_ROWS = 16
 _MOST_RESULTS, _MOST_DECODED_RESULTS = 2**16, 2**18
 # What L2 can take in, unasked, while the kernel before finishes.
 _BYTES_AHEAD = 2**23
+# What one prefetch brings.
+FETCH_BYTES = 64
+_LOADS_IN_FLIGHT = 20
 
 
 class Product(NamedTuple):
@@ -73,6 +76,7 @@ class Tiling(NamedTuple):
         depth: the runs of steps that a warp takes in a turn, whose loads are in flight together.
         ahead: the bytes of each row of weights that are called into L2 before the launch's inputs are ready.
         least_slices: the adjacent steps in a run, unless the tile is so small that it needs more.
+        registers: what Triton may give a thread.
     """
 
     rows: int
@@ -81,13 +85,11 @@ class Tiling(NamedTuple):
     depth: int = 1
     ahead: int = 0
     least_slices: int = 1
-    line: int = 128
-    rolling: int = 0
     registers: int = 128
 
     @property
     def slices(self) -> int:
-        """The adjacent steps that a warp takes at a time. Rows and columns share a tile of the tensor cores with them."""
+        """The adjacent steps in a run. They fill what the rows and columns leave of the tensor cores' tile."""
         return max(QUADS // self.rows, 2 * QUADS // self.columns, self.least_slices)
 
     def programs(self, product: Product) -> int:
@@ -98,14 +100,20 @@ class Tiling(NamedTuple):
 def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> Tiling:
     """The heuristic's settings, or those measured for `kernel` on this card."""
     tiling = _decoding_tiling(product, processors) if product.decoding else _plain_tiling(product, processors)
+    # Only the programs that start at once have a kernel before them to wait for.
+    waiting = min(product.outputs, 4 * processors * tiling.columns)
+    row_bytes = product.inputs * product.bits // 8
+    tiling = tiling._replace(ahead=min(bucket(_BYTES_AHEAD // (waiting * (2 if product.decoding else 1))), row_bytes))
+
     how = product.plan and product.plan.weights
-    weights = f"{how.kind}{how.bits}:{how.group}" if how else f"float{product.bits}"
-    problem = {"rows": bucket(product.rows), "outputs": product.outputs, "inputs": product.inputs}
-    problem |= {"x": product.x_dtype, "weights": weights}
-    columns = max(tiling.columns // 2, 2), 2 * tiling.columns
-    return tuned(
-        card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4), ahead=(0, 1024, 4096)
-    )
+    problem = {
+        "rows": bucket(product.rows),
+        "weights": f"{product.outputs}x{product.inputs}",
+        "dtypes": f"{product.x_dtype},{how.kind if how else 'float'}{product.bits}",
+        "group": how.group if how else 0,
+    }
+    choices = {"columns": (max(tiling.columns // 2, 2), 2 * tiling.columns), "ahead": (0, 1024, 4096)}
+    return tuned(card, kernel, tiling, problem, warps=(4, 8, 16), depth=(1, 2, 4), **choices)
 
 
 def _decoding_tiling(product: Product, processors: int) -> Tiling:
@@ -116,7 +124,7 @@ def _decoding_tiling(product: Product, processors: int) -> Tiling:
     if rows == 1 and product.inputs <= 4 * QUADS * product.step and product.outputs <= 32 * processors:
         # Half as wide, twice as many programs fit. All then start at once, and have less to do once their loads land.
         return tiling._replace(columns=4, registers=64)
-    return _with_warps(tiling, product, processors)
+    return _with_warps(tiling, product, 16 * processors // math.ceil(product.outputs / tiling.columns))
 
 
 def _plain_tiling(product: Product, processors: int) -> Tiling:
@@ -126,20 +134,16 @@ def _plain_tiling(product: Product, processors: int) -> Tiling:
     while tiling.programs(product) < 0.9 * processors and tiling.columns * tiling.rows > 2:
         shorter, narrower = tiling._replace(rows=tiling.rows // 2), tiling._replace(columns=tiling.columns // 2)
         tiling = shorter if tiling.columns <= tiling.rows else narrower
-    tiling = _with_warps(tiling, product, processors)
+    # With one row, further warps would take longer to meet than they save.
+    tiling = _with_warps(tiling, product, min(16 * processors // tiling.programs(product), 8 * rows))
     runs = math.ceil(product.inputs / (tiling.warps * tiling.slices * product.step))
-    loads = (tiling.columns + tiling.rows) * tiling.slices // QUADS
-    depth = math.ceil(runs / math.ceil(runs / max(16 // loads, 1)))
-    ahead = min(
-        product.inputs * product.bits // 8, _BYTES_AHEAD // min(product.outputs, 4 * processors * tiling.columns)
-    )
-    return tiling._replace(depth=depth, ahead=bucket(ahead), registers=72 if rows == 1 and product.bits < 32 else 128)
+    most = max(_LOADS_IN_FLIGHT * QUADS // ((tiling.columns + tiling.rows) * tiling.slices), 1)
+    return tiling._replace(depth=math.ceil(runs / math.ceil(runs / most)))
 
 
-def _with_warps(tiling: Tiling, product: Product, processors: int) -> Tiling:
-    """Up to 16 for each processor, while all have steps to take."""
-    most = min(16 * processors // tiling.programs(product), 16)
-    while 2 * tiling.warps <= most and tiling.warps * tiling.slices * product.step < product.inputs:
+def _with_warps(tiling: Tiling, product: Product, most: int) -> Tiling:
+    """Up to `most`, and up to 16, while all have steps to take."""
+    while 2 * tiling.warps <= min(most, 16) and tiling.warps * tiling.slices * product.step < product.inputs:
         tiling = tiling._replace(warps=2 * tiling.warps)
     return tiling
 

@@ -11,7 +11,7 @@ from ..interop.formats import parse
 from ..interop.matmul_plan import experts_by_vectors
 from ..interop.replay import replayed
 from .matmul import blocks, project_dense, vectors
-from .matmul.projection import Projection
+from .matmul.projection import Blocks, Projection
 from .quantization import quantize
 from .rows import sum_routes
 from .runtime import allocate, torch_op
@@ -148,7 +148,7 @@ def _fused_experts(
         vectors.project(encoded(down, down_scaling, inner_scale), vectors.Routing(ids, expert_map, terms=top_k))
     else:
         size = blocks.sorted_block_size(up)
-        sorted_routes = blocks.Blocks(*block_routes(ids, expert_map, experts=experts, block_size=size))
+        sorted_routes = Blocks(*block_routes(ids, expert_map, experts=experts, block_size=size))
         down = down._replace(out=x.new_empty(routes, hidden))
         blocks.project(up, size, sorted_routes)
         blocks.project(encoded(down, down_scaling, inner_scale), size, sorted_routes)

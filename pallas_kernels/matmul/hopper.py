@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..targets import mosaic_rows, mosaic_threads
-from ..targets.base import LIST, Block, Listed, Ref, Scalar, divide, iota
+from ..targets import mosaic_rows
+from ..targets.base import Block, Listed, Ref, Scalar, divide, iota
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, swizzled
 from .decoding import IndexedRows, Operand, Rows, decoded, operands, rescaled, scales_of
 from .hopper_schedule import SCALED_OUTPUTS, WGMMA_ROWS, Schedule, choose_schedule, in_one_block
@@ -20,7 +20,9 @@ from .projection import Blocks, Projection, locate
 # A warpgroup's work on one tile, given how many steps came before it and its place among the column tiles.
 type Visit = Callable[[Array, Array], None]
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
+# A producer's and a consumer's, without and with both sums and products of a wide tile to hold.
+_REGISTERS, _STEPPED_REGISTERS = (56, 224), (40, 232)
+_RAW = True
 _NARROW = 16  # The columns of a tile that has one value for each row.
 _DECODED_RUN = 32  # A thread's adjacent codes: 16 bytes of 4-bit ones.
 
@@ -88,7 +90,7 @@ class Producer(Warpgroup):
         return fetch
 
     def _x_copier(self, listed: Listed) -> Callable[[Array, Array], None]:
-        if self.schedule.copies_x:
+        if not self.schedule.gathers_x:
             rows = self.x.codes.ref.at[pl.ds(listed.first, listed.count)]
             return lambda start, slot: plgpu.copy_gmem_to_smem(
                 rows.at[:, pl.ds(start, self.schedule.depth)], self.ring.x.at[slot], self.ring.arrived.at[slot]
@@ -118,25 +120,8 @@ class Producer(Warpgroup):
         p = MosaicProgram((), shape, _DECODED_RUN)
         for part in range(self.job.parts):
             rows = self.job.outputs(p, expert, part, column_tile * self.columns + iota(shape, 0), self.columns)
-            if self.schedule.ahead:
-                self._prefetch(
-                    expert,
-                    part,
-                    column_tile,
-                    start + self.schedule.ahead * self.schedule.producers * self.schedule.depth,
-                )
             first_row = slot * self.schedule.outputs + part * self.columns
             mosaic_rows.stage(p, self.ring.weights, first_row, decoded(self.weights, rows, start, shape))
-
-    def _prefetch(self, expert: Array, part: int, column_tile: Array, start: Array) -> None:
-        """Call a later step's codes into L2, since a producer that decodes waits for its own loads."""
-        job, own, codes = self.job, iota(LIST, 1), self.weights.codes
-        column, byte = column_tile * self.columns + own, divide(start, job.inputs // codes.shape[2])
-        wanted = own < jnp.where(
-            start < job.inputs, jnp.minimum(self.columns, job.width - column_tile * self.columns), 0
-        )
-        place = mosaic_threads.Place(codes.ref, (expert, job.output_of(part, column), byte))
-        mosaic_threads.prefetch(MosaicProgram((), LIST), place, wanted)
 
 
 class Consumer(Warpgroup):
@@ -210,28 +195,24 @@ class Consumer(Warpgroup):
         def scales_at(step: Scalar) -> list[Any]:
             """Those of `x`, and of each run. Their products are left for later, so that nothing waits for the loads."""
             sides = [(self.x, x_rows), *((self.weights, outputs) for outputs in runs)]
-            return [scales_of("step", [side], shape, step * schedule.depth) for side in sides]
+            found = [scales_of("step", [side], shape, step * schedule.depth) for side in sides]
+            return found if _RAW else [None, *_products(found)]
 
         def multiply(slot: Array, top: int, total: Ref) -> Array:
             self._start_product(total, slot, top)
             return total[...]
 
         def add_step(step: Array, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-            totals, scales = carry
-            if ahead:
-                scales = _products(scales)
-            load = lambda: scales_at(jnp.minimum(step + 1, self.steps - 1) if ahead else step)
-            if schedule.early:
-                loaded = load()
+            totals, carried = carry
+            loaded = scales_at(jnp.minimum(step + 1, self.steps - 1) if ahead else step)
+            scales = _products(carried if ahead else loaded)
             slot, added = self._await(before + step), list[Array]()
-            if not schedule.early:
-                loaded = load()
             for top in range(0, schedule.outputs, at_once):
                 products = pl.run_scoped(functools.partial(multiply, slot, top), self._accumulator(at_once))
                 if top + at_once == schedule.outputs:
                     self._release(before + step)
                 for each in _in_runs(products, run):
-                    scale = jnp.concatenate([(scales or _products(loaded))[len(added)]] * (run // shape[1]), 1)
+                    scale = jnp.concatenate([scales[len(added)]] * (run // shape[1]), 1)
                     # The compiler would put off the scaling, and need registers for all the step's products.
                     added.append(lax.optimization_barrier(totals[len(added)] + each.astype(jnp.float32) * scale))
             return added, loaded if ahead else []
@@ -248,7 +229,7 @@ class Consumer(Warpgroup):
         """The step's slot, once it is full."""
         slot = lax.rem(step, self.schedule.stages)
         plgpu.barrier_wait(self.ring.arrived.at[slot])
-        if not self.schedule.copies_x:
+        if self.schedule.gathers_x:
             mosaic_rows.order_after_copies()
         return slot
 
@@ -286,6 +267,8 @@ def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
     # each takes one item: turn by turn they would drift apart, and stop sharing what is in L2.
     programs = min(blocks.most(job) * across, target.processors) if consumers == 1 else blocks.most(job) * across
     lends_registers = consumers > 1 and not schedule.decodes
+    is_stepped = schedule.plan and schedule.plan.step and schedule.outputs > SCALED_OUTPUTS
+    producer_registers, consumer_registers = _STEPPED_REGISTERS if is_stepped else _REGISTERS
 
     def blocks_kernel(p: MosaicProgram, routes: Ref, experts: Ref, used: Ref, x: Ref, weights: Ref, *refs: Ref) -> None:
         bias, factors, addend, *scalings, out = refs
@@ -309,13 +292,13 @@ def project(target: MosaicGpu, job: Projection, blocks: Blocks) -> Array:
             @pl.when(role < consumers)
             def _() -> None:
                 if lends_registers:
-                    plgpu.set_max_registers(schedule.registers, action="increase")
+                    plgpu.set_max_registers(consumer_registers, action="increase")
                 each_tile(functools.partial(Consumer(*shared).prepare, bias, factors, addend, out))
 
             @pl.when(role == consumers if schedule.producers == 1 else role >= consumers)
             def _() -> None:
                 if lends_registers:
-                    plgpu.set_max_registers(504 - 2 * schedule.registers, action="decrease")
+                    plgpu.set_max_registers(producer_registers, action="decrease")
                 each_tile(Producer(*shared).prepare)
                 mosaic_rows.finish_copies()
 

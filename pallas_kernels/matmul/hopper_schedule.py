@@ -1,6 +1,7 @@
 """Which products Hopper's own body takes, and how it divides them. `docs/kernels.md` has the reasons."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -35,6 +36,7 @@ class Schedule(NamedTuple):
         dtype: that of the operands in shared memory.
         decodes_x: whether the producers' threads decode `x`, rather than copy it.
         decodes_weights: likewise.
+        gathers_x: whether they fetch its rows at all, rather than the copy engine.
     """
 
     outputs: int
@@ -47,10 +49,7 @@ class Schedule(NamedTuple):
     dtype: Any
     decodes_x: bool
     decodes_weights: bool
-    copies_x: int = 1
-    early: int = 1
-    ahead: int = 2
-    registers: int = 232
+    gathers_x: bool
 
     @property
     def decodes(self) -> bool:
@@ -76,7 +75,7 @@ def choose_schedule(job: Projection, blocks: Blocks, target: Target) -> Schedule
     likely_blocks = min(blocks.most(job), len(job.weights) + job.out.shape[0] // blocks.size)
     all_outputs, large, plan = job.weights.shape[1], blocks.size > WGMMA_ROWS, _plan(job)
     decodes = bool(plan and plan.x and not plan.x.as_stored), bool(plan and not plan.weights.as_stored)
-    # Decoding and partial sums both take registers from the accumulator.
+    # Decoding takes registers from the accumulator, and so does a scale for each column at each step.
     is_wide = large and not any(decodes) and not (plan and plan.step and not in_one_block(job, plan, SCALED_OUTPUTS))
     outputs = 256 if is_wide else 128
     while outputs > 16 * job.parts and (
@@ -91,9 +90,8 @@ def choose_schedule(job: Projection, blocks: Blocks, target: Target) -> Schedule
     if not job.batch_invariant:
         # A step that has scales sets the depth. Otherwise it is whole rows of the swizzle.
         depths = [each for each in (64, 128, 256) if job.inputs % each == 0 and each * dtype.itemsize >= 128]
-        choices = {"outputs": (32, 64, 128, 256), "most_stages": (3, 4, 6)} | (
-            {} if plan and plan.step else {"depth": depths}
-        )
+        choices: dict[str, Sequence[int]] = {"outputs": (32, 64, 128, 256), "most_stages": (3, 4, 6)}
+        choices |= {} if plan and plan.step else {"depth": depths}
         tile = tuned(target.card, "pallas.blocks", tile, problem_of(job, block=blocks.size), **choices)
     outputs, depth, most_stages = tile
     assert job.inputs % depth == 0, "the ring has no partial stage"
@@ -106,11 +104,10 @@ def choose_schedule(job: Projection, blocks: Blocks, target: Target) -> Schedule
     stages -= stages % producers
     if stages < 2:
         raise ValueError(f"a tile of {outputs} by {depth} leaves no room for a ring of stages")
-    schedule = Schedule(outputs, depth, tiles, stages, producers, blocks.size // WGMMA_ROWS, plan, dtype, *decodes)
-    in_order = blocks.routes is None and job.divisor == 1 and job.x.shape[0] % 8 == 0 and job.x.shape[0] >= blocks.size
-    schedule = schedule._replace(copies_x=int(in_order and not any(decodes)))
-    schedule = schedule._replace(registers=232 if plan and plan.step else 224)
-    return schedule
+    # The copy engine cannot follow a list, and Mosaic GPU gives it only whole tiles of 8 rows.
+    rows, consumers = job.x.shape[0], blocks.size // WGMMA_ROWS
+    gathers_x = blocks.routes is not None or any(decodes) or rows % 8 != 0 or rows < blocks.size
+    return Schedule(outputs, depth, tiles, stages, producers, consumers, plan, dtype, *decodes, gathers_x)
 
 
 def in_one_block(job: Projection, plan: Plan, columns: int) -> bool:

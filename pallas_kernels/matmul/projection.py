@@ -72,11 +72,9 @@ class Projection(NamedTuple):
     def outputs(self, p: Program, expert: Scalar, part: int, column: Scalar, tile: int) -> IndexedRows:
         """On a GPU, the rows of weights that give one part of these columns, which lie in a tile of width `tile`."""
         column = jnp.minimum(column, self.width - 1) if self.width % tile else column
-        return IndexedRows(p, self.inputs, self.output_of(part, column), expert)
-
-    def output_of(self, part: int, column: Scalar) -> Scalar:
-        """The row of the whole weight that gives this part of this column."""
-        return 2 * column + part if self.interleaved else part * self.width + column
+        return IndexedRows(
+            p, self.inputs, 2 * column + part if self.interleaved else part * self.width + column, expert
+        )
 
     def bias_rows(self) -> Array | None:
         """The bias as `load_bias` takes it, once an expert is chosen."""

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...interop.decoding_plan import twice
-from ...interop.word_plan import QUADS, Product, Tiling, WordBits, choose_tiling
+from ...interop.word_plan import FETCH_BYTES, QUADS, Product, Tiling, WordBits, choose_tiling
 from ..targets import mosaic_threads as threads
 from ..targets.base import LIST, Block, Ref, Scalar, divide, iota
 from ..targets.gpu import Access
@@ -96,19 +96,16 @@ class _Thread(abc.ABC):
     def start(self) -> None:
         """Call the first weights into L2, and all that the assembler would load too late, and wait for `x`."""
         weights, scaling, how = self.weights
-        if self.tiling.ahead:
-            pl.when(self.first_row == 0)(lambda: self._prefetch(weights, 1, self.tiling.line, self.tiling.ahead))
         arrays = [(array, how.rows) for array in scaling[:2]] if scaling and how else []
-        for array, down in (*arrays, (self.bias, 1)):
-            if array is not None:
-                self._prefetch(array, down, 32, array.shape[2] * array.dtype.itemsize)
+
+        @pl.when(self.first_row == 0)
+        def _() -> None:
+            self._prefetch(weights, 1, self.tiling.ahead // weights.dtype.itemsize)
+            for array, down in (*arrays, (self.bias, 1)):
+                if array is not None:
+                    self._prefetch(array, down, array.shape[2])
+
         await_inputs()
-        if self.x.scaling:
-            scales = self.x.scaling.scales
-            row = self.first_row + self.index
-            threads.prefetch(
-                self.p, Place(scales.ref, (row, 0)), row < jnp.minimum(self.first_row + self.rows, scales.shape[0])
-            )
 
     def sum_up(self) -> Sums:
         """The sums of this warp's steps."""
@@ -131,9 +128,6 @@ class _Thread(abc.ABC):
             )
 
         def add_turn(turn: Scalar, sums: Sums) -> Sums:
-            if tiling.rolling:
-                count = tiling.depth * stride // step * 64
-                self._prefetch(self.weights.codes, 1, tiling.line, count, tiling.ahead + turn * count)
             whole = inputs // stride - (turns - 1) * tiling.depth
             for add in [load(turn * tiling.depth + i, i >= whole) for i in range(tiling.depth)]:
                 sums = add(sums)
@@ -184,14 +178,13 @@ class _Thread(abc.ABC):
     def _rescaled(self, sums: Array, row: Array, outputs: IndexedRows) -> Array:
         """Whole sums, with all that is still owed them. `row` counts from the program's first."""
 
-    def _prefetch(self, array: Ref, down: int, apart: int, count: int, skipped: Scalar = 0) -> None:
-        """Call into L2 the first `count` bytes of this program's rows of an array that has one for `down` outputs."""
-        columns, itemsize = self.tiling.columns, array.dtype.itemsize
+    def _prefetch(self, array: Ref, down: int, count: int) -> None:
+        """Call into L2 the first `count` entries of this program's rows, in an array with one for `down` outputs."""
+        columns, apart, count = self.tiling.columns, FETCH_BYTES // array.dtype.itemsize, min(count, array.shape[2])
         row = _divided(self._output(self.index & (columns - 1)), down) if array.shape[1] > 1 else 0
-        for first in range(0, min(count, array.shape[2] * itemsize), apart * 32 * self.tiling.warps // columns):
-            byte = first + _divided(self.index, columns) * apart
-            entry = _divided(byte + skipped, itemsize)
-            threads.prefetch(self.p, Place(array.ref, (0, row, entry)), (byte < count) & (entry < array.shape[2]))
+        for first in range(0, count, apart * 32 * self.tiling.warps // columns):
+            entry = first + _divided(self.index, columns) * apart
+            threads.prefetch(self.p, Place(array.ref, (0, row, entry)), entry < count)
 
     def _output(self, own: Array) -> Array:
         """Columns and rows past the end repeat the last."""

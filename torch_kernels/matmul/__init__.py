@@ -11,7 +11,7 @@ from ..runtime import allocate, torch_op
 from ..sorting.groups import block_groups
 from . import blocks, vectors, words
 from .decoding import plan_for_tensor_cores
-from .projection import Projection
+from .projection import Blocks, Projection
 
 __all__ = ["grouped_matmul", "skinny_matmul"]
 
@@ -79,4 +79,4 @@ def _grouped_matmul(
     job = Projection(x, weight, out, bias, batch_invariant=batch_invariant)
     if len(x):
         size = blocks.sorted_block_size(job)
-        blocks.project(job, size, blocks.Blocks(*block_groups(offsets, rows=len(x), block_size=size)))
+        blocks.project(job, size, Blocks(*block_groups(offsets, rows=len(x), block_size=size)))

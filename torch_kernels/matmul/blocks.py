@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...interop.decoding_plan import Plan, Scaling
@@ -119,7 +118,8 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
     likely = min(count, len(job.weights) + len(job.out) // size)
     plan = job.quantization and plan_for_tensor_cores(job.quantization)
     if plan and size == hopper.SIZE and hopper.suits(job, plan, likely):
-        return hopper.project(job, plan, blocks, count, likely)
+        hopper.project(job, plan, blocks, count, likely)
+        return
     tiling = choose_quantized_tiling(job, plan, likely, size) if plan else choose_tiling(job, likely, size)
     tiling = tiling if job.batch_invariant else _as_measured(tiling, job, plan, size)
     columns, parts = tiling.outputs // job.parts, job.in_parts(job.weights)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -57,7 +58,7 @@ class Item(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for. It `gathers` if threads fetch `x`, and not the copy engine."""
 
     inputs: int
     width: int
@@ -65,6 +66,7 @@ class Shape(NamedTuple):
     tiles: int
     divisor: int
     top_k: int
+    gathers: bool
 
 
 def suits(job: Projection, plan: Plan, blocks: int) -> bool:
@@ -86,22 +88,30 @@ def project(job: Projection, plan: Plan, blocks: Blocks | None, count: int, like
     assert job.addend is None, "no op adds to a quantized product"
     column_tiles, arguments = math.ceil(job.weights.shape[1] / (2 * SIZE)), job.arguments(plan)
     tiles = tiles_per_item(column_tiles, min(7168 // job.inputs, 8), likely, device_of(job.x).processors)
+    # The copy engine cannot follow a list. Sums that are scaled at each step gain nothing by it.
+    gathers = blocks is not None or plan.step > 0
     launch(
         _hopper_kernel,
         (count * column_tiles // tiles,),
         warps=_WARPS.value,
         registers=_REGISTERS,
         **{name: arguments[name] for name in _hopper_kernel.arg_names if name in arguments},
-        descriptor=TensorDescriptor.from_tensor(job.weights.flatten(0, 1), [SIZE, SIZE], _SWIZZLED.value),
+        x_tiles=None if gathers else _tiles_of(job.x),
+        weight_tiles=_tiles_of(job.weights.flatten(0, 1)),
         blocks=blocks,
-        SHAPE=Shape(job.inputs, job.width, job.parts, tiles, job.divisor, job.top_k),
+        SHAPE=Shape(job.inputs, job.width, job.parts, tiles, job.divisor, job.top_k, gathers),
     )
+
+
+def _tiles_of(codes: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(codes, [SIZE, SIZE], _SWIZZLED.value)
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def _hopper_kernel(
     x: Strided,
-    descriptor: tma.tensor_descriptor,
+    x_tiles: tma.tensor_descriptor | None,
+    weight_tiles: tma.tensor_descriptor,
     bias: Strided | None,
     factors: Strided | None,
     out: Strided,
@@ -125,18 +135,13 @@ def _hopper_kernel(
     else:
         item = Item(blocks.routes, block * _SIZE, rows, gl.load(blocks.experts + block), place * SHAPE.tiles)
     if item.expert >= 0:
-        ring = _new_ring(descriptor.dtype, _route_at(item, _ROWS) >= rows)
+        ring = _new_ring(weight_tiles.dtype, _route_at(item, _ROWS) >= rows, 1 + SHAPE.gathers * _THREADS)
+        # A tuple that is given a name loses its constants, and with them the unit strides.
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (item, ring, (x_scaling, scaling), bias, factors, out, 0, X_HOW, HOW, FORMULA, SCALE, SHAPE),
-                ),
-                (
-                    _consume,
-                    (item, ring, (x_scaling, scaling), bias, factors, out, 1, X_HOW, HOW, FORMULA, SCALE, SHAPE),
-                ),
-                (_produce, (item, ring, x, descriptor, SHAPE)),
+                (_consume, (item, ring, x_scaling, scaling, bias, factors, out, 0, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
+                (_consume, (item, ring, x_scaling, scaling, bias, factors, out, 1, X_HOW, HOW, FORMULA, SCALE, SHAPE)),
+                (_produce, (item, ring, x, x_tiles, weight_tiles, SHAPE)),
             ],
             [_WARPS, _WARPS],
             [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
@@ -144,14 +149,14 @@ def _hopper_kernel(
 
 
 @gluon.jit
-def _new_ring(DTYPE: gl.constexpr, alone: gl.tensor) -> Ring:
-    """The copy engine arrives with each of the producer's threads, and one thread of each consumer releases."""
+def _new_ring(DTYPE: gl.constexpr, alone: gl.tensor, ARRIVALS: gl.constexpr) -> Ring:
+    """One thread of each consumer that has routes releases a stage."""
     x = gl.allocate_shared_memory(DTYPE, [_STAGES, _SIZE, _SIZE], _SWIZZLED)
     weights = gl.allocate_shared_memory(DTYPE, [2 * _STAGES, _SIZE, _SIZE], _SWIZZLED)
     arrived = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     released = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(_STAGES):
-        mbarrier.init(arrived.index(slot), count=1 + _THREADS)
+        mbarrier.init(arrived.index(slot), count=ARRIVALS)
         if alone:
             mbarrier.init(released.index(slot), count=1)
         else:
@@ -175,32 +180,44 @@ def _first_output(tile: gl.tensor, HALF: gl.constexpr, SHAPE: gl.constexpr) -> g
 
 
 @gluon.jit
-def _produce(item: Item, ring: Ring, x: Strided, descriptor: tma.tensor_descriptor, SHAPE: gl.constexpr) -> None:
-    """The copy engine fetches the weights. It cannot follow a list, so threads fetch `x`."""
+def _produce(
+    item: Item,
+    ring: Ring,
+    x: Strided,
+    x_tiles: tma.tensor_descriptor | None,
+    weight_tiles: tma.tensor_descriptor,
+    SHAPE: gl.constexpr,
+) -> None:
     STEPS: gl.constexpr = SHAPE.inputs // _SIZE
-    route = _route_at(item, gl.arange(0, _SIZE, gl.SliceLayout(1, _COPIED))[:, None])
-    pointers = at(x, (route // SHAPE.divisor, gl.arange(0, _SIZE, gl.SliceLayout(0, _COPIED))[None, :]))
+    if SHAPE.gathers:
+        route = _route_at(item, gl.arange(0, _SIZE, gl.SliceLayout(1, _COPIED))[:, None])
+        pointers = at(x, (route // SHAPE.divisor, gl.arange(0, _SIZE, gl.SliceLayout(0, _COPIED))[None, :]))
     for step in range(SHAPE.tiles * STEPS):
         slot, tile, start = step % _STAGES, item.first_tile + step // STEPS, step % STEPS * _SIZE
         arrived = ring.arrived.index(slot)
         # A new barrier counts as having finished an odd lap.
         mbarrier.wait(ring.released.index(slot), (step // _STAGES + 1) & 1)
-        mbarrier.expect(arrived, 2 * _SIZE * _SIZE)
+        mbarrier.expect(arrived, (2 if SHAPE.gathers else 3) * _SIZE * _SIZE)
         for half in gl.static_range(2):
             first = item.expert * (SHAPE.parts * SHAPE.width) + _first_output(tile, half, SHAPE)
-            tma.async_copy_global_to_shared(descriptor, [first, start], arrived, ring.weights.index(2 * slot + half))
-        async_copy.async_copy_global_to_shared(ring.x.index(slot), pointers + start, route < item.rows)
-        async_copy.mbarrier_arrive(arrived, increment_count=False)
-    # A thread's copies must not outlive it.
-    async_copy.commit_group()
-    async_copy.wait_group(0)
+            tma.async_copy_global_to_shared(weight_tiles, [first, start], arrived, ring.weights.index(2 * slot + half))
+        if SHAPE.gathers:
+            async_copy.async_copy_global_to_shared(ring.x.index(slot), pointers + start, route < item.rows)
+            async_copy.mbarrier_arrive(arrived, increment_count=False)
+        else:
+            tma.async_copy_global_to_shared(x_tiles, [item.first_route, start], arrived, ring.x.index(slot))
+    if SHAPE.gathers:
+        # A thread's copies must not outlive it.
+        async_copy.commit_group()
+        async_copy.wait_group(0)
 
 
 @gluon.jit
 def _consume(
     item: Item,
     ring: Ring,
-    scalings: gl.tuple,
+    x_scaling: Scaling,
+    scaling: Scaling,
     bias: Strided | None,
     factors: Strided | None,
     out: Strided,
@@ -218,9 +235,10 @@ def _consume(
         for turn in range(SHAPE.tiles):
             tile = item.first_tile + turn
             if X_HOW.stage == "step" or HOW.stage == "step":
-                sums = _scaled_sums(ring, turn * STEPS, scalings, (row, item.expert, tile), ROLE, X_HOW, HOW, SHAPE)
+                where = (row, item.expert, tile)
+                sums = _scaled_sums(ring, turn * STEPS, (x_scaling, scaling), where, ROLE, X_HOW, HOW, SHAPE)
             else:
-                sums = _sums(ring, turn * STEPS, ROLE, STEPS)
+                sums = _sums(ring, turn * STEPS, ROLE, SHAPE)
 
             factor = load_routed(factors, route, route < item.rows, SHAPE.top_k)
             halves: gl.tuple = ()
@@ -228,12 +246,9 @@ def _consume(
                 output = _first_output(tile, half, SHAPE) + gl.arange(0, _SIZE, gl.SliceLayout(0, _HALF))[None, :]
                 # Columns past the end repeat the last.
                 output = gl.minimum(output, SHAPE.parts * SHAPE.width - 1)
-                total = rescaled(sums[half], scalings[0], scalings[1], (row, item.expert, output), X_HOW, HOW)
-                offset = (
-                    None
-                    if bias is None
-                    else gl.load(at(bias, (item.expert, output // SHAPE.width, output % SHAPE.width)))
-                )
+                total = rescaled(sums[half], x_scaling, scaling, (row, item.expert, output), X_HOW, HOW)
+                part, column = output // SHAPE.width, output % SHAPE.width
+                offset = None if bias is None else gl.load(at(bias, (item.expert, part, column)))
                 if SHAPE.parts == 1:
                     result = finish(total, offset, factor, FORMULA, SCALE, 1)
                     _store(item, out, ROLE, _first_output(tile, half, SHAPE), result, SHAPE.width)
@@ -246,12 +261,13 @@ def _consume(
 
 
 @gluon.jit
-def _sums(ring: Ring, before: gl.tensor, ROLE: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
-    """Each half's sums over the next `STEPS` stages. One product runs while the next is started."""
+def _sums(ring: Ring, before: gl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
+    """Each half's sums over a tile's stages. One step's products run while the next are started."""
+    STEPS: gl.constexpr = SHAPE.inputs // _SIZE
     first = gl.zeros([_ROWS, _SIZE], gl.int32 if ring.x.dtype == gl.int8 else gl.float32, _HALF)
     second = first
     for step in range(before, before + STEPS):
-        x, upper, lower = _await(ring, step, ROLE)
+        x, upper, lower = _await(ring, step, ROLE, SHAPE)
         pending = warpgroup_mma(x, upper, first, is_async=True), warpgroup_mma(x, lower, second, is_async=True)
         first, second = warpgroup_mma_wait(2, pending)
         _release(ring, step + _STAGES - 1, step > before)
@@ -278,7 +294,7 @@ def _scaled_sums(
     upcoming = _step_scales(scalings, where, 0, X_HOW, HOW, SHAPE)
     for step in range(STEPS):
         scales = upcoming[0] * upcoming[1], upcoming[0] * upcoming[2]
-        x, upper, lower = _await(ring, before + step, ROLE)
+        x, upper, lower = _await(ring, before + step, ROLE, SHAPE)
         pending = warpgroup_mma(x, upper, products, use_acc=False, is_async=True)
         upcoming = _step_scales(scalings, where, gl.minimum(step + 1, STEPS - 1) * _SIZE, X_HOW, HOW, SHAPE)
         products = warpgroup_mma_wait(0, [pending])
@@ -305,11 +321,12 @@ def _step_scales(
 
 
 @gluon.jit
-def _await(ring: Ring, step: gl.tensor, ROLE: gl.constexpr) -> gl.tuple:
+def _await(ring: Ring, step: gl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
     """A stage's rows of `x` for this consumer, and both halves of its weights."""
     slot = step % _STAGES
     mbarrier.wait(ring.arrived.index(slot), (step // _STAGES) & 1)
-    fence_async_shared()  # The tensor cores read shared memory by another path than threads' copies wrote it.
+    if SHAPE.gathers:
+        fence_async_shared()  # The tensor cores read shared memory by another path than threads' copies wrote it.
     upper, lower = ring.weights.index(2 * slot).permute((1, 0)), ring.weights.index(2 * slot + 1).permute((1, 0))
     return ring.x.index(slot).slice(ROLE * _ROWS, _ROWS), upper, lower
 
@@ -322,12 +339,7 @@ def _release(ring: Ring, step: gl.tensor, wanted: gl.tensor) -> None:
 
 @gluon.jit
 def _store(
-    item: Item,
-    out: Strided,
-    ROLE: gl.constexpr,
-    first_column: gl.tensor,
-    result: gl.tensor,
-    WIDTH: gl.constexpr,
+    item: Item, out: Strided, ROLE: gl.constexpr, first_column: gl.tensor, result: gl.tensor, WIDTH: gl.constexpr
 ) -> None:
     route = _route_at(item, ROLE * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, _STORED))[:, None])
     column = first_column + gl.arange(0, _SIZE, gl.SliceLayout(0, _STORED))[None, :]

@@ -14,7 +14,7 @@ from ..sorting.routes import block_routes
 from ..tiles import at, await_inputs
 from . import blocks, project_dense
 from .decoding import code_range, decoded, loadable, scaling_argument
-from .projection import Projection
+from .projection import Blocks, Projection
 
 __all__ = ["dequantize", "quantized_matmul"]
 
@@ -117,9 +117,9 @@ def _quantized_matmul(
     job = job._replace(batch_invariant=batch_invariant)
     size = blocks.sorted_block_size(job)
     if ids is not None:
-        blocks.project(job, size, blocks.Blocks(*block_routes(ids, None, experts=len(weights), block_size=size)))
+        blocks.project(job, size, Blocks(*block_routes(ids, None, experts=len(weights), block_size=size)))
     elif offsets is not None:
-        blocks.project(job, size, blocks.Blocks(*block_groups(offsets, rows=len(x), block_size=size, counts=counts)))
+        blocks.project(job, size, Blocks(*block_groups(offsets, rows=len(x), block_size=size, counts=counts)))
     else:
         project_dense(job)
 

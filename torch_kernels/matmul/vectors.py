@@ -152,7 +152,12 @@ def _vectors_kernel(
             inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
             wanted = present[:, :, None] & inside
             vector = tl.load(at(x, (route[:, :, None] // DIVISOR, depth)), wanted, 0.0).permute(1, 0, 2)
-            index = (0 if ids is None else expert[:, :, None], part[None, :, None], weight_row[None, :, None], depth)
+            index = (
+                0 if ids is None else tl.expand_dims(expert, 2),
+                part[None, :, None],
+                weight_row[None, :, None],
+                depth,
+            )
             matrix = tl.load(at(weights, index), inside if ids is None else wanted, 0.0).permute(1, 0, 2)
         else:
             column, inside = code_range(start, DEPTH, INPUTS, X_HOW)

@@ -3,27 +3,26 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...interop.decoding_plan import Scaling
-from ...interop.word_plan import QUADS, Pair, Product, WordBits, choose_tiling
+from ...interop.word_plan import FETCH_BYTES, QUADS, Pair, Product, WordBits, choose_tiling
 from ..runtime import Strided, device_of, fixed_strides, launch, strided
-from ..threads import call_into_l2
-from ..tiles import at, await_inputs, padded_range
+from ..tiles import at, await_inputs
 from .decoding import as_scales, rescaled, scaling_argument
 from .projection import Projection
 
-_QUADS = tl.constexpr(QUADS)
+_QUADS, _FETCH_BYTES = tl.constexpr(QUADS), tl.constexpr(FETCH_BYTES)
+_CACHE, _EVICT = tl.constexpr(""), tl.constexpr("evict_first")
 
 
 def supports(job: Projection) -> bool:
     """Only a bias may follow the sums, and the rows of weights are read as int32."""
     *outer, inner = job.weights.stride()
-    offsets = (job.weights.storage_offset(), *outer)
-    in_words = (
-        inner == 1 and job.weights.data_ptr() % 4 == 0 and all(each * job.weights.itemsize % 4 == 0 for each in offsets)
-    )
-    return in_words and job.formula is None and job.addend is None
+    offsets = [
+        job.weights.data_ptr(),
+        *(each * job.weights.itemsize for each in (job.weights.storage_offset(), *outer)),
+    ]
+    return inner == 1 and all(offset % 4 == 0 for offset in offsets) and job.formula is None and job.addend is None
 
 
 def project(job: Projection, product: Product) -> None:
@@ -34,11 +33,6 @@ def project(job: Projection, product: Product) -> None:
         # The interpreter's cost is by the operation, whatever its size.
         tiling = tiling._replace(columns=min(triton.next_power_of_2(max(job.width // 2, 16)), 128), warps=2)
     scaling, x_scaling = (job.quantization.scaling, job.quantization.x_scaling) if job.quantization else (None, None)
-    if bits and scaling:
-        decoded_with = (scaling.zeros, scaling.scales if bits.run < product.step else None)
-        held = 8 if any(array is not None and array.itemsize == 1 for array in decoded_with) else 4
-    else:
-        held = 4 // job.x.itemsize
     launch(
         _words_kernel,
         (tiling.programs(product),),
@@ -57,12 +51,20 @@ def project(job: Projection, product: Product) -> None:
         BITS=bits,
         INPUTS=job.inputs,
         WIDTH=job.width,
-        TILING=tiling,
+        TILING=tiling._replace(ahead=min(tiling.ahead, job.weights.shape[2] * job.weights.itemsize)),
         SLICES=tiling.slices,
         STEP=product.step,
-        # How many adjacent inputs Triton gives a thread of a product depends on the narrowest load behind it.
-        HELD=held,
+        HELD=_held(job, product),
     )
+
+
+def _held(job: Projection, product: Product) -> int:
+    """How many adjacent inputs Triton gives a thread of a product, which depends on the narrowest load behind it."""
+    if not (job.quantization and (bits := product.decoding)):
+        return 4 // job.x.itemsize
+    scales, zeros, *_ = job.quantization.scaling
+    decoded_with = (zeros, scales if bits.run < product.step else None)
+    return 8 if any(array is not None and array.itemsize == 1 for array in decoded_with) else 4
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -71,8 +73,8 @@ def _words_kernel(
     weights: Strided,
     bias: Strided | None,
     out: Strided,
-    x_scaling: Scaling | None,
-    scaling: Scaling | None,
+    x_scaling: Scaling,
+    scaling: Scaling,
     rows: int,
     X_HOW: tl.constexpr,
     HOW: tl.constexpr,
@@ -99,21 +101,18 @@ def _words_kernel(
     RIGHT: tl.constexpr = ROWS * SLICES
     across = tl.cdiv(WIDTH, COLUMNS)
     first_row, first_column = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
-    # Columns and rows past the end repeat the last, which spares the loop a mask.
-    column = tl.minimum(first_column + tl.arange(0, COLUMNS)[:, None], WIDTH - 1)
-    own_row = tl.minimum(first_row + tl.arange(0, ROWS)[None, :], rows - 1)
-    if PDL:
-        if TILING.ahead and first_row == 0:
-            _prefetch_weights(weights, column, 0, TILING.ahead, INPUTS // STEP * 64, TILING.line)
+    if PDL and first_row == 0:
+        # Columns and rows past the end repeat the last, which spares the loop a mask.
+        own = tl.minimum(first_column + tl.arange(0, 32 * WARPS) % COLUMNS, WIDTH - 1)
+        _prefetch(at(weights, (own,)), 1, TILING.ahead * 8 // weights.base.dtype.element_ty.primitive_bitwidth, COLUMNS)
         if HOW is not None:
-            _prefetch(scaling.scales, column, HOW, INPUTS)
+            GROUPS: tl.constexpr = (INPUTS - 1) // HOW.group + 1 if HOW.group else 1
+            _prefetch(at(scaling.scales, (0, own // HOW.rows)), scaling.scales.strides[2], GROUPS, COLUMNS)
             if scaling.zeros is not None:
-                _prefetch(scaling.zeros, column, HOW, INPUTS)
+                _prefetch(at(scaling.zeros, (0, own // HOW.rows)), scaling.zeros.strides[2], GROUPS, COLUMNS)
         if bias is not None:
-            call_into_l2(at(bias, (0, column)))
+            _prefetch(at(bias, (0, own)), 0, 1, COLUMNS)
     await_inputs(PDL)
-    if PDL and X_HOW is not None:
-        _prefetch(x_scaling.scales, own_row, X_HOW, INPUTS)
 
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, in_quad = thread // 32, thread // 4 % _QUADS, thread % 4
@@ -124,33 +123,29 @@ def _words_kernel(
 
     sums = tl.zeros([WARPS, LEFT, RIGHT], tl.int32 if x.base.dtype.element_ty == tl.int8 else tl.float32)
     for done in range(0, INPUTS, TURN):
-        if TILING.rolling and done // STEP * 64 + TILING.ahead < INPUTS // STEP * 64:
-            _prefetch_weights(
-                weights, column, done // STEP * 64 + TILING.ahead, TURN // STEP * 64, INPUTS // STEP * 64, TILING.line
-            )
-        for turn in tl.static_range(DEPTH):
-            start = first + (done + turn * STRIDE)
-            inside = (
-                start < INPUTS if (INPUTS - 1) % TURN + 1 < (turn + 1) * STRIDE else tl.full([1, 1, 1], True, tl.int1)
-            )
+        for run in tl.static_range(DEPTH):
+            start, inside = first + (done + run * STRIDE), tl.full([1, 1, 1], True, tl.int1)
+            if (run + 1) * STRIDE > (INPUTS - 1) % TURN + 1:
+                inside = start < INPUTS
             if BITS is None:
-                sums = _add_stored(sums, x, weights, (row, output, start, inside), STEP, HELD)
+                sums = _add_plain(sums, x, weights, (row, output, start, inside), STEP, HELD)
             else:
                 sums = _add_decoded(sums, x, weights, scaling, (row, output, start, inside), HOW, BITS, STEP, HELD, PDL)
 
     matched = tl.where(tl.arange(0, LEFT)[:, None] % SLICES == tl.arange(0, RIGHT) % SLICES, sums, 0)
     of_warps = tl.sum(tl.sum(matched.reshape(WARPS, COLUMNS, SLICES, ROWS, SLICES), 4), 2)
     result = _sum_of_warps(of_warps.permute(1, 2, 0))
+    row, column = first_row + tl.arange(0, ROWS)[None, :], first_column + tl.arange(0, COLUMNS)[:, None]
+    stored, row, column = (row < rows) & (column < WIDTH), tl.minimum(row, rows - 1), tl.minimum(column, WIDTH - 1)
     if BITS is not None:
         result *= BITS.sum_factor
         if scaling.output_scales is not None:
             result *= tl.load(at(scaling.output_scales, (0, column)))
     elif HOW is not None:
-        result = rescaled(result, x_scaling, scaling, (own_row, 0, column), X_HOW, HOW)
+        result = rescaled(result, x_scaling, scaling, (row, 0, column), X_HOW, HOW)
     if bias is not None:
         result += tl.load(at(bias, (0, column))).to(tl.float32)
-    stored_row, stored_column = first_row + tl.arange(0, ROWS)[None, :], first_column + tl.arange(0, COLUMNS)[:, None]
-    tl.store(at(out, (stored_row, stored_column)), result, (stored_row < rows) & (stored_column < WIDTH))
+    tl.store(at(out, (row, column)), result, stored)
 
 
 @triton.jit
@@ -166,13 +161,15 @@ def _sum_of_warps(terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_stored(
+def _add_plain(
     sums: tl.tensor, x: Strided, weights: Strided, where: tl.tuple, STEP: tl.constexpr, HELD: tl.constexpr
 ) -> tl.tensor:
     """Add the products of a step of weights that need no decoding."""
     row, output, start, inside = where
     depth = start + tl.arange(0, STEP // 4)
-    a = _as_left(tl.load(at(weights, (output, depth)), inside, 0.0, eviction_policy="evict_first"), HELD)
+    a = _as_left(
+        tl.load(at(weights, (output, depth)), inside, 0.0, eviction_policy=_EVICT, cache_modifier=_CACHE), HELD
+    )
     b = _as_right(tl.load(at(x, (row, depth)), inside, 0.0), HELD)
     if a.dtype == tl.float32:
         # The tensor cores read 11 bits of a float32, which is all of `x`. Three such terms hold a weight exactly.
@@ -205,7 +202,13 @@ def _add_decoded(
     LEFT: tl.constexpr = sums.shape[1]
     RIGHT: tl.constexpr = sums.shape[2]
     row, output, start, inside = where
-    codes = tl.load(at(words, (output, start // OWN * 4 + tl.arange(0, 4))), inside, 0, eviction_policy="evict_first")
+    codes = tl.load(
+        at(words, (output, start // OWN * 4 + tl.arange(0, 4))),
+        inside,
+        0,
+        eviction_policy=_EVICT,
+        cache_modifier=_CACHE,
+    )
     scales = as_scales(_entries(scaling.scales, output, start, inside, HOW, BITS, OWN))
     zeros = None if scaling.zeros is None else _entries(scaling.zeros, output, start, inside, HOW, BITS, OWN)
     depth = (start + 8 * tl.arange(0, OWN // 8))[:, :, :, None] + tl.arange(0, 8)
@@ -314,22 +317,13 @@ def _entries(
 
 
 @triton.jit
-def _prefetch_weights(
-    weights: Strided,
-    output: tl.tensor,
-    first: tl.tensor,
-    BYTES: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-    LINE: tl.constexpr,
-) -> None:
-    byte = tl.minimum(first + padded_range((BYTES - 1) // LINE + 1) * LINE, ROW_BYTES - 1)
-    call_into_l2(at(weights, (output,)).to(tl.pointer_type(tl.int8)) + byte)
+def _prefetch(rows: tl.tensor, stride: int, COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Call the first `COUNT` entries of some rows into L2. Writes go there too, so this may precede those that make them.
 
-
-@triton.jit
-def _prefetch(array: Strided, output: tl.tensor, HOW: tl.constexpr, INPUTS: tl.constexpr) -> None:
-    """Call some rows' scales or zero points into L2. Writes go there too, so this may precede those that make them."""
-    GROUPS: tl.constexpr = (INPUTS - 1) // HOW.group + 1 if HOW.group else 1
-    PER_FETCH: tl.constexpr = 512 // array.base.dtype.element_ty.primitive_bitwidth
-    group = tl.minimum(padded_range((GROUPS - 1) // PER_FETCH + 1) * PER_FETCH, GROUPS - 1)
-    call_into_l2(at(array, (0, output // HOW.rows, group)))
+    Thread `t` points to row `t % COLUMNS`.
+    """
+    APART: tl.constexpr = 8 * _FETCH_BYTES // rows.dtype.element_ty.primitive_bitwidth
+    for first in tl.static_range(0, COUNT, APART * rows.shape[0] // COLUMNS):
+        entry = first + tl.arange(0, rows.shape[0]) // COLUMNS * APART
+        operands = [entry < COUNT, rows + entry * stride]
+        tl.inline_asm_elementwise("@$1 prefetch.global.L2 [$2];", "=r,b,l", operands, tl.int32, is_pure=False, pack=1)
