@@ -37,6 +37,14 @@ CALLS = {
     "several tiles a program": lambda: torch_kernels.fused_experts(
         *layer_tensors(16, 8192), w2_bias=empty(16, HIDDEN, dtype=torch.float32)
     ),
+    "block fp8 to float32": lambda: torch_kernels.quantized_matmul(
+        *(empty(4096, 512, dtype=torch.float8_e4m3fn) for _ in range(2)),
+        empty(32, 4, dtype=torch.float32),
+        weight_format="fp8:128x128",
+        x_format="fp8:128",
+        x_scales=empty(4096, 4, dtype=torch.float32),
+        out_dtype="float32",
+    ),
     "few routes an expert": lambda: torch_kernels.fused_experts(*layer_tensors(32, 64)),
 }
 
