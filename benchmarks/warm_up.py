@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import torch
 
 from gemel import pallas_kernels, torch_kernels
-from gemel.interop import LatentConfig
-from gemel.interop import disk_cache
+from gemel.interop import LatentConfig, disk_cache
 from gemel.interop.latent_config import calls_of
 
 from .decode_step import forbid_compiling, in_new_process

@@ -17,6 +17,7 @@ _MOST_RESULTS, _MOST_DECODED_RESULTS = 2**16, 2**18
 _BYTES_AHEAD = 2**23
 # What one prefetch brings.
 FETCH_BYTES = 64
+# For each thread. Fewer leave registers for the next launch's programs, which then lie unevenly over the processors.
 _LOADS_IN_FLIGHT = 20
 
 
@@ -40,6 +41,11 @@ class Product(NamedTuple):
     def step(self) -> int:
         """The inputs that a quad takes at a time."""
         return step_of(self.bits)
+
+    @property
+    def row_bytes(self) -> int:
+        """Those of a row of weights."""
+        return self.inputs * self.bits // 8
 
     @property
     def decoding(self) -> "WordBits | None":
@@ -100,11 +106,6 @@ class Tiling(NamedTuple):
 def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> Tiling:
     """The heuristic's settings, or those measured for `kernel` on this card."""
     tiling = _decoding_tiling(product, processors) if product.decoding else _plain_tiling(product, processors)
-    # Only the programs that start at once have a kernel before them to wait for.
-    waiting = min(product.outputs, 4 * processors * tiling.columns)
-    row_bytes = product.inputs * product.bits // 8
-    tiling = tiling._replace(ahead=min(bucket(_BYTES_AHEAD // (waiting * (2 if product.decoding else 1))), row_bytes))
-
     how = product.plan and product.plan.weights
     problem = {
         "rows": bucket(product.rows),
@@ -112,8 +113,8 @@ def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> 
         "dtypes": f"{product.x_dtype},{how.kind if how else 'float'}{product.bits}",
         "group": how.group if how else 0,
     }
-    choices = {"columns": (max(tiling.columns // 2, 2), 2 * tiling.columns), "ahead": (0, 1024, 4096)}
-    return tuned(card, kernel, tiling, problem, warps=(4, 8, 16), depth=(1, 2, 4), **choices)
+    columns = max(tiling.columns // 2, 2), 2 * tiling.columns
+    return tuned(card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4))
 
 
 def _decoding_tiling(product: Product, processors: int) -> Tiling:
@@ -124,7 +125,7 @@ def _decoding_tiling(product: Product, processors: int) -> Tiling:
     if rows == 1 and product.inputs <= 4 * QUADS * product.step and product.outputs <= 32 * processors:
         # Half as wide, twice as many programs fit. All then start at once, and have less to do once their loads land.
         return tiling._replace(columns=4, registers=64)
-    return _with_warps(tiling, product, 16 * processors // math.ceil(product.outputs / tiling.columns))
+    return _with_warps(tiling, product, 16 * processors // tiling.programs(product))
 
 
 def _plain_tiling(product: Product, processors: int) -> Tiling:
@@ -138,7 +139,9 @@ def _plain_tiling(product: Product, processors: int) -> Tiling:
     tiling = _with_warps(tiling, product, min(16 * processors // tiling.programs(product), 8 * rows))
     runs = math.ceil(product.inputs / (tiling.warps * tiling.slices * product.step))
     most = max(_LOADS_IN_FLIGHT * QUADS // ((tiling.columns + tiling.rows) * tiling.slices), 1)
-    return tiling._replace(depth=math.ceil(runs / math.ceil(runs / most)))
+    # Only the programs that start at once have a kernel before them to wait for.
+    ahead = bucket(_BYTES_AHEAD // min(product.outputs, 4 * processors * tiling.columns))
+    return tiling._replace(depth=math.ceil(runs / math.ceil(runs / most)), ahead=min(ahead, product.row_bytes))
 
 
 def _with_warps(tiling: Tiling, product: Product, most: int) -> Tiling:

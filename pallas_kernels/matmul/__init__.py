@@ -64,7 +64,7 @@ def project_dense(target: Target, job: Projection) -> Array:
     rows, plan = job.x.shape[0], job.quantization and job.quantization.plan("8-bit")
     if target.is_gpu and not job.batch_invariant:
         product = Product.of(job.x, job.weights, plan)
-        if isinstance(target, MosaicGpu) and by_words(product) and job.formula is None and job.addend is None:
+        if isinstance(target, MosaicGpu) and by_words(product) and words.suits(target, job, product):
             return words.project(target, job, product)
         if dense_by_vectors(rows, job.weights.shape[1], jnp.float32 in (job.x.dtype, job.weights.dtype)):
             return vectors.project(target, job, None)

@@ -22,7 +22,6 @@ type Visit = Callable[[Array, Array], None]
 
 # A producer's and a consumer's, without and with both sums and products of a wide tile to hold.
 _REGISTERS, _STEPPED_REGISTERS = (56, 224), (40, 232)
-_RAW = True
 _NARROW = 16  # The columns of a tile that has one value for each row.
 _DECODED_RUN = 32  # A thread's adjacent codes: 16 bytes of 4-bit ones.
 
@@ -193,10 +192,8 @@ class Consumer(Warpgroup):
         ]
 
         def scales_at(step: Scalar) -> list[Any]:
-            """Those of `x`, and of each run. Their products are left for later, so that nothing waits for the loads."""
-            sides = [(self.x, x_rows), *((self.weights, outputs) for outputs in runs)]
-            found = [scales_of("step", [side], shape, step * schedule.depth) for side in sides]
-            return found if _RAW else [None, *_products(found)]
+            sides = ([(self.x, x_rows), (self.weights, outputs)] for outputs in runs)
+            return [scales_of("step", each, shape, step * schedule.depth) for each in sides]
 
         def multiply(slot: Array, top: int, total: Ref) -> Array:
             self._start_product(total, slot, top)
@@ -205,7 +202,7 @@ class Consumer(Warpgroup):
         def add_step(step: Array, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
             totals, carried = carry
             loaded = scales_at(jnp.minimum(step + 1, self.steps - 1) if ahead else step)
-            scales = _products(carried if ahead else loaded)
+            scales = carried if ahead else loaded
             slot, added = self._await(before + step), list[Array]()
             for top in range(0, schedule.outputs, at_once):
                 products = pl.run_scoped(functools.partial(multiply, slot, top), self._accumulator(at_once))
@@ -246,12 +243,6 @@ class Consumer(Warpgroup):
 
     def _release(self, step: Array) -> None:
         plgpu.barrier_arrive(self.ring.released.at[lax.rem(step, self.schedule.stages)])
-
-
-def _products(scales: list[Any]) -> list[Array]:
-    """From those of `x` and of each run, of which either kind may be None."""
-    of_x, *of_runs = scales
-    return [of_x if own is None else own if of_x is None else of_x * own for own in of_runs]
 
 
 def _in_runs(sums: Array, columns: int) -> list[Array]:

@@ -20,6 +20,7 @@ from ..targets.base import LIST, Block, Ref, Scalar, divide, iota
 from ..targets.gpu import Access
 from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram
 from ..targets.mosaic_threads import Place, Register
+from . import hopper_schedule
 from .decoding import IndexedRows, Operand, as_floats, as_scales, operands, rescaled
 from .prefetching import EarlyStart, await_inputs
 from .projection import Projection
@@ -36,8 +37,14 @@ _KINDS = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8":
 _DEPTHS = {"tf32": 8, "bf16": 16, "f16": 16, "e4m3": 32, "s8": 32}
 
 
+def suits(target: MosaicGpu, job: Projection, product: Product) -> bool:
+    """Only a bias may follow the sums. Many loads of `x` need L1, of which XLA leaves a chained launch little."""
+    has_tiles = hopper_schedule.supports(job) and not product.decoding and product.outputs > 8 * target.processors
+    return job.formula is None and job.addend is None and not (product.rows > QUADS and has_tiles)
+
+
 def project(target: MosaicGpu, job: Projection, product: Product) -> Array:
-    """Run a `job` that `by_words` allows. It may have a bias, but nothing else follows its sums."""
+    """Run a `job` that `by_words` allows."""
     tiling = choose_tiling(product, target.processors, target.card, "pallas.words")
 
     def words_kernel(p: MosaicProgram, x: Ref, weights: Ref, bias: Ref, *refs: Ref) -> None:
@@ -123,9 +130,9 @@ class _Thread(abc.ABC):
                 start, element = jnp.minimum(start, last), jnp.minimum(element, last // self.per_element)
             places = (Place(self.weights.codes.ref, (0, output, element)) for output in self.outputs)
             add = self._load_step([threads.load_words(self.p, place, once=True) for place in places], start)
-            return (
-                (lambda sums: jax.tree.map(functools.partial(jnp.where, inside), add(sums), sums)) if overhangs else add
-            )
+            if not overhangs:
+                return add
+            return lambda sums: jax.tree.map(functools.partial(jnp.where, inside), add(sums), sums)
 
         def add_turn(turn: Scalar, sums: Sums) -> Sums:
             whole = inputs // stride - (turns - 1) * tiling.depth
@@ -135,9 +142,8 @@ class _Thread(abc.ABC):
 
         # Mosaic GPU cannot hand PTX a constant tile. Adding to -0 changes nothing, so the assembler drops that.
         zero = 0 if self.product.x_dtype == "int8" else -0.0
-        nothing = [threads.instruction(self.p, "mov.b32 $0, $1;", [zero], [jnp.result_type(zero)]) * 4] * len(
-            self.tiles
-        )
+        [empty] = threads.instruction(self.p, "mov.b32 $0, $1;", [zero], [jnp.result_type(zero)])
+        nothing = [[empty] * 4] * len(self.tiles)
         return lax.fori_loop(0, turns, add_turn, nothing) if turns > 1 else add_turn(0, nothing)
 
     def finish(self, sums: Sums, out: Ref, shared: Ref) -> None:

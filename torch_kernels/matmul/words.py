@@ -12,7 +12,6 @@ from .decoding import as_scales, rescaled, scaling_argument
 from .projection import Projection
 
 _QUADS, _FETCH_BYTES = tl.constexpr(QUADS), tl.constexpr(FETCH_BYTES)
-_CACHE, _EVICT = tl.constexpr(""), tl.constexpr("evict_first")
 
 
 def supports(job: Projection) -> bool:
@@ -51,7 +50,7 @@ def project(job: Projection, product: Product) -> None:
         BITS=bits,
         INPUTS=job.inputs,
         WIDTH=job.width,
-        TILING=tiling._replace(ahead=min(tiling.ahead, job.weights.shape[2] * job.weights.itemsize)),
+        TILING=tiling,
         SLICES=tiling.slices,
         STEP=product.step,
         HELD=_held(job, product),
@@ -167,9 +166,7 @@ def _add_plain(
     """Add the products of a step of weights that need no decoding."""
     row, output, start, inside = where
     depth = start + tl.arange(0, STEP // 4)
-    a = _as_left(
-        tl.load(at(weights, (output, depth)), inside, 0.0, eviction_policy=_EVICT, cache_modifier=_CACHE), HELD
-    )
+    a = _as_left(tl.load(at(weights, (output, depth)), inside, 0.0, eviction_policy="evict_first"), HELD)
     b = _as_right(tl.load(at(x, (row, depth)), inside, 0.0), HELD)
     if a.dtype == tl.float32:
         # The tensor cores read 11 bits of a float32, which is all of `x`. Three such terms hold a weight exactly.
@@ -202,13 +199,7 @@ def _add_decoded(
     LEFT: tl.constexpr = sums.shape[1]
     RIGHT: tl.constexpr = sums.shape[2]
     row, output, start, inside = where
-    codes = tl.load(
-        at(words, (output, start // OWN * 4 + tl.arange(0, 4))),
-        inside,
-        0,
-        eviction_policy=_EVICT,
-        cache_modifier=_CACHE,
-    )
+    codes = tl.load(at(words, (output, start // OWN * 4 + tl.arange(0, 4))), inside, 0, eviction_policy="evict_first")
     scales = as_scales(_entries(scaling.scales, output, start, inside, HOW, BITS, OWN))
     zeros = None if scaling.zeros is None else _entries(scaling.zeros, output, start, inside, HOW, BITS, OWN)
     depth = (start + 8 * tl.arange(0, OWN // 8))[:, :, :, None] + tl.arange(0, 8)
@@ -318,9 +309,9 @@ def _entries(
 
 @triton.jit
 def _prefetch(rows: tl.tensor, stride: int, COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """Call the first `COUNT` entries of some rows into L2. Writes go there too, so this may precede those that make them.
+    """Call the first `COUNT` entries of some rows into L2. Thread `t` points to row `t % COLUMNS`.
 
-    Thread `t` points to row `t % COLUMNS`.
+    Writes go to L2 too, so this may precede those that make the entries.
     """
     APART: tl.constexpr = 8 * _FETCH_BYTES // rows.dtype.element_ty.primitive_bitwidth
     for first in tl.static_range(0, COUNT, APART * rows.shape[0] // COLUMNS):
