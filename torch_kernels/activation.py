@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop import polynomials
+from ..interop.activation_plan import rows_factor
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
-from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows
+from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows, widened
 
 __all__ = ["activate", "gated_activation"]
 
@@ -24,9 +25,8 @@ _COUNTED_PROGRAMS = 32
 LOG2_E = tl.constexpr(polynomials.LOG2_E)
 _LOG2_NORMAL_TAIL = tl.constexpr(polynomials.LOG2_NORMAL_TAIL)
 _GELU_TANH_EXPONENT = tl.constexpr(polynomials.GELU_TANH_EXPONENT)
-_TANH_NUMERATOR = tl.constexpr(polynomials.TANH_NUMERATOR)
-_TANH_DENOMINATOR = tl.constexpr(polynomials.TANH_DENOMINATOR)
 _TANH_REACH = tl.constexpr(polynomials.TANH_REACH)
+_tanh_under = triton.constexpr_function(polynomials.tanh_under)
 
 # Triton takes a named tuple apart, as it does `Strided`. It keeps any other object whole.
 _Constant = dataclasses.make_dataclass("Formula", Formula._fields, frozen=True)
@@ -134,7 +134,9 @@ def _situ(gate: tl.tensor, up: tl.tensor | None, GATE_CAP: tl.constexpr, UP_CAP:
     if UP_CAP is not None:
         up, below_up = soft_capped(up, UP_CAP)
         denominator *= below_up
-    result = numerator / (denominator * _over_sigmoid(gate, 1.0))
+    # Triton's division would spend four instructions on divisors that are subnormal or huge.
+    root = tl.rsqrt(denominator + denominator * tl.exp2(gate * -LOG2_E))
+    result = numerator * root * root
     if up is not None:
         result *= up
     return result
@@ -148,15 +150,16 @@ def _over_sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _clipped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, -LIMIT, tl.PropagateNan.ALL), LIMIT, tl.PropagateNan.ALL)
+    return tl.clamp(x, -LIMIT, LIMIT, tl.PropagateNan.ALL)
 
 
 @triton.jit
 def soft_capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The numerator and denominator of `CAP * tanh(x / CAP)`."""
     x = _clipped(x, _TANH_REACH * CAP)
-    ratio = x * (1 / CAP)
-    return x * horner(_TANH_NUMERATOR, ratio * ratio), horner(_TANH_DENOMINATOR, ratio * ratio)
+    FIT: tl.constexpr = _tanh_under(CAP)
+    ratio = x * FIT[0]
+    return x * horner(tl.constexpr(FIT[1]), ratio * ratio), horner(tl.constexpr(FIT[2]), ratio * ratio)
 
 
 @torch_op("out")
@@ -175,7 +178,8 @@ def _activation(
     rows, inner_sizes = row_counts(x)
     width, outputs = out.shape[-1], _TILE if gate is None else _TILE // 2
     tile_width = min(triton.next_power_of_2(max(width, 1)), outputs)
-    tile_rows, across = outputs // tile_width, triton.cdiv(width, tile_width)
+    factor = rows_factor(activation, out.numel()) if counts is None else 1
+    tile_rows, across = factor * outputs // tile_width, triton.cdiv(width, tile_width)
     if counts is None:
         grid = (triton.cdiv(rows, tile_rows) * across, 1)
     else:
@@ -217,12 +221,12 @@ def _activation_kernel(
         row += down * TILE_ROWS
         leading = unravel_rows(row, inner_sizes)
         await_inputs(PDL)
-        _activate_tile(x, out, leading, row < rows, start, FORMULA, WIDTH, TILE_WIDTH)
+        _activate_tile(x, out, leading, row < rows, start, FORMULA, WIDTH, TILE_WIDTH, PDL)
     else:
         await_inputs(PDL)
         count = tl.minimum(tl.maximum(tl.load(at(counts, (down,))), 0), inner_sizes[0]).to(tl.int32)
         for first in range(tl.program_id(1) * TILE_ROWS, count, tl.num_programs(1) * TILE_ROWS):
-            _activate_tile(x, out, (down, first + row, 0), first + row < count, start, FORMULA, WIDTH, TILE_WIDTH)
+            _activate_tile(x, out, (down, first + row, 0), first + row < count, start, FORMULA, WIDTH, TILE_WIDTH, PDL)
 
 
 @triton.jit
@@ -235,12 +239,13 @@ def _activate_tile(
     FORMULA: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
+    HAS_PTX: tl.constexpr,
 ) -> None:
     """The columns from `start` on, of those rows at `leading` that are `wanted`."""
     column = start + tl.arange(0, TILE_WIDTH)[None, :]
     inside = wanted & (column < WIDTH)
     if FORMULA.gate is None:
-        gate = tl.load(at(x, leading + (column,)), inside).to(tl.float32)
+        gate = widened(tl.load(at(x, leading + (column,)), inside), HAS_PTX)
         up: tl.constexpr = None
     elif FORMULA.gate == "interleaved":
         both = 2 * start + tl.arange(0, 2 * TILE_WIDTH)[None, :]
@@ -248,6 +253,6 @@ def _activate_tile(
         gate, up = pairs.reshape(wanted.shape[0], TILE_WIDTH, 2).split()
     else:
         GATE_START: tl.constexpr = 0 if FORMULA.gate == "first" else WIDTH
-        gate = tl.load(at(x, leading + (column + GATE_START,)), inside).to(tl.float32)
-        up = tl.load(at(x, leading + (column + (WIDTH - GATE_START),)), inside).to(tl.float32)
+        gate = widened(tl.load(at(x, leading + (column + GATE_START,)), inside), HAS_PTX)
+        up = widened(tl.load(at(x, leading + (column + (WIDTH - GATE_START),)), inside), HAS_PTX)
     tl.store(at(out, leading + (column,)), activated(gate, up, FORMULA), inside)

@@ -1,4 +1,4 @@
-"""The attention body for Hopper's copy engine and tensor cores. `docs/kernels.md` explains its three schedules."""
+"""The attention body of one warpgroup, for Hopper. `docs/kernels.md` explains its two schedules."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..targets import mosaic_rows, mosaic_warps
 from ..targets.base import Ref, iota, spread
-from ..targets.mosaic import WARPGROUP_AXIS, MosaicProgram, swizzled
+from ..targets.mosaic import MosaicProgram, swizzled
 from ..targets.mosaic_warps import WARP_ROWS, WARPS, WarpProgram
 from ..targets.pages import Pages, Span, gather_block
 from .operands import decoded, load_queries
@@ -23,27 +23,15 @@ from .work import Work
 
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
 _SHARED_BYTES = 226 * 1024
-# A processor has 512 registers for each thread of a warpgroup, which two consumers take from their producer.
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
 
 class Tiling(NamedTuple):
-    """Launch settings. The rows are those of a warp, a warpgroup or two warpgroups, and so decide the schedule."""
+    """Launch settings. The rows are those of a warp or a warpgroup, and so decide the schedule."""
 
     rows: int
     keys: int
     stages: int
     programs_per_processor: int
-
-    @property
-    def consumers(self) -> int:
-        """The warpgroups that multiply."""
-        return pl.cdiv(self.rows, WGMMA_ROWS)
-
-    @property
-    def warpgroups(self) -> int:
-        """One consumer fetches for itself, and two get a producer."""
-        return self.consumers + (self.consumers > 1)
 
 
 class Task(NamedTuple):
@@ -61,11 +49,12 @@ class Task(NamedTuple):
 
         def scoped(buffers: list[tuple[Ref, ...]], *scratch: Ref) -> T:
             owned = zip(caches, scales, buffers, strict=True)
-            return use(*(Stream(cache, own, self.work, *parts) for cache, own, parts in owned), *scratch)
+            return use(*(Stream(cache, own, self.work.begin, *parts) for cache, own, parts in owned), *scratch)
 
-        buffers = [Stream.buffers(self.problem, cache.width, tiling.stages, tiling.consumers) for cache in caches]
-        shared_by = (WARPGROUP_AXIS,) if tiling.warpgroups > 1 else ()
-        return pl.run_scoped(scoped, buffers, *scratch, collective_axes=shared_by)
+        copies = tiling.keys // math.gcd(tiling.keys, self.problem.page_size)
+        shapes = [(tiling.stages, tiling.keys, cache.width) for cache in caches]
+        buffers = [Stream.buffers(shape, self.problem.stored, copies, consumers=1) for shape in shapes]
+        return pl.run_scoped(scoped, buffers, *scratch)
 
     def fill(self, *streams: Stream) -> None:
         """Fetch a block into each slot."""
@@ -95,14 +84,11 @@ def supports(operands: str, stored: str, head_size: int, value_size: int, value_
 
 
 def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quantized: bool, scaled: bool) -> Tiling:
-    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory.
+    """Few rows are bound by reading the cache. Wide heads get less, to fit shared memory.
 
     A `scaled` cache has a scale for each token.
     """
     widest, block = max(head_size, value_width), 64 * (head_size + value_width)
-    if rows_per_sequence > WGMMA_ROWS and widest <= WGMMA_COLUMNS and not quantized:
-        keys, stages = (128, 3) if widest <= 128 else (64, 2)
-        return Tiling(2 * WGMMA_ROWS, keys, stages, programs_per_processor=1)
     if rows_per_sequence <= WARP_ROWS and widest <= 128 and quantized and not scaled:
         return Tiling(WARP_ROWS, keys=128, stages=2, programs_per_processor=2)
     programs = 2 if widest <= 128 else 1
@@ -111,9 +97,15 @@ def choose_tiling(rows_per_sequence: int, head_size: int, value_width: int, quan
     return Tiling(WGMMA_ROWS, keys=64, stages=stages, programs_per_processor=programs)
 
 
+def choices(tiling: Tiling) -> dict[str, tuple[int, ...]]:
+    """The settings worth measuring. Warps need a block of 128 keys to share."""
+    keys = {} if tiling.rows == WARP_ROWS else {"keys": (64, 128)}
+    return keys | {"stages": (2, 3, 4), "programs_per_processor": (1, 2, 3)}
+
+
 def body(problem: Problem, tiling: Tiling) -> Callable[..., None]:
     """The kernel for `problem`."""
-    schedule = {WARP_ROWS: _by_warps, WGMMA_ROWS: _by_one_warpgroup, 2 * WGMMA_ROWS: _by_two_warpgroups}[tiling.rows]
+    schedule = {WARP_ROWS: _by_warps, WGMMA_ROWS: _by_one_warpgroup}[tiling.rows]
 
     def attention_kernel(p: MosaicProgram, *arguments: Ref) -> None:
         refs = Refs.of(*arguments)
@@ -173,11 +165,11 @@ def _by_one_warpgroup(task: Task) -> None:
                 stored = stream.wait(block)
                 return stored if floats is None else _decode(task, stream, stored, floats, first_key)
 
-            products = _product(query, operand(k, k_floats))
+            products = product(query, operand(k, k_floats))
             refill(k)
             weights, state = state.weigh(*scoring(products, first_key))
             weights = weights.astype(problem.operands)
-            weighted = _accumulate(state.weighted, weights, _cleared(operand(v, v_floats), work.span, first_key))
+            weighted = accumulate(state.weighted, weights, _cleared(operand(v, v_floats), work.span, first_key))
             refill(v)
             return state._replace(weighted=weighted)
 
@@ -188,78 +180,6 @@ def _by_one_warpgroup(task: Task) -> None:
         for cache in pages.arrays[:2]
     )
     task.with_streams(consume, swizzled((WGMMA_ROWS, problem.head_size), problem.operands), *floats)
-
-
-def _by_two_warpgroups(task: Task) -> None:
-    """A third warpgroup fetches for two consumers. Where the second has no rows, the first is `alone`."""
-    problem, tiling, _, work, pages = task
-    role, alone = lax.axis_index(WARPGROUP_AXIS), work.first_row + WGMMA_ROWS >= work.end_row
-
-    def assign_roles(k: Stream, v: Stream, queries: Ref) -> None:
-        @pl.when(role < jnp.where(alone, 1, 2))
-        def _() -> None:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            own = task._replace(work=work._replace(first_row=work.first_row + role * WGMMA_ROWS))
-            _consume(own, k, v, queries.at[role], alone)
-
-        @pl.when(role == 2)
-        def _() -> None:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-
-            @pl.loop(work.begin, work.end)
-            def _(block: Array) -> None:
-                runs = pages.runs(block, tiling.keys)
-                for stream in (k, v):
-                    stream.await_release(block)
-                    stream.fetch(block, runs)
-
-    task.with_streams(assign_roles, swizzled((2, WGMMA_ROWS, problem.head_size), problem.operands))
-
-
-def _consume(task: Task, k: Stream, v: Stream, query: Ref, alone: Array) -> None:
-    """A block's softmax runs while the tensor cores weigh the values of the block before."""
-    problem, tiling, refs, work, _ = task
-    scoring, state = _start(task, query)
-
-    def weigh(products: Array, block: Array, state: Softmax) -> tuple[Array, Array, Softmax]:
-        return state.advance(*scoring(products, task.first_key(block), work.is_masked(block)))
-
-    def values_of(block: Array) -> Ref:
-        return _cleared(v.ring.at[v.slot(block)], work.span, task.first_key(block))
-
-    def attend(block: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
-        earlier_weights, before = carry
-        # Without a window, only the last block can hold unused rows.
-        values = v.ring.at[v.slot(block - 1)] if work.span.lowest is None else values_of(block - 1)
-        keys = k.wait(block)
-
-        def overlapped(scores: Ref, sums: Ref) -> tuple[Array, Softmax]:
-            plgpu.wgmma(scores, query, keys.transpose((1, 0)))
-            sums[...] = before.weighted
-            plgpu.wgmma(sums, earlier_weights, values)
-            products = plgpu.wgmma_accumulator_load(scores, wait_n=1)
-            k.release(block, alone)
-            weights, decay, (peak, total, _) = weigh(products, block, before)
-            # The compilers would put the softmax after the wait for the sums, but cannot pass a barrier's loop.
-            weights, decay, peak, total = lax.optimization_barrier((weights, decay, peak, total))
-            v.wait(block)
-            weighted = sums[...]
-            v.release(block - 1, alone)
-            return weights.astype(problem.operands), Softmax(peak, total, weighted * spread(decay, weighted))
-
-        widths = tiling.keys, problem.value_width
-        return pl.run_scoped(overlapped, *(plgpu.WGMMAAccumulatorRef((WGMMA_ROWS, n), jnp.float32) for n in widths))
-
-    def attend_to_all(state: Softmax) -> Softmax:
-        products = _product(query, k.wait(work.begin))
-        k.release(work.begin, alone)
-        weights, _, state = weigh(products, work.begin, state)
-        v.wait(work.begin)
-        weights, state = lax.fori_loop(work.begin + 1, work.end, attend, (weights.astype(problem.operands), state))
-        return state._replace(weighted=_accumulate(state.weighted, weights, values_of(work.end - 1)))
-
-    state = lax.cond(work.begin < work.end, attend_to_all, lambda state: state, state)
-    state.store(mosaic_rows.WideningProgram(), problem, refs, work)
 
 
 def _start(task: Task, query: Ref) -> tuple[Scoring, Softmax]:
@@ -291,7 +211,9 @@ def _decode(task: Task, stream: Stream, stored: Ref, floats: Ref, first_key: Arr
     return floats
 
 
-def _product(query: Ref, keys: Ref) -> Array:
+def product(query: Ref, keys: Ref) -> Array:
+    """`query @ keys.T`, of two blocks in shared memory."""
+
     def multiply(total: Ref) -> Array:
         plgpu.wgmma(total, query, keys.transpose((1, 0)))
         return total[...]
@@ -299,12 +221,13 @@ def _product(query: Ref, keys: Ref) -> Array:
     return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((query.shape[0], keys.shape[0]), jnp.float32))
 
 
-def _accumulate(total: Array, a: Array, b: Ref) -> Array:
+def accumulate(total: Array, a: Array, b: Ref) -> Array:
+    """`total + a @ b`."""
     return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.WGMMAAccumulatorRef.init(total))
 
 
 def _cleared(values: Ref, span: Span, first_key: Array) -> Ref:
-    """Unused rows may hold NaN, which a weight of 0 would not remove. All consumers write the same bytes."""
+    """Unused rows may hold NaN, which a weight of 0 would not remove."""
     span = span.counted_from(first_key)
     is_cut = span.end < values.shape[0]
 

@@ -13,6 +13,7 @@ from ...interop.contracts import mla as contracts
 from ...interop.contracts.attention import Options, Tables
 from ...interop.contracts.checks import Result
 from ...interop.records import RECORDS
+from ...interop.tuning import tuned
 from ..attention.balance import balance
 from ..attention.operands import loadable
 from ..targets import dispatch
@@ -120,29 +121,34 @@ def _latent_attention(
     pieces = latent_plan.hopper_pieces(layout, operands, stored, width, value_size)
     # Hopper's producer reads 16 aligned bytes at a time.
     if isinstance(target, MosaicGpu) and pieces and all(math.prod(cache.shape[1:]) % 16 == 0 for cache in caches):
-        rows, keys, resident = latent_plan.HOPPER_ROWS, latent_plan.HOPPER_KEYS, target.processors
+        tiling = latent_plan.HOPPER_TILING
+        if not batch_invariant:
+            batch = (tokens, None if sparse else sequences, sum(capacities))
+            call = latent_plan.tuning_problem((q.dtype.name, record or stored), heads, width, *batch)
+            tiling = tuned(target.card, "pallas.latent_attention", tiling, call, **latent_plan.hopper_choices(sparse))
         launcher: Target = dataclasses.replace(target, warpgroups=hopper.WARPGROUPS, reduction_bytes=0)
         body = hopper.body
     else:
         tokens_per_sequence = rows_to_tile_for(tokens, sequences, heads, batch_invariant) // heads
         rows, keys, widest = portable.choose_tile(target, tokens_per_sequence, heads)
-        pieces, resident = latent_plan.cut_row(layout, stored, width, value_size, widest), 2 * target.processors
+        tiling = latent_plan.Tiling(rows, keys, programs_per_processor=2)
+        pieces = latent_plan.cut_row(layout, stored, width, value_size, widest)
         launcher, body = target, portable.body
     plan = latent_plan.plan_tiles(
         tokens=tokens,
         sequences=None if sparse else sequences,
         heads=heads,
         max_keys=0 if return_max or batch_invariant else sum(capacities),
-        rows=rows,
-        resident_programs=resident,
+        tiling=tiling,
+        processors=target.processors,
     )
-    split = plan.splits > 1
+    split, keeps_padding = plan.splits > 1, out is not None
     problem = Problem(
         target=target,
         plan=plan,
         options=Options(causal, None, None, None, 0, False, None, False, False, "NHD"),
         table_shapes=Tables(),
-        keys=keys,
+        keys=tiling.keys,
         tokens=tokens,
         sequences=sequences,
         kv_heads=1,
@@ -156,7 +162,7 @@ def _latent_attention(
         operands=operands,
         scale=scale,
         negated=False,
-        zero_padding=out is None or split or sparse,
+        zero_padding=out is None or (split and not plan.leading) or sparse,
         pieces=pieces,
         record=layout,
         strips=tuple(strips),
@@ -180,17 +186,28 @@ def _latent_attention(
     shape = (tokens, heads, plan.splits)
     parts = output_buffer(None if split else out, (*shape, value_size), jnp.float32 if split else result.dtype)
     by_row = Block(jax.ShapeDtypeStruct((*shape, 1), jnp.float32))
-    attended, lse, max_scores = launcher.launch(
+    # A schedule sends the tiles that it does not split straight to the results, which the merge then completes.
+    whole = Block(output_buffer(out, (tokens, heads, 1, value_size), result.dtype))
+    whole_lse = Block(jax.ShapeDtypeStruct((tokens, heads, 1, 1), jnp.float32)) if return_lse else None
+    attended, lse, max_scores, *begun = launcher.launch(
         body(problem),
         grid=(*plan.grid(kv_heads=1), 1),
         tile=None,
         scalars=[query_starts, schedule, *counts, *jax.tree.map(jnp.ravel, scales)],
         inputs=[None if array is None else Block(array) for array in inputs],
-        outputs=[Block(parts), by_row if split or return_lse else None, by_row if return_max else None],
+        outputs=[
+            Block(parts),
+            by_row if split or return_lse else None,
+            by_row if return_max else None,
+            *((None, None) if schedule is None else (whole, whole_lse)),
+        ],
     )
     if split:
-        merged, starts = output_buffer(out, result.shape, result.dtype), None if out is None else query_starts
-        attended, lse = merge_parts(target, attended, lse, schedule, starts, sinks, empty_lse, merged, return_lse)
+        out, out_lse = (out, None) if schedule is None else begun
+        merged = output_buffer(out, result.shape, result.dtype)
+        merged_lse = output_buffer(out_lse, (tokens, heads, 1), jnp.float32) if return_lse else None
+        starts = query_starts if keeps_padding else None
+        attended, lse = merge_parts(target, attended, lse, schedule, starts, sinks, empty_lse, merged, merged_lse)
     return [
         attended.reshape(result.shape),
         *(None if x is None else x.reshape(tokens, heads).T for x in (lse, max_scores)),

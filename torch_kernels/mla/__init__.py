@@ -1,7 +1,6 @@
 """Latent attention, dense and sparse. `docs/kernels.md` explains the schedule."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,27 +8,20 @@ from torch import Tensor
 from ...interop import latent_plan
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.checks import dtype_name
+from ...interop.latent_plan import Tiling
 from ...interop.records import RECORDS, Record
 from ...interop.replay import replayed
+from ...interop.tuning import tuned
 from ..attention.balance import balance
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
 from .kernel import latent_kernel, specialized_kernel
 from .merge import merge_parts
-from .problem import Problem
+from .problem import Problem, Results
 
 __all__ = ["latent_attention", "sparse_latent_attention"]
 
 _INT32_MAX = 2**31 - 1
-
-
-class Tiling(NamedTuple):
-    """Launch settings."""
-
-    rows: int
-    keys: int
-    stages: int
-    programs_per_processor: int
 
 
 @replayed
@@ -113,9 +105,9 @@ def sparse_latent_attention(
 def choose_tiling(specialized: bool, operands: str) -> Tiling:
     """The portable body's sums and stages fit the registers, and the 99 KiB, of any card."""
     if specialized:
-        return Tiling(latent_plan.HOPPER_ROWS, latent_plan.HOPPER_KEYS, stages=1, programs_per_processor=1)
+        return latent_plan.HOPPER_TILING
     keys, stages = (16, 1) if operands == "float32" else (32, 2)
-    return Tiling(16, keys, stages, programs_per_processor=2)
+    return Tiling(16, keys, programs_per_processor=2, stages=stages)
 
 
 @torch_op("out", "lse", "max_scores")
@@ -151,26 +143,32 @@ def _latent_attention(
     on_hopper = device.capability == 90 and aligned
     pieces = latent_plan.hopper_pieces(layout, operands, stored, width, value_size) if on_hopper else None
     specialized = pieces is not None
-    tiling = choose_tiling(specialized, operands)
 
     capacity, extra_capacity = _entries(table) * (1 if sparse else page_size), _entries(extra_table)
+    tiling, sequences = choose_tiling(specialized, operands), None if sparse else len(table)
+    if specialized and not batch_invariant:
+        dtypes = (dtype_name(q), record or stored)
+        call = latent_plan.tuning_problem(dtypes, heads, width, tokens, sequences, capacity + extra_capacity)
+        tiling = tuned(device.card, "triton.latent_attention", tiling, call, **latent_plan.hopper_choices(sparse))
     plan = latent_plan.plan_tiles(
         tokens=tokens,
-        sequences=None if sparse else len(table),
+        sequences=sequences,
         heads=heads,
         max_keys=0 if max_scores is not None or batch_invariant else capacity + extra_capacity,
-        rows=tiling.rows,
-        resident_programs=device.processors * tiling.programs_per_processor,
+        tiling=tiling,
+        processors=device.processors,
     )
     schedule = None
     if plan.leading and query_starts is not None and counts is not None:
         schedule = balance(plan, tokens, query_starts, counts, capacity, paged=True)
 
     # Results get a split axis, [tokens, heads, splits, ...]. Unsplit, the only part is the result.
-    parts, part_lse, split = out[:, :, None], None if lse is None else lse.T[:, :, None], plan.splits > 1
-    if split:
+    by_row = (None if each is None else each.T[:, :, None] for each in (lse, max_scores))
+    results = whole = Results(*map(strided, (out[:, :, None], *by_row)))
+    if split := plan.splits > 1:
         parts = q.new_empty((tokens, heads, plan.splits, value_size), dtype=torch.float32)
         part_lse = parts.new_empty(parts.shape[:-1])
+        results = Results(strided(parts), strided(part_lse), None)
     launch(
         specialized_kernel if specialized else latent_kernel,
         plan.grid(kv_heads=1),
@@ -189,9 +187,8 @@ def _latent_attention(
         q_scale=q_scale,
         cache_scale=cache_scale,
         sinks=None if split else strided(sinks),
-        out=strided(parts),
-        lse=strided(part_lse),
-        max_scores=None if max_scores is None else strided(max_scores.T[:, :, None]),
+        results=results,
+        whole=whole if plan.leading else None,
         tokens=tokens,
         sequences=len(table),
         limit=_slots(cache) if sparse else pages,
@@ -216,13 +213,12 @@ def _latent_attention(
             sparse=sparse,
             causal=causal,
             specialized=specialized,
-            zero_padding=zero_padding or split,
+            zero_padding=zero_padding or (split and not plan.leading),
             has_fp8=has_fp8(q),
         ),
         OPERANDS=DTYPES[operands],
     )
     if split:
-        assert part_lse is not None
         used_tokens = None if zero_padding or query_starts is None else query_starts[-1:]
         merge_parts(parts, part_lse, schedule, used_tokens, sinks, empty_lse, out, lse)
 

@@ -13,7 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, hopper_registers
 from ..attention.scores import HIDDEN, NO_SCORE, filled
 from ..attention.softmax import weigh
+from ..attention.streams import new_barriers
 from ..attention.work import Share
+from ..runtime import Strided
 from .operands import load_queries, score_factors
 from .problem import Call
 from .producer import COALESCED, COLUMNS, KEYS, ROPE, ROWS, STAGES, Shared, await_step, half_of, produce, signal
@@ -41,9 +43,9 @@ def hopper_body(call: Call, share: Share, stretches: gl.tuple, PROBLEM: gl.const
         gl.allocate_shared_memory(gl.float32, [STAGES, KEYS], _PLAIN),
         gl.allocate_shared_memory(OPERANDS, [ROWS, KEYS], _SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [ROWS], _PLAIN),
-        _new_barriers(STAGES, _THREADS + 1 if COPIED else 1),  # Each thread's copies arrive by themselves.
-        _new_barriers(STAGES, 2),
-        _new_barriers(1, 1),
+        new_barriers(STAGES, _THREADS + 1 if COPIED else 1),  # Each thread's copies arrive by themselves.
+        new_barriers(STAGES, 2),
+        new_barriers(1, 1),
     )
     steps = 0
     for i in gl.static_range(len(stretches)):
@@ -58,14 +60,6 @@ def hopper_body(call: Call, share: Share, stretches: gl.tuple, PROBLEM: gl.const
         [_WARPS, _WARPS],
         [_registers(not COPIED)[1], _registers(not COPIED)[2]],
     )
-
-
-@gluon.jit
-def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -93,7 +87,7 @@ def _lead(
         shared.weights.store(weights.to(OPERANDS))
         _publish(shared, decay)
         sums = _add_block(sums, gl.convert_layout(decay, gl.SliceLayout(1, _SUMS)), shared, step, 0)
-    factors = finish(call, share, row, peak, total, PROBLEM.group)
+    factors = finish(call, share, row, peak, total, PROBLEM)
     await_step(shared.released, steps - 1)
     _publish(shared, factors)
     _store_half(call, share, shared, sums, gl.convert_layout(factors, gl.SliceLayout(1, _SUMS)), 0, PROBLEM)
@@ -162,12 +156,23 @@ def _store_half(
     call: Call, share: Share, shared: Shared, sums: gl.tensor, factors: gl.tensor, HALF: gl.constexpr,
     PROBLEM: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A result of the queries' dtype passes through their memory, so that a thread stores 16 bytes at a time."""
     attended, room = sums * factors[:, None], shared.queries.index(HALF)
-    if call.out.base.dtype.element_ty == room.dtype:
+    if PROBLEM.leading and share.splits == 1:
+        _store_through(room, call.whole.out, share, attended, HALF, PROBLEM)
+    else:
+        _store_through(room, call.results.out, share, attended, HALF, PROBLEM)
+
+
+@gluon.jit
+def _store_through(
+    room: gl.shared_memory_descriptor, out: Strided, share: Share, attended: gl.tensor, HALF: gl.constexpr,
+    PROBLEM: gl.constexpr,
+) -> None:  # fmt: skip
+    """A result of the queries' dtype passes through their memory, so that a thread stores 16 bytes at a time."""
+    if out.base.dtype.element_ty == room.dtype:
         room.store(attended.to(room.dtype))
         gl.thread_barrier()
         attended = room.load(COALESCED)
     row = share.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, attended.type.layout))
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, attended.type.layout))
-    store_columns(call, share, row, column, attended, HALF * COLUMNS, COLUMNS, PROBLEM)
+    store_columns(out, share, row, column, attended, HALF * COLUMNS, COLUMNS, PROBLEM)
