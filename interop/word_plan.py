@@ -4,49 +4,149 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from .contracts.checks import Array, dtype_name
 from .decoding_plan import Plan, twice
+from .tuning import bucket, tuned
 
 # The quads of threads in a warp. The tensor cores give each a row of both operands.
 QUADS = 8
-MOST_ROWS = 16
+_MOST_ROWS = 16
+# Past these sizes of result, the block kernel has tiles enough for every processor, and reads less from L2.
+_MOST_RESULTS, _MOST_DECODED_RESULTS = 2**16, 2**18
+# What L2 can take in, unasked, while the kernel before finishes.
+_BYTES_AHEAD = 2**23
+# What one prefetch brings.
+FETCH_BYTES = 64
+# For each thread. Fewer leave registers for the next launch's programs, which then lie unevenly over the processors.
+_LOADS_IN_FLIGHT = 20
 
 
-def step_of(plan: Plan) -> int:
-    """The inputs that a quad takes at a time: 16 bytes of codes for each of its threads."""
-    return 4 * 16 * 8 // plan.weights.bits
+class Product(NamedTuple):
+    """A dense product. `bits` are a weight's, and a quantized one has a `plan`."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    x_dtype: str
+    bits: int
+    plan: Plan | None
+
+    @staticmethod
+    def of(x: Array, weights: Array, plan: Plan | None) -> "Product":
+        """From `[rows, inputs]` and `[1, outputs, ...]`."""
+        bits = plan.weights.bits if plan else 8 * weights.dtype.itemsize
+        return Product(x.shape[0], weights.shape[1], x.shape[1], dtype_name(x), bits, plan)
+
+    @property
+    def step(self) -> int:
+        """The inputs that a quad takes at a time."""
+        return step_of(self.bits)
+
+    @property
+    def row_bytes(self) -> int:
+        """Those of a row of weights."""
+        return self.inputs * self.bits // 8
+
+    @property
+    def decoding(self) -> "WordBits | None":
+        """None if the weights are not codes, or go to the tensor cores untouched."""
+        return WordBits.of(self.plan) if self.plan and not self.plan.weights.as_stored else None
 
 
-def by_words(plan: Plan, rows: int, inputs: int) -> bool:
-    """Whether the word kernel takes a dense product: a few 16-bit rows by 4- or 8-bit codes, in whole steps."""
-    how, step = plan.weights, step_of(plan)
-    in_steps = inputs > 0 and inputs % step == 0 and (how.group % step == 0 or step % how.group == 0)
-    return plan.x is None and how.narrow and how.bits in (4, 8) and 0 < rows <= MOST_ROWS and in_steps
+def step_of(bits: int) -> int:
+    """The inputs that a quad takes at a time: 16 bytes of weights for each of its threads."""
+    return 4 * 16 * 8 // bits
+
+
+def by_words(product: Product) -> bool:
+    """Whether the word kernel takes it: a few rows of 8 or 16 bits, in whole steps."""
+    rows, outputs, inputs, x_dtype, bits, plan = product
+    if rows == 0 or inputs == 0 or inputs % product.step:
+        return False
+    if plan is None:
+        return x_dtype != "float32" and (rows <= QUADS or rows * outputs <= _MOST_RESULTS)
+    how, step = plan.weights, product.step
+    if plan.x:
+        as_stored = plan.x.as_stored and how.as_stored and not plan.step
+        return as_stored and (rows <= QUADS or rows * outputs <= _MOST_RESULTS)
+    in_steps = how.narrow and bits in (4, 8) and (how.group % step == 0 or step % how.group == 0)
+    return in_steps and (rows <= _MOST_ROWS or rows * outputs <= _MOST_DECODED_RESULTS)
 
 
 class Tiling(NamedTuple):
-    """Launch settings. A program has `columns` rows of weights, and each warp takes `slices` steps of them a turn."""
+    """Launch settings.
 
+    Attributes:
+        rows: a program's rows of `x`.
+        columns: its rows of weights.
+        depth: the runs of steps that a warp takes in a turn, whose loads are in flight together.
+        ahead: the bytes of each row of weights that are called into L2 before the launch's inputs are ready.
+        least_slices: the adjacent steps in a run, unless the tile is so small that it needs more.
+        registers: what Triton may give a thread.
+    """
+
+    rows: int
     columns: int
-    slices: int
     warps: int
-    step: int
+    depth: int = 1
+    ahead: int = 0
+    least_slices: int = 1
+    registers: int = 128
 
     @property
-    def turn(self) -> int:
-        """The inputs that a program takes at a time."""
-        return self.warps * self.slices * self.step
+    def slices(self) -> int:
+        """The adjacent steps in a run. They fill what the rows and columns leave of the tensor cores' tile."""
+        return max(QUADS // self.rows, 2 * QUADS // self.columns, self.least_slices)
+
+    def programs(self, product: Product) -> int:
+        """One for each tile of the result."""
+        return math.ceil(product.rows / self.rows) * math.ceil(product.outputs / self.columns)
 
 
-def choose_tiling(rows: int, outputs: int, inputs: int, step: int, processors: int) -> Tiling:
-    """As many slices as the rows leave room for, and up to 16 warps for each processor."""
-    slices = max(QUADS >> (rows - 1).bit_length(), 1)
+def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> Tiling:
+    """The heuristic's settings, or those measured for `kernel` on this card."""
+    tiling = _decoding_tiling(product, processors) if product.decoding else _plain_tiling(product, processors)
+    how = product.plan and product.plan.weights
+    problem = {
+        "rows": bucket(product.rows),
+        "weights": f"{product.outputs}x{product.inputs}",
+        "dtypes": f"{product.x_dtype},{how.kind if how else 'float'}{product.bits}",
+        "group": how.group if how else 0,
+    }
+    columns = max(tiling.columns // 2, 2), 2 * tiling.columns
+    return tuned(card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4))
+
+
+def _decoding_tiling(product: Product, processors: int) -> Tiling:
+    """As many slices as the rows leave room for."""
+    rows = min(bucket(product.rows), _MOST_ROWS)
     # A thread has eight loads of codes in flight. Without slices it has four, and `x` takes the other registers.
-    tiling = Tiling(min(64 // slices, 32), slices, warps=4, step=step)
-    if rows == 1 and inputs <= tiling.turn and outputs <= 32 * processors:
+    tiling = Tiling(rows, min(QUADS * rows, 32), warps=4)
+    if rows == 1 and product.inputs <= 4 * QUADS * product.step and product.outputs <= 32 * processors:
         # Half as wide, twice as many programs fit. All then start at once, and have less to do once their loads land.
-        return tiling._replace(columns=4)
-    most_warps = min(16 * processors // max(math.ceil(outputs / tiling.columns), 1), 16)
-    while 2 * tiling.warps <= most_warps and tiling.turn < inputs:
+        return tiling._replace(columns=4, registers=64)
+    return _with_warps(tiling, product, 16 * processors // tiling.programs(product))
+
+
+def _plain_tiling(product: Product, processors: int) -> Tiling:
+    """The largest tile that leaves work for every processor. Two slices make a warp read whole lines."""
+    rows = min(bucket(product.rows), _MOST_ROWS)
+    tiling = Tiling(rows, min(QUADS * rows, 32 if rows <= QUADS else 16), warps=4, least_slices=2)
+    while tiling.programs(product) < 0.9 * processors and tiling.columns * tiling.rows > 2:
+        shorter, narrower = tiling._replace(rows=tiling.rows // 2), tiling._replace(columns=tiling.columns // 2)
+        tiling = shorter if tiling.columns <= tiling.rows else narrower
+    # With one row, further warps would take longer to meet than they save.
+    tiling = _with_warps(tiling, product, min(16 * processors // tiling.programs(product), 8 * rows))
+    runs = math.ceil(product.inputs / (tiling.warps * tiling.slices * product.step))
+    most = max(_LOADS_IN_FLIGHT * QUADS // ((tiling.columns + tiling.rows) * tiling.slices), 1)
+    # Only the programs that start at once have a kernel before them to wait for.
+    ahead = bucket(_BYTES_AHEAD // min(product.outputs, 4 * processors * tiling.columns))
+    return tiling._replace(depth=math.ceil(runs / math.ceil(runs / most)), ahead=min(ahead, product.row_bytes))
+
+
+def _with_warps(tiling: Tiling, product: Product, most: int) -> Tiling:
+    """Up to `most`, and up to 16, while all have steps to take."""
+    while 2 * tiling.warps <= min(most, 16) and tiling.warps * tiling.slices * product.step < product.inputs:
         tiling = tiling._replace(warps=2 * tiling.warps)
     return tiling
 
@@ -91,7 +191,7 @@ class WordBits:
     def of(plan: Plan) -> "WordBits":
         """For the plan's weights."""
         how, (mantissa, bias) = plan.weights, (7, 127) if plan.dtype == "bfloat16" else (10, 15)
-        step, places = step_of(plan), range(0, 16, how.bits)
+        step, places = step_of(how.bits), range(0, 16, how.bits)
         run = min(how.group or step, step)
         if how.kind == "fp8":
             # Under a float's sign and lowest exponents, a code is its value times a power of two, even if subnormal.

@@ -6,27 +6,19 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...interop.decoding_plan import Plan, Scaling
-from ...interop.matmul_plan import BLOCKS_TOGETHER, tiles_per_item
+from ...interop.matmul_plan import problem_of, tiles_per_item
+from ...interop.tuning import tuned
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs
+from . import hopper
 from .decoding import DTYPES, code_range, decoded, plan_for_tensor_cores, rescaled, scales_at
-from .projection import Projection, finish, load_routed, output_of, weight_rows
+from .projection import Blocks, Projection, finish, is_aligned, load_routed, locate, output_of, weight_rows
 
-_TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
 _LEAST_ROWS = 16  # of a tile on the tensor cores
 _WGMMA_ROWS = 64
-
-
-class Blocks(NamedTuple):
-    """Routes in blocks that each have one expert, as `align_routes` gives them."""
-
-    routes: Tensor
-    experts: Tensor
-    used: Tensor
 
 
 class Tiling(NamedTuple):
@@ -112,26 +104,41 @@ def choose_quantized_tiling(job: Projection, plan: Plan, blocks: int, rows: int)
     return Tiling(outputs, depth, warps, stages=min(max(room // stage_bytes, 2), 5))
 
 
+def _as_measured(tiling: Tiling, job: Projection, plan: Plan | None, rows: int) -> Tiling:
+    """With the card's own settings, if it has any. A step that has scales sets the depth."""
+    choices = {"outputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (3, 4, 5)}
+    choices |= {} if plan and plan.step else {"depth": (64, 128, 256)}
+    tiling = tuned(device_of(job.x).card, "triton.blocks", tiling, problem_of(job, block=rows), **choices)
+    return tiling._replace(tiles=math.gcd(tiling.tiles, triton.cdiv(job.weights.shape[1], tiling.outputs)))
+
+
 def project(job: Projection, size: int, blocks: Blocks | None) -> None:
     """Run `job` in blocks of `size` routes. Without `blocks`, the routes are the rows in order, of the one expert."""
     count = len(blocks.experts) if blocks else triton.cdiv(len(job.out), size)
     likely = min(count, len(job.weights) + len(job.out) // size)
     plan = job.quantization and plan_for_tensor_cores(job.quantization)
+    if plan and size == hopper.SIZE and hopper.suits(job, plan, likely):
+        hopper.project(job, plan, blocks, count, likely)
+        return
     tiling = choose_quantized_tiling(job, plan, likely, size) if plan else choose_tiling(job, likely, size)
+    tiling = tiling if job.batch_invariant else _as_measured(tiling, job, plan, size)
     columns, parts = tiling.outputs // job.parts, job.in_parts(job.weights)
-    as_stored = plan.weights.as_stored if plan else parts.itemsize == 2
-    by_copy_engine = size == 128 and device_of(job.x).capability == 90 and as_stored and _is_aligned(parts)
+    if plan and not plan.weights.as_stored:
+        # Threads would copy codes that are to be decoded only 4 bytes at a time.
+        elements = tiling.depth * plan.weights.bits // 8
+        is_large = size >= 32 and elements >= 16
+    else:
+        elements, is_large = tiling.depth, size == 128 and parts.itemsize <= 2
+    by_copy_engine = is_large and device_of(job.x).capability == 90 and is_aligned(parts)
     launch(
         _blocks_kernel,
         (count * triton.cdiv(job.width, columns) // tiling.tiles,),
         warps=tiling.warps,
         stages=tiling.stages,
         **job.arguments(plan),
-        descriptor=TensorDescriptor.from_tensor(parts, [1, job.parts, columns, tiling.depth])
-        if by_copy_engine
-        else None,
+        descriptor=TensorDescriptor.from_tensor(parts, [1, job.parts, columns, elements]) if by_copy_engine else None,
         blocks=blocks,
-        TOP_K=1 if job.factors is None else job.factors.shape[1],
+        TOP_K=job.top_k,
         ROWS=size,
         COLUMNS=columns,
         DEPTH=tiling.depth,
@@ -139,13 +146,6 @@ def project(job: Projection, size: int, blocks: Blocks | None) -> None:
         OPERANDS=plan and DTYPES[plan.dtype],
         IN_ONE_BLOCK=plan and job.parts == 1 and plan.weights.rows % columns == 0,
     )
-
-
-def _is_aligned(weights: Tensor) -> bool:
-    """Whether the copy engine can read them: dense rows that start on 16 bytes."""
-    *outer, inner = weights.stride()
-    offsets = [weights.data_ptr(), *(stride * weights.itemsize for stride in outer)]
-    return inner == 1 and all(offset and offset % 16 == 0 for offset in offsets)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -178,10 +178,7 @@ def _blocks_kernel(
     IN_ONE_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(WIDTH, COLUMNS) // TILES
-    first = tl.program_id(0) // (_TOGETHER * across) * _TOGETHER
-    height, rest = tl.minimum(tl.num_programs(0) // across - first, _TOGETHER), tl.program_id(0) - first * across
-    block, first_tile = first + rest % height, rest // height * TILES
+    block, place = locate(tl.cdiv(WIDTH, COLUMNS) // TILES)
     route, expert = block * ROWS + tl.arange(0, ROWS)[:, None], 0
     await_inputs(PDL)
 
@@ -193,7 +190,7 @@ def _blocks_kernel(
     factor = load_routed(factors, route, present, TOP_K)
 
     for turn in tl.range(TILES, flatten=TILES > 1):
-        column_tile = first_tile + turn
+        column_tile = place * TILES + turn
         part, weight_row = weight_rows(column_tile, PARTS, COLUMNS)
         # Columns past the end repeat the last, which spares the loop a mask.
         weight_row = tl.minimum(weight_row, WIDTH - 1)
@@ -258,7 +255,8 @@ def _quantized_sums(
         if X_HOW is not None and not X_HOW.as_stored:
             tile = decoded(tile, x_scaling, (0, row, start), X_HOW, INPUTS).to(OPERANDS)
         if descriptor is not None:
-            matrix = descriptor.load([expert, 0, first_column, start]).reshape(output.shape[0], DEPTH)
+            matrix = descriptor.load([expert, 0, first_column, start // (8 // HOW.bits)])
+            matrix = matrix.reshape(output.shape[0], DEPTH * HOW.bits // 8)
         else:
             column, inside = code_range(start, DEPTH, INPUTS, HOW)
             matrix = tl.load(at(weights, (expert, part, weight_row, column)), inside, 0.0)

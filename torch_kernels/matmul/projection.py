@@ -8,10 +8,21 @@ from torch import Tensor
 
 from ...interop.contracts.activation import Formula
 from ...interop.decoding_plan import Plan, Quantization
+from ...interop.matmul_plan import BLOCKS_TOGETHER
 from ..activation import activated, as_constant
 from ..runtime import Strided, fixed_strides, strided
 from ..tiles import at
 from .decoding import loadable, scaling_argument
+
+_TOGETHER = tl.constexpr(BLOCKS_TOGETHER)
+
+
+class Blocks(NamedTuple):
+    """Routes in blocks that each have one expert, as `align_routes` gives them."""
+
+    routes: Tensor
+    experts: Tensor
+    used: Tensor
 
 
 class Projection(NamedTuple):
@@ -48,6 +59,11 @@ class Projection(NamedTuple):
         """The columns of `out`."""
         return self.out.shape[1]
 
+    @property
+    def top_k(self) -> int:
+        """The routes in a row of `factors`."""
+        return 1 if self.factors is None else self.factors.shape[1]
+
     def in_parts(self, array: Tensor) -> Tensor:
         """View `[experts, outputs, ...]` as `[experts, parts, width, ...]`."""
         if self.formula and self.formula.gate == "interleaved":
@@ -75,6 +91,21 @@ class Projection(NamedTuple):
             "INPUTS": self.inputs,
             "WIDTH": self.width,
         }
+
+
+def is_aligned(array: Tensor) -> bool:
+    """Whether the copy engine can read it: dense rows that start on 16 bytes."""
+    *outer, inner = array.stride()
+    offsets = [array.data_ptr(), *(stride * array.itemsize for stride in outer)]
+    return inner == 1 and all(offset and offset % 16 == 0 for offset in offsets)
+
+
+@triton.jit
+def locate(across: int) -> tl.tuple:
+    """This program's block, and its place among that block's `across` programs."""
+    first = tl.program_id(0) // (_TOGETHER * across) * _TOGETHER
+    height, rest = tl.minimum(tl.num_programs(0) // across - first, _TOGETHER), tl.program_id(0) - first * across
+    return first + rest % height, rest // height
 
 
 @triton.jit

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.decoding_plan import Scaling
-from ...interop.matmul_plan import VECTOR_ROWS
+from ...interop.matmul_plan import VECTOR_ROWS, problem_of
+from ...interop.tuning import tuned
 from ..runtime import Strided, device_of, launch, strided
 from ..tiles import at, await_inputs, padded_range
 from .decoding import code_range, decoded, rescaled
@@ -62,6 +63,11 @@ def project(job: Projection, routing: Routing | None) -> None:
     if len(job.out) == 0:
         return
     tiling, rows, together = choose_tiling(job, routing), len(job.out), _together(job, routing)
+    problem, choices = (
+        problem_of(job, terms=routing.terms if routing else 0),
+        {"columns": (1, 2, 4, 8), "unroll": (2, 4, 8)},
+    )
+    tiling = tuned(device_of(job.x).card, "triton.vectors", tiling, problem, warps=(1, 2, 4, 8), **choices)
     launch(
         _vectors_kernel,
         (triton.cdiv(rows, together) * triton.cdiv(job.width, tiling.columns),),
@@ -141,12 +147,18 @@ def _vectors_kernel(
     sums = tl.zeros([PARTS * COLUMNS, place.shape[0], DEPTH // RUN], tl.float32)
     for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
         if HOW is None:
+            # Triton deals warps out along a load's first axis. With routes there, `x` need not move between them.
             depth = start + tl.arange(0, DEPTH)[None, None, :]
             inside = True if INPUTS % DEPTH == 0 else depth < INPUTS
-            vector = tl.load(at(x, (route // DIVISOR, depth)), present & inside, 0.0)
-            matrix = tl.load(
-                at(weights, (expert, part[:, None, None], weight_row[:, None, None], depth)), has_expert & inside, 0.0
+            wanted = present[:, :, None] & inside
+            vector = tl.load(at(x, (route[:, :, None] // DIVISOR, depth)), wanted, 0.0).permute(1, 0, 2)
+            index = (
+                0 if ids is None else tl.expand_dims(expert, 2),
+                part[None, :, None],
+                weight_row[None, :, None],
+                depth,
             )
+            matrix = tl.load(at(weights, index), inside if ids is None else wanted, 0.0).permute(1, 0, 2)
         else:
             column, inside = code_range(start, DEPTH, INPUTS, X_HOW)
             vector = tl.load(at(x, (x_row, column)), present & inside, 0.0)
