@@ -183,7 +183,7 @@ def small_floats(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rounded_to_fp8(values: tl.tensor) -> tl.tensor:
-    values = tl.minimum(tl.maximum(values, -448.0), 448.0)
+    values = tl.minimum(tl.maximum(values, -448.0, tl.PropagateNan.ALL), 448.0, tl.PropagateNan.ALL)
     binade = tl.maximum((values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6)
     # The last bit of this number is e4m3's last bit, so adding it rounds.
     large = binade * (1.5 * 2.0**20)

@@ -156,7 +156,9 @@ class _Work:
         p, head, size = self.p, self.head, self.heads.key_size
 
         def vector(ref: Ref) -> Array:
-            return jnp.max(p.load_listed(part(ref, head, 1), self.rows, CHUNK).astype(jnp.float32), 1)
+            # Not by a maximum, which drops NaN on some targets.
+            tile = p.load_listed(part(ref, head, 1), self.rows, CHUNK).astype(jnp.float32)
+            return jnp.sum(jnp.where(iota(tile.shape, 1) == 0, tile, 0.0), 1)
 
         beta, (row, _) = vector(gates.beta), token_pairs()
         if by_channel:

@@ -19,7 +19,7 @@ from . import handler
 logger = logging.getLogger(__name__)
 
 SWITCH = "GEMEL_CHAIN_LAUNCHES"
-# XLA's interface for recording is still changing, and `kernel.py` reads one field of Mosaic's own.
+# XLA's interface for recording is still changing, and the handler reads one private field of XLA's and one of Mosaic's.
 _JAXLIB = "0.11.2"
 
 

@@ -9,7 +9,8 @@
 #include "xla/ffi/api/c_api.h"
 #include "xla/ffi/api/record_c_api.h"
 
-enum { DIGEST_BYTES = 32, OPERAND_ALIGNMENT = 256, MAX_WORDS = 512, CLUSTER_ATTRIBUTE = 4, DEPENDENT_ATTRIBUTE = 6 };
+enum { DIGEST_BYTES = 32, OPERAND_ALIGNMENT = 256, MAX_WORDS = 512 };
+enum { NO_PREFERENCE = 0, CLUSTER_ATTRIBUTE = 4, DEPENDENT_ATTRIBUTE = 6 };  // The driver's.
 
 // `_Loaded` in handler.py. Its parameters lie end to end in `words`.
 typedef struct Kernel {
@@ -27,7 +28,7 @@ typedef struct Kernel {
   const int32_t* buffers;  // For each word, the buffer whose address is added to it, or -1.
 } Kernel;
 
-// The driver's CUlaunchAttribute and CUlaunchConfig, so that no CUDA toolkit is needed.
+// The driver's CUlaunchAttribute, CUlaunchConfig and CUDA_KERNEL_NODE_PARAMS, so that no CUDA toolkit is needed.
 typedef struct {
   uint64_t id;
   int32_t value[16];
@@ -41,8 +42,27 @@ typedef struct {
   uint32_t attribute_count;
 } LaunchConfig;
 
-// Set by Python. `load_kernel` publishes the kernel, or else writes why not.
-int (*launch_kernel)(const LaunchConfig* config, void* function, const void** parameters, void** extra);
+typedef struct {
+  void* function;
+  XLA_FFI_Dim3 grid, block;
+  uint32_t shared_bytes;
+  const void** parameters;
+  void* unused[3];
+} KernelNode;
+
+// What an XLA_FFI_Command is in this jaxlib.
+typedef struct {
+  void *methods, *node;
+} Command;
+
+// Set by Python: `_DRIVER_CALLS`, and a function that publishes a kernel or else writes why not.
+struct {
+  int (*launch_kernel)(const LaunchConfig* config, void* function, const void** parameters, void** extra);
+  int (*get_node)(void* node, KernelNode* launch);
+  int (*set_node)(void* node, const KernelNode* launch);
+  int (*set_cache_config)(void* function, int preference);
+} driver;
+int variant = 1;
 void (*load_kernel)(const char* digest, const char* module, size_t module_bytes, char* problem, size_t problem_bytes);
 
 static _Atomic(const Kernel*) known[256];
@@ -105,11 +125,19 @@ static XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, const Kernel* kern
   };
   uint32_t count = dims->cluster.x ? 2 : 1;
   LaunchConfig config = {dims->grid, dims->block, kernel->shared_bytes, stream.stream, attributes, count};
-  int status = launch_kernel(&config, kernel->function, parameters, NULL);
+  int status = driver.launch_kernel(&config, kernel->function, parameters, NULL);
   if (!status) return NULL;
   char message[256];
   snprintf(message, sizeof message, "Launching %s failed with CUDA error %d", kernel->name, status);
   return fail(frame, message);
+}
+
+// XLA asks for all the shared memory that there is if a kernel uses any. Loads in flight then have too little of L1.
+static bool restore_l1(const Command* command, const void** parameters) {
+  KernelNode launch;
+  if (driver.get_node(command->node, &launch) || driver.set_cache_config(launch.function, NO_PREFERENCE)) return false;
+  launch.parameters = parameters;
+  return !driver.set_node(command->node, &launch);
 }
 
 static XLA_FFI_Error* record(const XLA_FFI_CallFrame* frame, const Kernel* kernel, const void** parameters) {
@@ -130,8 +158,10 @@ static XLA_FFI_Error* record(const XLA_FFI_CallFrame* frame, const Kernel* kerne
   error = graph->api->create_launch(graph->record_ctx, kernel->name, kernel->cubin, kernel->cubin_bytes,
                                     XLA_FFI_SourceFormat_CUBIN, kernel->dims, kernel->shared_bytes, /*uses_pdl=*/true,
                                     &arguments, /*dependencies=*/NULL, 0, &graph->commands[0]);
-  *graph->num_commands = !error;
-  return error;
+  if (error) return error;
+  *graph->num_commands = 1;
+  if (!variant) return NULL;
+  return restore_l1((const Command*)graph->commands[0], parameters) ? NULL : fail(frame, "CUDA refused Gemel's node");
 }
 
 // Serves every stage. That of instantiating, while XLA compiles, only loads the kernel.

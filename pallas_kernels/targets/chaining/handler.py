@@ -19,6 +19,12 @@ from .kernel import Kernel, compile_kernel
 
 _DIGEST_BYTES = 32
 _MAX_STORED_BYTES = 2**28
+_DRIVER_CALLS = (
+    "cuLaunchKernelEx",
+    "cuGraphKernelNodeGetParams_v2",
+    "cuGraphKernelNodeSetParams_v2",
+    "cuFuncSetCacheConfig",
+)
 
 
 class _Loaded(ctypes.Structure):
@@ -95,7 +101,8 @@ def _on_the_devices(digest: bytes, module: bytes) -> tuple[Kernel, c_void_p]:
     key = (digest, gpus[0].compute_capability, gpus[0].client.platform_version, settings, _source())
     entry = disk_cache.Entry("kernels", (key, disk_cache.compilers()))
     ordinals = [gpu.local_hardware_id for gpu in gpus]
-    c_void_p.in_dll(library(), "launch_kernel").value = ctypes.cast(driver.library().cuLaunchKernelEx, c_void_p).value
+    calls = (ctypes.cast(getattr(driver.library(), name), c_void_p) for name in _DRIVER_CALLS)
+    (c_void_p * len(_DRIVER_CALLS)).in_dll(library(), "driver")[:] = [call.value for call in calls]
     with driver.on_device(ordinals[0]):
         if not (kernel := entry.load(Kernel.from_bytes)):
             kernel = compile_kernel(module)
