@@ -82,7 +82,7 @@ def tune_card(only: Only = "", jobs: Jobs = 8) -> None:
         table = tuning.read(path) if path.exists() else {}
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None
-    with Workers(jobs) as workers:
+    with Workers(jobs, patience=tune.PATIENCE) as workers:
         found = tune.sweep(rows, list(report.BACKENDS), workers)
     tuning.write(path, card, tune.updated(table, found))
     print(f"{sum(map(bool, found.values()))} of {len(found)} problems have better settings. Written to {path}.")

@@ -15,6 +15,8 @@ from .workers import Workers
 
 # A smaller gain than this is within the noise between two runs.
 LEAST_GAIN = 1.03
+# The seconds after which a trial is taken to hang.
+PATIENCE = 45
 
 type Problem = tuple[str, str]  # A kernel, and the key of its problem.
 type Changes = tuple[tuple[str, int], ...]

@@ -3,6 +3,7 @@
 import functools
 import gc
 import multiprocessing
+import signal
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
@@ -20,10 +21,10 @@ _PREPARED: dict[Hashable, Callable[[], Any]] = {}
 
 
 class Workers:
-    """Processes that have loaded the peer, if there is one."""
+    """Processes that have loaded the peer, if there is one. One is ended if a job takes it `patience` seconds."""
 
-    def __init__(self, count: int, peer_folder: Path | None = None) -> None:
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, count: int, peer_folder: Path | None = None, patience: int = 600) -> None:
+        self._patience, context = patience, multiprocessing.get_context("spawn")
         self._new = functools.partial(ProcessPoolExecutor, 1, context, _start, (peer_folder,))
         self._pools = [self._new() for _ in range(count)]
 
@@ -39,7 +40,7 @@ class Workers:
         for place, share in enumerate(self._compile(prepare, jobs)):
             for job in share:
                 try:
-                    yield job, self._pools[place].submit(_measure, prepare, job).result()
+                    yield job, self._pools[place].submit(_within, self._patience, _measure, prepare, job).result()
                 except Exception:
                     traceback.print_exc()
                     self._replace_if_broken(place)
@@ -54,7 +55,7 @@ class Workers:
                 idle = [busy.pop(future) for future in wait(busy, return_when=FIRST_COMPLETED).done]
             shares[place := idle.pop()].append(job)
             try:
-                busy[self._pools[place].submit(_compile, prepare, job)] = place
+                busy[self._pools[place].submit(_within, self._patience, _compile, prepare, job)] = place
             except RuntimeError:  # The process has died.
                 self._pools[place] = self._new()
                 idle.append(place)
@@ -73,6 +74,15 @@ class Workers:
 def _start(peer_folder: Path | None) -> None:
     if peer_folder:
         peer.load(peer_folder)
+
+
+def _within[R](seconds: int, function: Callable[..., R], *arguments: Any) -> R:
+    """Nothing else interrupts the wait for a kernel that hangs."""
+    signal.alarm(seconds)
+    try:
+        return function(*arguments)
+    finally:
+        signal.alarm(0)
 
 
 def _compile[J: Hashable](prepare: Prepare[J, Any], job: J) -> None:

@@ -1,7 +1,9 @@
 """The benchmarks' judge and their report. Nothing here depends on a time."""
 
+import functools
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -141,6 +143,15 @@ def test_a_job_that_breaks_its_device_does_not_share_its_process_with_the_next(b
     with workers.Workers(1) as pool:
         assert dict(pool.run(lambda job: lambda: measure(job), range(3))) == {0: 0, 1: None, 2: 2}
     assert threads[0] is threads[1] and (threads[1] is not threads[2]) == breaks_the_device
+
+
+def sleeper(seconds):
+    return functools.partial(time.sleep, seconds) if seconds else functools.partial(int, 7)
+
+
+def test_a_job_that_hangs_costs_only_itself():
+    with workers.Workers(1, patience=2) as pool:
+        assert dict(pool.run(sleeper, [3600, 0])) == {3600: None, 0: 7}
 
 
 def test_a_run_without_baselines_keeps_their_times_out_of_its_ratios(tmp_path, monkeypatch):

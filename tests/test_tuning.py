@@ -94,7 +94,7 @@ def test_the_shipped_tables_are_at_their_cards_paths():
 
 
 class Serial:
-    def __init__(self, *_):
+    def __init__(self, *_, **__):
         pass
 
     def __enter__(self):

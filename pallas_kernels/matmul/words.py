@@ -38,7 +38,7 @@ _DEPTHS = {"tf32": 8, "bf16": 16, "f16": 16, "e4m3": 32, "s8": 32}
 
 
 def suits(target: MosaicGpu, job: Projection, product: Product) -> bool:
-    """Only a bias may follow the sums. Many loads of `x` need L1, of which XLA leaves a chained launch little."""
+    """Only a bias may follow the sums. With many rows and outputs, the block kernel reads `x` less often."""
     has_tiles = hopper_schedule.supports(job) and not product.decoding and product.outputs > 8 * target.processors
     return job.formula is None and job.addend is None and not (product.rows > QUADS and has_tiles)
 
