@@ -1,5 +1,6 @@
 """Spreads jobs over processes. They all compile at once, and then each in turn has the card to itself."""
 
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -38,13 +39,15 @@ class Workers:
     def run[J: Hashable, R](self, prepare: Prepare[J, R], jobs: Sequence[J]) -> Iterator[tuple[J, R | None]]:
         """Each job with its result. One that fails has None, and its error is printed."""
         for place, share in enumerate(self._compile(prepare, jobs)):
+            self._replace_unless(place, _device_works)
             for job in share:
                 try:
                     yield job, self._pools[place].submit(_within, self._patience, _measure, prepare, job).result()
                 except Exception:
                     traceback.print_exc()
-                    self._replace_if_broken(place)
+                    self._replace_unless(place, _device_works)
                     yield job, None
+            self._replace_unless(place, _leaves_room)
 
     def _compile[J: Hashable](self, prepare: Prepare[J, Any], jobs: Sequence[J]) -> list[list[J]]:
         """The jobs that each process took. An error comes back when its job is measured, unless memory was short."""
@@ -62,13 +65,12 @@ class Workers:
         wait(busy)
         return shares
 
-    def _replace_if_broken(self, place: int) -> None:
-        """An error on the device would fail every later job of the same process."""
-        try:
-            self._pools[place].submit(_expect_working_device).result()
-        except RuntimeError:
-            self._pools[place].shutdown()
-            self._pools[place] = self._new()
+    def _replace_unless(self, place: int, is_fit: Callable[[], bool]) -> None:
+        with contextlib.suppress(RuntimeError):  # The process has died, or its device has.
+            if self._pools[place].submit(is_fit).result():
+                return
+        self._pools[place].shutdown()
+        self._pools[place] = self._new()
 
 
 def _start(peer_folder: Path | None) -> None:
@@ -96,5 +98,14 @@ def _measure[J: Hashable, R](prepare: Prepare[J, R], job: J) -> R:
     return (_PREPARED.pop(job, None) or prepare(job))()
 
 
-def _expect_working_device() -> None:
-    torch.cuda.synchronize()
+def _device_works() -> bool:
+    """An error on the device would fail every later job of the same process."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return True
+
+
+def _leaves_room() -> bool:
+    """JAX gives memory back only when its process ends."""
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_initialized() else (1, 1)
+    return free > 0.8 * total

@@ -43,6 +43,7 @@ def problem_of(job: Any, **sizes: int) -> dict[str, object]:
         "codes": ",".join(
             f"{form.element.kind}{form.element.bits}:{form.rows}x{form.columns}" for form in forms if form
         ),
+        "zeros": any(form.has_zeros for form in forms if form),
         "parts": job.parts,
         "addend": job.addend is not None,
     }

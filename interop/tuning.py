@@ -55,7 +55,7 @@ def tuned[S](card: str, kernel: str, heuristic: S, problem: Mapping[str, object]
     settings = table_of(card).get(kernel, {}).get(key, {})
     allowed = {name: (*values, getattr(heuristic, name)) for name, values in choices.items()}
     if any(value not in allowed.get(name, ()) for name, value in settings.items()):
-        logger.warning("%s no longer takes the tuned %s for %s, and uses its heuristic", kernel, settings, key)
+        _warn_once(f"{kernel} does not take the tuned {settings} for {key}, and uses its heuristic")
         return heuristic
     return _replaced(heuristic, settings)
 
@@ -124,6 +124,11 @@ def write(path: Path, card: str, table: Table) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _is_nested(value: object, depth: int) -> bool:

@@ -112,6 +112,8 @@ def choose_tiling(product: Product, processors: int, card: str, kernel: str) -> 
         "weights": f"{product.outputs}x{product.inputs}",
         "dtypes": f"{product.x_dtype},{how.kind if how else 'float'}{product.bits}",
         "group": how.group if how else 0,
+        # The choices follow the heuristic's, which may differ between the rows of one bucket.
+        "from": f"{tiling.rows}x{tiling.columns}x{tiling.depth}",
     }
     columns = max(tiling.columns // 2, 2), 2 * tiling.columns
     return tuned(card, kernel, tiling, problem, columns=columns, warps=(4, 8, 16), depth=(1, 2, 4))

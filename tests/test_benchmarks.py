@@ -132,13 +132,14 @@ def test_a_job_that_breaks_its_device_does_not_share_its_process_with_the_next(b
             raise RuntimeError("wrong")
         return job
 
-    def expect_working_device():
-        if breaks_the_device:
+    def device_works():
+        if breaks_the_device and threads:
             raise RuntimeError("an illegal memory access")
+        return True
 
     threads = []
     monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    monkeypatch.setattr(workers, "_expect_working_device", expect_working_device)
+    monkeypatch.setattr(workers, "_device_works", device_works)
     monkeypatch.setattr(gc, "freeze", lambda: None)
     with workers.Workers(1) as pool:
         assert dict(pool.run(lambda job: lambda: measure(job), range(3))) == {0: 0, 1: None, 2: 2}

@@ -131,7 +131,7 @@ def launch(
     registers: int | None = None,
     **arguments: Any,
 ) -> None:
-    """Run `kernel` where its tensors are. It must take `PDL`, and pass it to `await_inputs` before touching memory.
+    """Run `kernel` where its tensors are. It must take `PDL`, and pass it to `await_inputs` before any load or store.
 
     `registers` caps those of a thread, so that more programs share a processor.
     """
