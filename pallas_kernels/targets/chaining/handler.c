@@ -62,7 +62,6 @@ struct {
   int (*set_node)(void* node, const KernelNode* launch);
   int (*set_cache_config)(void* function, int preference);
 } driver;
-int variant = 1;
 void (*load_kernel)(const char* digest, const char* module, size_t module_bytes, char* problem, size_t problem_bytes);
 
 static _Atomic(const Kernel*) known[256];
@@ -160,7 +159,6 @@ static XLA_FFI_Error* record(const XLA_FFI_CallFrame* frame, const Kernel* kerne
                                     &arguments, /*dependencies=*/NULL, 0, &graph->commands[0]);
   if (error) return error;
   *graph->num_commands = 1;
-  if (!variant) return NULL;
   return restore_l1((const Command*)graph->commands[0], parameters) ? NULL : fail(frame, "CUDA refused Gemel's node");
 }
 
