@@ -30,8 +30,8 @@ class Goal(NamedTuple):
     of_limit: bool = False
 
     def ratios(self, rows: Iterable[Record], backend: str) -> dict[str, float]:
-        """By the names of its rows that have been measured."""
-        own = (row for row in rows if row["name"] in self.names)
+        """By the names of its rows that have been measured, and are not outdated."""
+        own = (row for row in rows if row["name"] in self.names and not row.get("outdated"))
         marks = ((row, row.get("limit_us") if self.of_limit else row["us"].get("vllm")) for row in own)
         return {row["name"]: mark / row["us"][backend] for row, mark in marks if mark}
 
@@ -41,6 +41,7 @@ def _of(*groups: str) -> list[str]:
 
 
 WORST = Goal("The worst of those", _WITH_PEER, 0.8, min)
+BANDWIDTH = Goal("Memory-bound ops at 8192 tokens, as a share of bandwidth", STREAMING, 0.88, of_limit=True)
 GOALS = [
     Goal("All rows that have a vLLM peer", _WITH_PEER, 1.35),
     WORST,
@@ -52,7 +53,7 @@ GOALS = [
     Goal("Sparse latent attention", _of("sparse latent prefill", "sparse latent decode"), 0.85),
     *(Goal(f"Products in {kind}", _of(f"{kind} product"), 1.0) for kind in ("fp8", "int8", "block fp8")),
     Goal("Products in int4", _of("int4 product"), 0.95),
-    Goal("Memory-bound ops at 8192 tokens, as a share of bandwidth", STREAMING, 0.88, of_limit=True),
+    BANDWIDTH,
     Goal("Decode step, Qwen3-8B, batch 1", ["decode step, Qwen3-8B, 1 x 1024"], 1.12),
     Goal("Decode step, Qwen3-8B, batch 64", ["decode step, Qwen3-8B, 64 x 1024"], 1.05),
     Goal("Decode step, Qwen3-30B-A3B, batch 1", ["decode step, Qwen3-30B-A3B, 1 x 1024"], 1.25),

@@ -14,7 +14,7 @@ from gemel.interop.tuning import file_stem
 
 from . import decode_step, warm_up
 from .families import ROWS
-from .goals import GOALS, WORST, Goal, Record
+from .goals import BANDWIDTH, GOALS, WORST, Goal, Record
 from .race import BASELINES
 from .row import is_compute_bound
 from .targets import MAX_MEMORY_RATIO, MAX_WARM_UP_SECONDS, MAX_WINDOW_GROWTH, SHARES_OF_LIMIT, SPEEDUPS, TARGETS
@@ -25,6 +25,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 # Each row's group, by its name.
 GROUPS = {row.name: row.group for row in ROWS} | decode_step.GROUPS | {warm_up.NAME: warm_up.GROUP}
 BACKENDS = {"pallas": "Pallas", "triton": "Triton"}
+_NEARLY_LEVEL = 0.97
 _COLUMNS = {**BACKENDS, "vllm": "vLLM", "xla": "XLA", "torch.compile": "torch.compile"}
 
 
@@ -99,14 +100,17 @@ def goals(results: Results) -> list[str]:
         figures = (_marked(goal.combine(each), goal.target) if each else "" for each in ratios)
         return [goal.label, f"{len(ratios[0])} of {len(goal.names)}", f"{goal.target or ''}", *figures]
 
-    ratios = [WORST.ratios(results.rows, backend) for backend in BACKENDS]
-    rows = {name: [each[name] for each in ratios] for name in ratios[0]}
-    slow = sorted((name for name in rows if min(rows[name]) < WORST.target), key=lambda name: min(rows[name]))
-    lines = [[name, *(f"{ratio:.2f}" for ratio in rows[name])] for name in slow]
+    def short_of(goal: Goal, mark: float, title: str) -> list[str]:
+        ratios = [goal.ratios(results.rows, backend) for backend in BACKENDS]
+        rows = sorted(((name, [each[name] for each in ratios]) for name in ratios[0]), key=lambda row: min(row[1]))
+        lines = [[name, *(f"{ratio:.2f}" for ratio in own)] for name, own in rows if round(min(own), 2) < mark]
+        return [_table([title, *BACKENDS.values()], lines)] if lines else []
+
     return [
         "## Goals",
         _table(["Rows", "Measured", "Goal", *BACKENDS.values()], map(cells, GOALS)),
-        *[_table([f"Below {WORST.target} of vLLM", *BACKENDS.values()], lines)] * bool(lines),
+        *short_of(WORST, _NEARLY_LEVEL, f"Below {_NEARLY_LEVEL} of vLLM"),
+        *short_of(BANDWIDTH, BANDWIDTH.target, f"Below {BANDWIDTH.target} of the bandwidth"),
     ]
 
 
@@ -230,23 +234,26 @@ def page(results: Results) -> str:
 
 
 def chart(results: Results) -> Figure:
-    """A bar for each group's mean ratio to vLLM, and a dot for each of its rows."""
-    groups = [group for group in _groups(results) if all(results.ratios(group, backend) for backend in BACKENDS)]
-    figure = Figure(figsize=(8, 1.2 + 0.45 * len(groups)), dpi=120, layout="constrained")
+    """A bar for each family's mean ratio to vLLM, and a dot for each of its rows."""
+    families: dict[str, list[dict[str, float]]] = {}
+    for row in results.rows:
+        if "vllm" in row["us"] and not row.get("outdated"):
+            families.setdefault(row["family"].replace("_", " "), []).append(row["us"])
+    figure = Figure(figsize=(8, 1.2 + 0.28 * len(families)), dpi=120, layout="constrained")
     axes = figure.subplots()
     for shift, color, (backend, label) in zip((-0.19, 0.19), ("#3b6fb6", "#e08a2e"), BACKENDS.items(), strict=True):
-        for place, group in enumerate(groups):
-            ratios = results.ratios(group, backend)
+        for place, times in enumerate(families.values()):
+            ratios = [us["vllm"] / us[backend] for us in times]
             length = statistics.geometric_mean(ratios) - 1
             axes.barh(place + shift, length, 0.36, left=1, color=color, label=None if place else label)
-            axes.plot(ratios, [place + shift] * len(ratios), ".", color="black", markersize=4)
+            axes.plot(ratios, [place + shift] * len(ratios), ".", color="black", markersize=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.use_sticky_edges = False
     axes.xaxis.set(major_locator=FixedLocator([0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20, 50]), minor_locator=NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.set_yticks(range(len(groups)), groups)
-    axes.set_ylim(len(groups) - 0.4, -0.6)
+    axes.set_yticks(range(len(families)), families)
+    axes.set_ylim(len(families) - 0.4, -0.6)
     axes.set_xlabel("vLLM's time over Gemel's (bars: geometric mean; dots: rows)")
     axes.set_title(f"Against vLLM 0.35's CUDA kernels on an {results.card}")
     axes.spines[["top", "right"]].set_visible(False)

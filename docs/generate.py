@@ -36,8 +36,8 @@ TARGETS = {
     "Both, CPU": "interpreted",
 }
 EVIDENCE = {
-    "run": "The tests pass on this hardware, but for [those listed](testing.md#what-fails-on-a-gpu).",
-    "forced": "The tests pass with this target forced on Hopper. It has not run on the GPUs that it serves.",
+    "run": "The kernels have run on this hardware: see [which tests](testing.md#what-has-run-on-a-gpu).",
+    "forced": "The kernels have run with this target forced on Hopper, but not on the GPUs that it serves.",
     "compiled": "The kernels compile for this hardware. They have not run on it.",
     "simulated": "The kernels lower, and pass in JAX's TPU simulator. They have not met a TPU or its compiler.",
     "interpreted": "The tests pass in Pallas's and Triton's interpreters.",

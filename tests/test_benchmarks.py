@@ -78,16 +78,18 @@ def test_a_missed_target_is_marked():
 
 
 def test_a_goal_counts_its_rows_and_the_slow_ones_are_named():
-    first, second = goals.STREAMING[:2]
+    first, second, third = goals.STREAMING[:3]
     rows = [
         {"name": first, "us": {"pallas": 4, "triton": 1, "vllm": 2}, "limit_us": 0.9},
         {"name": second, "us": {"pallas": 1, "triton": 1, "vllm": 2}},
+        {"name": third, "us": {"pallas": 9, "triton": 9, "vllm": 1}, "outdated": True},
     ]
-    _, table, slow = report.goals(report.Results("card", rows=rows))
+    _, table, slow, starved = report.goals(report.Results("card", rows=rows))
     assert f"| 2 of {len(goals.WORST.names)} | 1.35 | 1.00 (missed) | 2.00 |" in table
     assert "| 0.8 | 0.50 (missed) | 2.00 |" in table
     assert f"| 1 of {len(goals.STREAMING)} | 0.88 | 0.23 (missed) | 0.90 |" in table
     assert slow.splitlines()[2:] == [f"| {first} | 0.50 | 2.00 |"]
+    assert starved.splitlines()[2:] == [f"| {first} | 0.23 | 0.90 |"]
 
 
 def test_every_goal_has_rows_that_exist():
