@@ -154,6 +154,8 @@ class LLM:
             max_logprobs=max_logprobs,
         )
         budget.expect_fit(footprint, free, limits, kind="quantized" if source.scheme else dtype, device=device.name)
+        if device.is_cpu:
+            budget.expect_host_fit(footprint, limits)
         eos_token_ids = generation.eos_token_ids | tokenizer_eos(self.tokenizer, self.chat_format)
         seeds = random.Random(device.least(secrets.randbits(62)))
         self.prompter = Prompter(self.tokenizer, self.chat_format, eos_token_ids, config.vocabulary, limits, seeds)

@@ -1,5 +1,6 @@
 """How much of a device's memory the cache may take, and what to say when it runs out."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,11 @@ CACHE_BYTES = 2**29
 SMALLER_CACHE = "the cache's size (gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override)"
 # As XLA, torch's two allocators, CUDA and cuBLAS put it. Only some have an exception of their own.
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out.of.memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+
+
+def host_bytes() -> int:
+    """All that a CPU could hold. It does not say what is free, and Linux grants more, then kills the process."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextmanager
@@ -79,6 +85,12 @@ class Budget:
             lower = "max_model_len or max_num_seqs" if footprint.slot else "max_model_len"
             problem = f"leaves {max(room, 0):,} bytes for the cache, which needs at least {cache:,}"
             raise MemoryError(f"{name} {problem}; raise it, or lower {lower}")
+
+    def expect_host_fit(self, footprint: Footprint, limits: Limits) -> None:
+        """Refuse a cache that a CPU has no room for beside weights that fit."""
+        if 0 < (room := host_bytes() - footprint.weights) < (cache := footprint.cache(limits)):
+            problem = f"{cache / 2**30:,.1f} GiB of cache do not fit in the {room / 2**30:.1f} GiB left"
+            raise MemoryError(f"{problem} of this machine's memory; lower {SMALLER_CACHE}, or max_model_len")
 
     def _room(self, footprint: Footprint, free: int | None) -> int | None:
         """The bytes that the caller allows. A share means nothing on a device that does not say what is free."""

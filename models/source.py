@@ -13,7 +13,7 @@ from .folder import Folder
 from .kv_cache import CacheType
 from .layer_cache import States
 from .loading import dummy_params, load_params, weight_bytes
-from .memory import Footprint
+from .memory import Footprint, host_bytes
 from .parallel import shard_config
 from .quantization import read_quantization
 from .quantization.scheme import Quantization
@@ -72,8 +72,7 @@ class Source:
         return device.each_rank(share)
 
     def _expect_host_memory(self, dtype: str) -> None:
-        """A CPU does not say what is free, and Linux grants more than it has, then kills the process."""
-        weights, memory = self.footprint(dtype, None).weights, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        weights, memory = self.footprint(dtype, None).weights, host_bytes()
         if weights > memory:
             problem = f"implies {weights / 2**30:,.1f} GiB of weights, but this machine has {memory / 2**30:.1f} GiB"
             raise MemoryError(f"{self.folder.path / 'config.json'} {problem}")

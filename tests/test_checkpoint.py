@@ -161,6 +161,13 @@ def test_a_long_context_model_gets_a_modest_cache(folder, monkeypatch):
     assert_refused(folder, "GiB of cache do not fit", max_model_len=131072)
 
 
+def test_a_cache_past_a_cpus_memory_is_refused_before_it_is_made(folder, monkeypatch):
+    monkeypatch.setattr(ReferenceDevice, "free", None)
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 4096, "SC_PAGE_SIZE": 4096}.get)
+    reference_llm(folder, num_gpu_blocks_override=64)
+    assert_refused(folder, "this machine's memory; lower .*num_gpu_blocks_override", num_gpu_blocks_override=4096)
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

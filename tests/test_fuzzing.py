@@ -26,6 +26,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tiny_models import SIZES, TEMPLATE, greedy, reference_llm, save_model, save_tokenizer
 
+from gemel.interop import tuning
 from gemel.models import SamplingParams
 from gemel.models.architectures import MODEL_TYPES
 from gemel.models.calibration import read_sample, split_sample
@@ -344,6 +345,15 @@ def test_scales_file(llm, tmp_path, data):
     with read_or_refused(path, "kv_scales"):
         ranges = ScalesFile.read(path).ranges_for(llm.folder, llm.config)
         assert np.isfinite(ranges).all() and (ranges > 0).all()
+
+
+@fuzz(100)
+def test_tuning_table(tmp_path, data):
+    original = {"version": 1, "card": "a", "kernels": {"kernel": {"rows=1": {"depth": 2, "warps": 4}}}}
+    (path := tmp_path / "a.json").write_bytes(data.draw(damaged(original)))
+    with read_or_refused(path):
+        settings = [each for problems in tuning.read(path).values() for each in problems.values()]
+        assert all(isinstance(value, int) for each in settings for value in each.values())
 
 
 @fuzz(100)
