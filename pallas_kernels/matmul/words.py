@@ -18,11 +18,10 @@ from ...interop.word_plan import FETCH_BYTES, QUADS, Product, Tiling, WordBits, 
 from ..targets import mosaic_threads as threads
 from ..targets.base import LIST, Block, Ref, Scalar, divide, iota
 from ..targets.gpu import Access
-from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram
+from ..targets.mosaic import WARPGROUP_AXIS, MosaicGpu, MosaicProgram, await_inputs
 from ..targets.mosaic_threads import Place, Register
 from . import hopper_schedule
 from .decoding import IndexedRows, Operand, as_floats, as_scales, operands, rescaled
-from .prefetching import EarlyStart, await_inputs
 from .projection import Projection
 
 # For each tile of the tensor cores, a thread's four sums.
@@ -59,7 +58,7 @@ def project(target: MosaicGpu, job: Projection, product: Product) -> Array:
         )
 
     inputs = (job.x, job.weights, None if job.bias is None else job.bias[:, :, None], *job.scalings())
-    [out] = EarlyStart(target.processors, warpgroups=tiling.warps // 4).launch(
+    [out] = MosaicGpu(target.processors, warpgroups=tiling.warps // 4, early_start=True).launch(
         words_kernel,
         grid=(tiling.programs(product),),
         tile=LIST,

@@ -87,6 +87,8 @@ class MosaicGpu(Target):
     warpgroups: int = 1
     # The shared memory that Pallas keeps for reductions across warps.
     reduction_bytes: int = 2048
+    # Whether the body calls `await_inputs` itself. Until then it may only prefetch.
+    early_start: bool = False
 
     is_gpu = True
 
@@ -107,8 +109,8 @@ class MosaicGpu(Target):
 
         def call(results: list[Ref]) -> None:
             def kernel(*operands: Ref) -> None:
-                plgpu.griddepcontrol_wait()
-                plgpu.griddepcontrol_launch_dependents()
+                if not self.early_start:
+                    await_inputs()
                 program = MosaicProgram([lax.axis_index(name) for name in names], launch.tile, vector)
                 program.run(launch, [*operands, *results])
 
@@ -124,6 +126,12 @@ class MosaicGpu(Target):
             )(*launch.operands)
 
         return pl.run_state(call)(launch.buffers(fresh=lax.empty))
+
+
+def await_inputs() -> None:
+    """Wait for the previous kernel's writes, then let the next kernel set itself up while this one runs."""
+    plgpu.griddepcontrol_wait()
+    plgpu.griddepcontrol_launch_dependents()
 
 
 def swizzled(shape: Sequence[int], dtype: Any) -> Any:
