@@ -14,7 +14,7 @@ from .cache.codes import GROUP, Encoding, as_operand, fp8, without_nan
 from .cache.slots import locate_slot
 from .latent_cache.records import e4m3_on
 from .quantization.codes import divided, minifloat, quotient
-from .rope import load_heads, normalize, rotate, store_heads
+from .rope.rotation import load_heads, normalize, rotate, store_heads
 from .runtime import Strided, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, columns, padded_range
 

@@ -41,7 +41,7 @@ FAULTS = [
            "column <= COLUMNS - HISTORY", "column < COLUMNS - HISTORY"),
     triton("tokens", "first_token_left_out", "tokens", "column >= back", "column > back"),
     triton("indexer", "last_page_refused", "indexer/slots", "page <= LAST_PAGE", "page < LAST_PAGE"),
-    triton("rope", "last_position_clamped", "rope", "max_positions - 1)", "max_positions - 2)"),
+    triton("rope", "last_position_clamped", "rope/kernel", "max_positions - 1)", "max_positions - 2)"),
     triton("residency", "row_0_never_forgotten", "residency/rows",
            "(row >= 0) & (state >= 0)", "(row > 0) & (state >= 0)"),
     pallas("sampling", "top_k_keeps_one_more", "sampling/__init__", "where((count >= k)", "where((count > k)"),
