@@ -1,9 +1,5 @@
 """The quantizers, alone or after a norm or an activation. Bound by memory: `x` is read once, into registers."""
 
-from typing import Any
-
-import torch
-import triton
 from torch import Tensor
 
 from ...interop.contracts import quantization as contracts
@@ -12,21 +8,14 @@ from ...interop.formats import parse
 from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles, prefetched_row
 from ...interop.replay import replayed
 from ..activation import as_constant
-from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
+from ..runtime import Strided, allocate, device_of, strided, torch_op
 from ..threads import lies_in_runs
-from . import kernels
-from .epilogue import MAXIMA, Operands, Plan
+from . import gpu, kernels
 
 __all__ = ["activate_and_quantize", "norm_and_quantize", "quantize"]
 
-# The elements of a tile, unless a scale or a norm needs more, and how many of them a thread takes.
-_TILE, _PER_THREAD = 2048, 16
-# A thread's adjacent elements make one store of codes. A residual's are fewer, or they would go through shared memory.
-_RUN, _RESIDUAL_RUN = 16, 8
-# The tile of the search of a whole tensor, whose few programs must keep memory busy.
-_MAXIMA_TILE, _MAXIMA_PER_THREAD = 16384, 32
-# With `counts`, this many programs for each processor stride over the rows, so that unused capacity costs nothing.
-_COUNTED_PROGRAMS = 32
+# With a residual, a thread takes fewer adjacent elements, or they would go through shared memory.
+_RESIDUAL_RUN = 8
 # A norm's sum costs a thread as many instructions as 16 elements do, so it takes more of a wide row, in any batch.
 _WIDE_ROW, _PER_THREAD_OF_WIDE = 4096, 32
 
@@ -178,12 +167,12 @@ def _quantize(
         if not len(x):
             out_scales.zero_()
             return
-        maxima = _maxima(x)
-    plan = _plan(format, out, static=scales is not None, offsets=offsets)
+        maxima = gpu.maxima(x)
+    plan = gpu.plan_tiles(format, out, static=scales is not None, offsets=offsets)
     vectors = {"global_scale": global_scale, "max_amax": max_amax, "offsets": offsets, "scale_offsets": scale_offsets}
-    operands = _operands(plan, out, _either(scales, out_scales), maxima=maxima, **vectors)
-    operands = operands._replace(zeros=_by_expert(out_zeros if zeros is None else zeros))
-    _launch(kernels.quantize_kernel, plan, x, operands)
+    operands = gpu.as_operands(plan, out, _either(scales, out_scales), maxima=maxima, **vectors)
+    operands = operands._replace(zeros=gpu.by_expert(out_zeros if zeros is None else zeros))
+    gpu.run(kernels.quantize_kernel, plan, x, operands)
 
 
 @torch_op("residual", "out", "out_scales")
@@ -201,23 +190,23 @@ def _norm_and_quantize(
     zero_centered: bool,
     round_twice: bool,
 ) -> None:
-    plan = _plan(
-        format, out, static=scales is not None, whole_rows=True, run=_RUN if residual is None else _RESIDUAL_RUN
+    plan = gpu.plan_tiles(
+        format, out, static=scales is not None, whole_rows=True, run=gpu.RUN if residual is None else _RESIDUAL_RUN
     )
     prefetches = residual is None and plan.tile[0] == 1 and device_of(x).capability >= 90 and lies_in_runs(x)
     later = prefetched_row(len(x), x.shape[1] * x.itemsize) if prefetches else 0
-    _launch(
-        kernels.norm_kernel,
+    gpu.run(
+        kernels.norm_and_quantize_kernel,
         plan,
         x,
-        _operands(plan, out, _either(scales, out_scales), global_scale=global_scale, max_amax=max_amax),
-        residual=_by_expert(residual),
+        gpu.as_operands(plan, out, _either(scales, out_scales), global_scale=global_scale, max_amax=max_amax),
+        residual=gpu.by_expert(residual),
         weight=None if weight is None else Strided(weight, (0, 0, *weight.stride())),
         eps=eps,
         ZERO_CENTERED=zero_centered,
         ROUND_TWICE=round_twice,
         LATER=later,
-        per_thread=_PER_THREAD_OF_WIDE if residual is None and plan.width > _WIDE_ROW else _PER_THREAD,
+        per_thread=_PER_THREAD_OF_WIDE if residual is None and plan.width > _WIDE_ROW else gpu.PER_THREAD,
     )
 
 
@@ -243,104 +232,22 @@ def _activate_and_quantize(
     unused_scale: float | None,
 ) -> None:
     small = counts is None and in_small_tiles(parse(format), scales is not None, out.numel())
-    tile, run = (SMALL_TILE, SMALL_RUN) if small else (_TILE, _RUN)
-    plan = _plan(format, out, static=scales is not None, tile=tile, run=run, offsets=offsets, unused_scale=unused_scale)
+    tile, run = (SMALL_TILE, SMALL_RUN) if small else (gpu.TILE, gpu.RUN)
+    plan = gpu.plan_tiles(
+        format, out, static=scales is not None, tile=tile, run=run, offsets=offsets, unused_scale=unused_scale
+    )
     vectors = {"global_scale": global_scale, "max_scale": max_scale, "offsets": offsets, "scale_offsets": scale_offsets}
-    _launch(
-        kernels.activation_kernel,
+    gpu.run(
+        kernels.activate_and_quantize_kernel,
         plan,
         x,
-        _operands(plan, out, _either(scales, out_scales), **vectors),
+        gpu.as_operands(plan, out, _either(scales, out_scales), **vectors),
         per_thread=run,
         counts=strided(counts),
         ROWS_PER_COUNT=rows_per_count,
         ROUNDED=rounded,
         FORMULA=as_constant(Formula(activation, gate, limit, alpha, beta)),  # type: ignore[arg-type]
     )
-
-
-def _plan(
-    format: str,
-    out: Tensor,
-    *,
-    static: bool,
-    whole_rows: bool = False,
-    tile: int = _TILE,
-    run: int = _RUN,
-    offsets: Tensor | None = None,
-    unused_scale: float | None = None,
-) -> Plan:
-    form = parse(format)
-    width = out.shape[-1] * form.element.per_byte
-    if static or form.rows is None:
-        group = width if whole_rows else min(width, tile)
-        groups = triton.cdiv(width, group)
-    else:
-        group, (_, groups) = min(form.columns or width, width), form.padded_scales_shape(1, width)
-    tile_width, tile_groups = triton.next_power_of_2(group), triton.next_power_of_2(groups)
-    if not whole_rows:
-        tile_groups = min(tile_groups, max(tile // tile_width, 1))
-    return Plan(
-        form.rule(static),
-        form.layout,
-        width,
-        group,
-        groups,
-        block=(form.rows, form.columns),
-        tile=(max(tile // (tile_groups * tile_width), 1), tile_groups, tile_width),
-        run=run,
-        experts=0 if offsets is None else len(offsets) - 1,
-        unused_scale=unused_scale,
-        has_fp8=device_of(out).rounds_to_fp8,
-    )
-
-
-def _operands(plan: Plan, out: Tensor, scales: Tensor, **vectors: Tensor | None) -> Operands:
-    scales = scales.view(torch.uint8) if scales.itemsize == 1 else scales
-    return Operands(
-        _by_expert(out.view(torch.uint8)),
-        strided(scales) if out.ndim == 3 else Strided(scales, (0, *scales.stride())),
-        zeros=None,
-        scale_rows=len(scales) if plan.layout == "swizzled" else None,
-        **{name: strided(vector) for name, vector in vectors.items()},
-    )
-
-
-def _launch(
-    kernel: Any, plan: Plan, x: Tensor, operands: Operands, *, per_thread: int = _PER_THREAD, **arguments: Any
-) -> None:
-    rows, (tile_rows, tile_groups, tile_width) = x.shape[-2], plan.tile
-    # The padding of swizzled scales has programs too.
-    down = triton.cdiv(operands.scale_rows if plan.layout == "swizzled" and not plan.experts else rows, tile_rows)
-    across = triton.cdiv(plan.groups, tile_groups)
-    grid = (down * across, 1)
-    if (counts := arguments.get("counts")) is not None:
-        programs, most = len(counts.base) * across, _COUNTED_PROGRAMS * device_of(x).processors
-        grid = (programs, min(down, triton.cdiv(most, programs or 1)))
-    warps = warps_for(tile_rows * tile_groups * tile_width, per_thread)
-    launch(kernel, grid, warps=warps, x=_by_expert(x), operands=operands, rows=rows, PLAN=plan, **arguments)
-
-
-def _maxima(x: Tensor) -> Tensor:
-    maxima = x.new_empty(MAXIMA.value, dtype=torch.float32)
-    tile_width = min(triton.next_power_of_2(x.shape[1]), _TILE)
-    launch(
-        kernels.maxima_kernel,
-        (len(maxima),),
-        warps=warps_for(_MAXIMA_TILE, _MAXIMA_PER_THREAD),
-        x=strided(x),
-        maxima=strided(maxima),
-        rows=len(x),
-        WIDTH=x.shape[1],
-        TILE_ROWS=_MAXIMA_TILE // tile_width,
-        TILE_WIDTH=tile_width,
-    )
-    return maxima
-
-
-def _by_expert(tensor: Tensor | None) -> Strided | None:
-    """Give a matrix a leading axis, if it lacks one."""
-    return None if tensor is None else Strided(tensor, (0, *tensor.stride())[-3:])
 
 
 def _either(given: Tensor | None, new: Tensor | None) -> Tensor:

@@ -40,7 +40,7 @@ def maxima_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def norm_kernel(
+def norm_and_quantize_kernel(
     x: Strided,
     residual: Strided | None,
     weight: Strided | None,
@@ -78,7 +78,7 @@ def norm_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def activation_kernel(
+def activate_and_quantize_kernel(
     x: Strided,
     counts: Strided | None,
     operands: Operands,
