@@ -3,10 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
-import triton
 from torch import Tensor
 
 from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
@@ -19,8 +18,8 @@ from ...interop.replay import replayed
 from ...interop.tuning import tuned
 from ..cache.slots import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
-from ..runtime import Device, allocate, device_of, fixed_strides, launch, strided, torch_op
-from . import prefill
+from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
+from . import portable, prefill
 from .balance import balance
 from .kernel import attention_kernel
 from .merge import merge_parts
@@ -31,19 +30,6 @@ __all__ = ["paged_attention", "ragged_attention"]
 # The prefill kernel needs this many rows in a sequence, or in all. It saves a smaller call little, and an eager call of
 # it is not replayed. The portable kernel pads keys of 192 to 256, so there it loses sooner.
 _MIN_ROWS_TO_PREFILL, _MANY_ROWS = {128: 2048, 192: 128}, 2**16
-_CHOICES = {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "programs_per_processor": (2, 3, 4, 8)}
-
-
-class Tiling(NamedTuple):
-    """Launch settings. A batch that is balanced by its lengths is planned for `spare_programs` more to a processor."""
-
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    programs_per_processor: int
-    spare_programs: int = 0
-    registers: int | None = None
 
 
 @replayed
@@ -144,31 +130,6 @@ def ragged_attention(
     return _attend(contracts.ragged_attention, arguments, k, v, None, key_starts)
 
 
-def choose_tiling(
-    rows_per_sequence: int, heads_in_batch: int, width: int, operands: int, coded: bool, scaled: bool, device: Device
-) -> Tiling:
-    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory.
-
-    `operands` is the bytes in one. A `scaled` cache has scales for each token.
-    """
-    shrink = max(triton.next_power_of_2(width * operands) // 256, 1)
-    keys, light = max(64 // shrink, 16), shrink == 1 and operands == 2
-    if shrink > 4:
-        return Tiling(16, keys, warps=4, stages=1, programs_per_processor=2)
-    if rows_per_sequence > 16:
-        rows, stages = 32 if shrink > 2 else 64, 2 if shrink > 1 else 3
-        return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2)
-    if coded and light and not scaled and device.capability == 90:
-        # Half the bytes leave no time for the barriers of a softmax across warps, so each warp is a program.
-        return Tiling(16, keys=32, warps=1, stages=3, programs_per_processor=8)
-    if coded and shrink == 1:  # A stage holds half the bytes, and decoding leaves registers for fewer programs.
-        return Tiling(16, keys, warps=4, stages=4, programs_per_processor=2)
-    # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
-    if heads_in_batch > 3 * device.processors:
-        return Tiling(16, keys, warps=4, stages=2, programs_per_processor=4, registers=128 if light else None)
-    return Tiling(16, keys, warps=4, stages=3, programs_per_processor=2, spare_programs=int(light))
-
-
 def _attend(
     contract: Callable[..., Results],
     arguments: dict[str, Any],
@@ -231,12 +192,12 @@ def _attention(
         plain = not options.forgets
         roles = choose_prefill(rows_per_sequence, heads_in_batch, head_size, value_size, plain, device.processors)
         roles = tuned_prefill(device.card, "triton", roles, call)
-        tiling = Tiling(roles.rows, roles.keys, warps=4, stages=roles.stages, programs_per_processor=1)
+        tiling = portable.Tiling(roles.rows, roles.keys, warps=4, stages=roles.stages, programs_per_processor=1)
     else:
         cache = (max(head_size, value_size), operands.itemsize, k.itemsize == 1, tables.k_scale_cache is not None)
-        tiling = choose_tiling(rows_per_sequence, heads_in_batch, *cache, device)
+        tiling = portable.choose_tiling(rows_per_sequence, heads_in_batch, *cache, device)
         if not batch_invariant:
-            tiling = tuned(device.card, "triton.attention", tiling, call, **_CHOICES)
+            tiling = tuned(device.card, "triton.attention", tiling, call, **portable.CHOICES)
     planned = functools.partial(
         plan_attention,
         tokens=tokens,

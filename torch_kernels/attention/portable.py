@@ -1,14 +1,56 @@
-"""The attention body that runs on every device."""
+"""The attention body that runs on every device, and its launch settings."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ..runtime import Device
 from ..tiles import padded_range
 from .operands import load_queries, load_rows, scaled_queries
 from .problem import Call
 from .scores import scored, scoring_of
 from .softmax import first_state, result_of, store_lse, store_result, weigh
 from .work import Share, find_span, first_key_of, is_used, look_up, place_of
+
+CHOICES = {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "programs_per_processor": (2, 3, 4, 8)}
+
+
+class Tiling(NamedTuple):
+    """Launch settings. A batch that is balanced by its lengths is planned for `spare_programs` more to a processor."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs_per_processor: int
+    spare_programs: int = 0
+    registers: int | None = None
+
+
+def choose_tiling(
+    rows_per_sequence: int, heads_in_batch: int, width: int, operands: int, coded: bool, scaled: bool, device: Device
+) -> Tiling:
+    """Few rows are bound by reading the cache, many by the tensor cores. Wide heads get less, to fit shared memory.
+
+    `operands` is the bytes in one. A `scaled` cache has scales for each token.
+    """
+    shrink = max(triton.next_power_of_2(width * operands) // 256, 1)
+    keys, light = max(64 // shrink, 16), shrink == 1 and operands == 2
+    if shrink > 4:
+        return Tiling(16, keys, warps=4, stages=1, programs_per_processor=2)
+    if rows_per_sequence > 16:
+        rows, stages = 32 if shrink > 2 else 64, 2 if shrink > 1 else 3
+        return Tiling(rows, keys, warps=4, stages=stages, programs_per_processor=2)
+    if coded and light and not scaled and device.capability == 90:
+        # Half the bytes leave no time for the barriers of a softmax across warps, so each warp is a program.
+        return Tiling(16, keys=32, warps=1, stages=3, programs_per_processor=8)
+    if coded and shrink == 1:  # A stage holds half the bytes, and decoding leaves registers for fewer programs.
+        return Tiling(16, keys, warps=4, stages=4, programs_per_processor=2)
+    # With programs to spare, more of them at once hide latency better than a deeper pipeline in each.
+    if heads_in_batch > 3 * device.processors:
+        return Tiling(16, keys, warps=4, stages=2, programs_per_processor=4, registers=128 if light else None)
+    return Tiling(16, keys, warps=4, stages=3, programs_per_processor=2, spare_programs=int(light))
 
 
 @triton.jit
