@@ -294,24 +294,6 @@ def _maximum(x: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _score(x: tl.tensor, top: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
-    """For softmax, not yet divided by the total."""
-    if RULE.scoring == "softmax":
-        x = tl.exp2((x - top) * LOG2_E)
-    elif RULE.scoring == "sigmoid":
-        x = 1 / (1 + tl.exp2(x * -LOG2_E))
-    elif RULE.scoring == "softplus_sqrt":
-        small = tl.exp2(tl.abs(x) * -LOG2_E)
-        x = tl.sqrt(tl.maximum(x, 0.0, tl.PropagateNan.ALL) + small * horner(_LOG1P_RATIO, small))
-    return x
-
-
-@triton.jit
-def _is_usable(x: tl.tensor, score: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
-    return (tl.abs(x) if RULE.demotes and RULE.scoring != "softmax" else score) < _INF
-
-
-@triton.jit
 def _keys(
     x: tl.tuple, scores: tl.tuple, share: tl.tensor, biases: tl.tuple, BIASED: tl.constexpr, RULE: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
@@ -413,6 +395,24 @@ def _choose_scanning(
             left += (tl.where(winner - first_id == i, _NO_EXPERT, keys[i]),)
         keys, bests, winners = left, tl.where(lane == choice, best, bests), tl.where(lane == choice, winner, winners)
     return bests, winners
+
+
+@triton.jit
+def _score(x: tl.tensor, top: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """For softmax, not yet divided by the total."""
+    if RULE.scoring == "softmax":
+        x = tl.exp2((x - top) * LOG2_E)
+    elif RULE.scoring == "sigmoid":
+        x = 1 / (1 + tl.exp2(x * -LOG2_E))
+    elif RULE.scoring == "softplus_sqrt":
+        small = tl.exp2(tl.abs(x) * -LOG2_E)
+        x = tl.sqrt(tl.maximum(x, 0.0, tl.PropagateNan.ALL) + small * horner(_LOG1P_RATIO, small))
+    return x
+
+
+@triton.jit
+def _is_usable(x: tl.tensor, score: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    return (tl.abs(x) if RULE.demotes and RULE.scoring != "softmax" else score) < _INF
 
 
 @triton.jit

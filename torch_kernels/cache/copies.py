@@ -45,6 +45,17 @@ def copy_pages(
     return destination
 
 
+def _transfer(
+    source: Tensor, destination: Tensor, source_offsets: Tensor, destination_offsets: Tensor, counts: Tensor | None
+) -> None:
+    lists = {"source_offsets": source_offsets, "destination_offsets": destination_offsets, "counts": counts}
+    for name, tensor in lists.items():
+        if tensor is not None and not tensor.is_cpu:
+            raise ValueError(f"{name} must be on the CPU for a copy between devices, got {tensor.device}")
+    for start, place, count in contracts.runs_inside(source, destination, **lists):
+        destination[place : place + count].copy_(source[start : start + count], non_blocking=True)
+
+
 @torch_op("out")
 def _convert_cache(cache: Tensor, out: Tensor, scale: float) -> None:
     encodes = out.itemsize == 1
@@ -90,17 +101,6 @@ def _copy_pages(
         PAGE_SIZE=page_size,
         TILE=tile,
     )
-
-
-def _transfer(
-    source: Tensor, destination: Tensor, source_offsets: Tensor, destination_offsets: Tensor, counts: Tensor | None
-) -> None:
-    lists = {"source_offsets": source_offsets, "destination_offsets": destination_offsets, "counts": counts}
-    for name, tensor in lists.items():
-        if tensor is not None and not tensor.is_cpu:
-            raise ValueError(f"{name} must be on the CPU for a copy between devices, got {tensor.device}")
-    for start, place, count in contracts.runs_inside(source, destination, **lists):
-        destination[place : place + count].copy_(source[start : start + count], non_blocking=True)
 
 
 def _merged(a: Tensor, b: Tensor, first: int) -> tuple[Tensor, Tensor]:

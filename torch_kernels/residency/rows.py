@@ -41,6 +41,14 @@ def fetch_rows(
     return cache
 
 
+@triton.jit
+def state_of(request: tl.tensor, states: Strided | None, listed: int, count: int) -> tl.tensor:
+    """A request's state, one of `count`, or else -1. `states` has `listed` entries."""
+    if states is not None:
+        request = tl.load(at(states, (request,)), (request >= 0) & (request < listed), -1)
+    return tl.where((request >= 0) & (request < count), request, -1)
+
+
 @torch_op("held")
 def _forget_rows(held: Tensor, requests: Tensor, rows: Tensor, states: Tensor | None) -> None:
     held = held if held.ndim == 3 else held[None]
@@ -85,14 +93,6 @@ def _fetch_rows(
         ENTRIES=entries,
         COLUMNS=columns,
     )
-
-
-@triton.jit
-def state_of(request: tl.tensor, states: Strided | None, listed: int, count: int) -> tl.tensor:
-    """A request's state, one of `count`, or else -1. `states` has `listed` entries."""
-    if states is not None:
-        request = tl.load(at(states, (request,)), (request >= 0) & (request < listed), -1)
-    return tl.where((request >= 0) & (request < count), request, -1)
 
 
 @triton.jit(do_not_specialize=["listed", "state_count"])
