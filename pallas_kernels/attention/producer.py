@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith, llvm
 from ..targets import mosaic_memory
 from ..targets.base import Ref, divide, iota
 from ..targets.gpu import Access, View
-from ..targets.mosaic import MosaicProgram, swizzled
+from ..targets.mosaic import MosaicProgram, swizzled_type
 from ..targets.mosaic_warps import WARPS
 from ..targets.pages import Span
 
@@ -58,7 +58,7 @@ def copy_queries(q: View, kv_head: Array, first_row: Array, end_row: Array, ring
     access = Access(q.ref, shape, index, row < end_row, _RUN, ways=1)
     where, where_types = mosaic_memory.operands_of(access, layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, _type_of(ring), layout))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), where_types, swizzled_type(ring), layout))
     def start(_: Any, far: ir.Value, where: Any, near: ir.Value, offsets: Any) -> None:
         i32, in_main_memory = ir.IntegerType.get_signless(32), llvm.PointerType.get(address_space=1)
         for place in np.ndindex(offsets.registers.shape):
@@ -75,7 +75,7 @@ def clear_unused(ring: Ref, slot: Array, span: Span) -> None:
     """Write zeros over the rows of a slot that `span` does not hold."""
     layout = _layout_for(ring)
 
-    @plgpu.inline_mgpu(arg_types=(_type_of(ring), layout, layout))
+    @plgpu.inline_mgpu(arg_types=(swizzled_type(ring), layout, layout))
     def clear(_: Any, near: ir.Value, offsets: Any, used: Any) -> None:
         for place in np.ndindex(offsets.registers.shape):
             target = mosaic_memory.pointer_to(near, mosaic_memory.element_of(offsets, place, 0))
@@ -88,10 +88,6 @@ def clear_unused(ring: Ref, slot: Array, span: Span) -> None:
 
 def _layout_for(ring: Ref) -> Any:
     return MosaicProgram((), (ring.shape[1], math.gcd(ring.shape[2], _STRIP)), _RUN).layout
-
-
-def _type_of(ring: Ref) -> Any:
-    return plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
 
 
 def _offsets_in(ring: Ref, slot: Array) -> Array:

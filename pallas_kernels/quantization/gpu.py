@@ -17,6 +17,7 @@ from ..targets.base import Block, Ref, Scalar, Target, divide, iota, next_power_
 from ..targets.exact import Exact
 from ..targets.gpu import Access, GpuProgram
 from ..targets.lanes import Reduction, reduce_lanes
+from ..targets.located import quotient_and_rest
 from ..targets.mosaic import MosaicGpu
 from ..targets.prefetching import prefetch_row
 from .epilogue import Body, Job, Operands, Outputs, Tile, largest_magnitude, neutral, swizzled
@@ -199,7 +200,7 @@ def run(target: Target, job: Job, body: Body, operands: Operands, buffers: Outpu
         grid = (programs, min(down, pl.cdiv(_COUNTED_PROGRAMS * target.processors, programs or 1)))
 
     def kernel(p: Any, counts: Ref | None, *refs: Ref) -> None:
-        first, across = _split(p.ids[0], plan.across)
+        first, across = quotient_and_rest(p.ids[0], plan.across)
         if counts is None:
             return body(_GpuTile(target, p, job, plan, refs, (0, first, across, None)))
         count = jnp.clip(counts[first], 0, pl.cdiv(job.rows, job.rows_per_count or 1)) * job.rows_per_count
@@ -245,7 +246,9 @@ def maxima(target: Target, job: Job, x: Array) -> Array:
         refs = [*Operands(x), *Outputs(None)]
 
         def fold(step: Array, largest: Array) -> Array:
-            tile = _GpuTile(target, p, job, plan, refs, (0, *_split(p.ids[0] + step * programs, plan.across), None))
+            tile = _GpuTile(
+                target, p, job, plan, refs, (0, *quotient_and_rest(p.ids[0] + step * programs, plan.across), None)
+            )
             return jnp.maximum(largest, p.reduce("max", largest_magnitude(tile.load(x))))
 
         maxima[p.ids[0]] = lax.fori_loop(0, divide(tiles - p.ids[0] + (programs - 1), programs), fold, jnp.float32(0))
@@ -255,10 +258,6 @@ def maxima(target: Target, job: Job, x: Array) -> Array:
         maxima_kernel, grid=(programs,), tile=plan.launch_tile, inputs=[Block(x)], scalar_outputs=[found]
     )
     return result
-
-
-def _split(index: Scalar, size: int) -> tuple[Scalar, Scalar]:
-    return (index, 0) if size == 1 else (divide(index, size), lax.rem(index, size))
 
 
 def _all(*masks: Any) -> Array | None:

@@ -142,6 +142,11 @@ def swizzled(shape: Sequence[int], dtype: Any) -> Any:
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
 
 
+def swizzled_type(ref: Ref) -> Any:
+    """How `inline_mgpu` must take memory that `swizzled` describes."""
+    return plgpu.RefType(swizzled(ref.shape, ref.dtype).transforms)
+
+
 def _coalesced_layout(rows: int, columns: int, vector: int) -> tuple[Any, tuple[int, int]]:
     """Give each thread up to `vector` adjacent elements, and adjacent threads the next. Also returns the unit tile."""
     # Layout inference fails on a single column.

@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from ...interop.hadamard_plan import RUN, WARP, chunk_code
 from .base import iota
 from .mosaic import WARPGROUP_AXIS, MosaicProgram
-from .mosaic_memory import element_of, lane_of, pointer_to, vector_of
+from .mosaic_memory import element_of, i32_of, lane_of, pointer_to, vector_of
 
 WARPGROUP = 128
 
@@ -36,7 +36,7 @@ class RunProgram(MosaicProgram):
 
         @plgpu.inline_mgpu(arg_types=(self.layout,), return_type=self._float_tile)
         def multiply(_: Any, own: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            packed = vector.bitcast(ir.VectorType.get((4,), _word(0).type), own.registers.item())
+            packed = vector.bitcast(ir.VectorType.get((4,), i32_of(0).type), own.registers.item())
             pairs = [lane_of(packed, i) for i in range(4)]
             f32 = ir.F32Type.get()
             results = llvm.StructType.get_literal([f32] * RUN)
@@ -58,7 +58,7 @@ class RunProgram(MosaicProgram):
         def swap(_: Any, scratch: ir.Value, thread: Any, first_read: Any, tiles: list[Any]) -> list[Any]:
             def pointer(first: Any, shift: int) -> ir.Value:
                 start = element_of(first, (0,) * first.registers.ndim, 0)
-                return pointer_to(scratch, arith.muli(arith.addi(start, _word(shift)), _word(4)))
+                return pointer_to(scratch, arith.muli(arith.addi(start, i32_of(shift)), i32_of(4)))
 
             def read(tile: int, half: int) -> Values:
                 shift = (2 * (tile & -warps) + half) * threads + tile % warps * WARP
@@ -85,7 +85,3 @@ class RunProgram(MosaicProgram):
         fragments = self.layout.to_mgpu()
         registers = np.full(fragments.registers_shape(self.shape), vector_of(list(values)), object)
         return mgpu.FragmentedArray(_registers=registers, _layout=fragments, _is_signed=None)
-
-
-def _word(value: int) -> ir.Value:
-    return mgpu.c(value, ir.IntegerType.get_signless(32))

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, nvvm
 
-from .mosaic_memory import laid_out, lane_of, vector_of
+from .mosaic_memory import i32_of, laid_out, lane_of, vector_of
 
 _THREADS, _LANES, _WARPS = 128, 32, 4
 
@@ -28,11 +28,11 @@ def histogram(layout: Any, keys: Array, bins: int) -> Array:
 
     def count(shared: _Shared, keys: Registers) -> Registers:
         for entry in _own_entries(bins):
-            shared.store(entry, _int(0))
+            shared.store(entry, i32_of(0))
         mgpu.warpgroup_barrier()
         for key in keys:
-            with mgpu.when(_below(key, _int(bins))):
-                shared.update(llvm.AtomicBinOp.add, key, _int(1))
+            with mgpu.when(_below(key, i32_of(bins))):
+                shared.update(llvm.AtomicBinOp.add, key, i32_of(1))
         mgpu.warpgroup_barrier()
         return [shared.load(entry) for entry in _own_entries(bins)]
 
@@ -47,7 +47,7 @@ def take(layout: Any, table: Array, index: Array) -> Array:
         for entry, value in zip(_own_entries(size), table, strict=True):
             shared.store(entry, value)
         mgpu.warpgroup_barrier()
-        return [shared.load(arith.minui(entry, _int(size - 1))) for entry in index]
+        return [shared.load(arith.minui(entry, i32_of(size - 1))) for entry in index]
 
     return _run(look_up, layout, [table, index], size=index.shape[1], words=size)
 
@@ -58,16 +58,16 @@ def prefix_sum(layout: Any, values: Array) -> Array:
     def scan(shared: _Shared, values: Registers) -> Registers:
         warp, lane = _warp_and_lane()
         sums = [_sum_across_lanes(value, lane) for value in values]
-        with mgpu.when(_below(_int(_LANES - 2), lane)):
+        with mgpu.when(_below(i32_of(_LANES - 2), lane)):
             for register, total in enumerate(sums):
-                shared.store(arith.addi(_int(_WARPS * register), warp), total)
+                shared.store(arith.addi(i32_of(_WARPS * register), warp), total)
         mgpu.warpgroup_barrier()
-        results, carried = [], _int(0)
+        results, carried = [], i32_of(0)
         for register, result in enumerate(sums):
             result = arith.addi(result, carried)
             for other in range(_WARPS):
-                total = shared.load(_int(_WARPS * register + other))
-                result = arith.addi(result, arith.select(_below(_int(other), warp), total, _int(0)))
+                total = shared.load(i32_of(_WARPS * register + other))
+                result = arith.addi(result, arith.select(_below(i32_of(other), warp), total, i32_of(0)))
                 carried = arith.addi(carried, total)
             results.append(result)
         return results
@@ -80,18 +80,18 @@ def rank(layout: Any, keys: Array, bins: int) -> Array:
 
     def count_earlier(shared: _Shared, keys: Registers) -> Registers:
         [key], (warp, lane) = keys, _warp_and_lane()
-        first = arith.muli(arith.minui(key, _int(bins)), _int(_WARPS))
-        mask, bit = [arith.addi(first, _int(word)) for word in range(_WARPS)], arith.shli(_int(1), lane)
+        first = arith.muli(arith.minui(key, i32_of(bins)), i32_of(_WARPS))
+        mask, bit = [arith.addi(first, i32_of(word)) for word in range(_WARPS)], arith.shli(i32_of(1), lane)
         for word in mask:
-            shared.store(word, _int(0))
+            shared.store(word, i32_of(0))
         mgpu.warpgroup_barrier()
-        with mgpu.when(_below(key, _int(bins))):
+        with mgpu.when(_below(key, i32_of(bins))):
             shared.update(llvm.AtomicBinOp._or, arith.addi(first, warp), bit)
         mgpu.warpgroup_barrier()
-        earlier = _int(0)
+        earlier = i32_of(0)
         for other, word in enumerate(mask):
-            lanes = arith.select(_below(warp, _int(other)), _int(0), arith.subi(bit, _int(1)))
-            lanes = arith.select(_below(_int(other), warp), _int(-1), lanes)
+            lanes = arith.select(_below(warp, i32_of(other)), i32_of(0), arith.subi(bit, i32_of(1)))
+            lanes = arith.select(_below(i32_of(other), warp), i32_of(-1), lanes)
             earlier = arith.addi(earlier, math.ctpop(arith.andi(shared.load(word), lanes)))
         return [earlier]
 
@@ -137,23 +137,19 @@ def _run(function: Callable[..., Registers], layout: Any, lists: Sequence[Array]
 
 def _sum_across_lanes(value: ir.Value, lane: ir.Value) -> ir.Value:
     for distance in (1, 2, 4, 8, 16):
-        lower = nvvm.shfl_sync(_int(-1), value, _int(distance), _int(0), nvvm.ShflKind.up)
-        value = arith.addi(value, arith.select(_below(lane, _int(distance)), _int(0), lower))
+        lower = nvvm.shfl_sync(i32_of(-1), value, i32_of(distance), i32_of(0), nvvm.ShflKind.up)
+        value = arith.addi(value, arith.select(_below(lane, i32_of(distance)), i32_of(0), lower))
     return value
 
 
 def _own_entries(size: int) -> Registers:
-    return [arith.addi(mgpu.thread_idx(), _int(first)) for first in range(0, size, _THREADS)]
+    return [arith.addi(mgpu.thread_idx(), i32_of(first)) for first in range(0, size, _THREADS)]
 
 
 def _warp_and_lane() -> tuple[ir.Value, ir.Value]:
-    return arith.divui(mgpu.thread_idx(), _int(_LANES)), arith.remui(mgpu.thread_idx(), _int(_LANES))
+    return arith.divui(mgpu.thread_idx(), i32_of(_LANES)), arith.remui(mgpu.thread_idx(), i32_of(_LANES))
 
 
 def _below(a: ir.Value, b: ir.Value) -> ir.Value:
     """Unsigned, so a negative key is below no bound."""
     return arith.cmpi(arith.CmpIPredicate.ult, a, b)
-
-
-def _int(value: int) -> ir.Value:
-    return mgpu.c(value, ir.IntegerType.get_signless(32))

@@ -142,6 +142,11 @@ def runs_of(
         yield offset, None if mask is None else element_of(mask, place, lane), run
 
 
+def i32_of(value: int) -> ir.Value:
+    """A constant of 32 bits."""
+    return mgpu.c(value, ir.IntegerType.get_signless(32))
+
+
 def element_of(value: Any, place: tuple[int, ...], lane: int) -> ir.Value:
     """One element of a tile's register, or a scalar."""
     if isinstance(value, ir.Value):
@@ -158,7 +163,7 @@ def vector_of(elements: list[ir.Value]) -> ir.Value:
     """Pack elements into a vector register."""
     packed = llvm.mlir_undef(ir.VectorType.get((len(elements),), elements[0].type))
     for lane, element in enumerate(elements):
-        packed = llvm.insertelement(packed, element, mgpu.c(lane, ir.IntegerType.get_signless(32)))
+        packed = llvm.insertelement(packed, element, i32_of(lane))
     return packed
 
 

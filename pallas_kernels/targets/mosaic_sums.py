@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import arith, llvm, math, nvvm
 
 from .base import next_power_of_2
 from .mosaic import MosaicProgram
-from .mosaic_memory import laid_out, lane_of, pointer_to
+from .mosaic_memory import i32_of, laid_out, lane_of, pointer_to
 
 _WARPS = 4
 
@@ -28,17 +28,17 @@ def dots(p: MosaicProgram, pairs: Sequence[tuple[Array, Array]]) -> list[Array]:
         thread, f32 = mgpu.thread_idx(), ir.F32Type.get()
         sums = [_own_dot(*pair) for pair in tiles] + [mgpu.c(0, f32)] * (count - len(tiles))
         # A lane ends with the sum that its low bits name.
-        own = arith.andi(thread, _int(count - 1))
-        first = arith.muli(arith.shrui(thread, _int(5)), _int(count))
+        own = arith.andi(thread, i32_of(count - 1))
+        first = arith.muli(arith.shrui(thread, i32_of(5)), i32_of(count))
         llvm.store(_across_lanes(sums, thread), pointer_to(scratch, arith.addi(first, own)))
         nvvm.barrier()
-        of_warps = [llvm.load(f32, pointer_to(scratch, arith.addi(own, _int(i * count)))) for i in range(_WARPS)]
+        of_warps = [llvm.load(f32, pointer_to(scratch, arith.addi(own, i32_of(i * count)))) for i in range(_WARPS)]
         # The next sums are given the same memory.
         nvvm.barrier()
         while len(of_warps) > 1:
             of_warps = [*of_warps[2:], arith.addf(*of_warps[:2])]
         totals = (
-            nvvm.shfl_sync(_int(-1), of_warps[0], _int(i), _int(31), nvvm.ShflKind.idx) for i in range(len(tiles))
+            nvvm.shfl_sync(i32_of(-1), of_warps[0], i32_of(i), i32_of(31), nvvm.ShflKind.idx) for i in range(len(tiles))
         )
         return [mgpu.FragmentedArray.splat(total, ()) for total in totals]
 
@@ -58,14 +58,10 @@ def _own_dot(a: Any, b: Any) -> ir.Value:
 def _across_lanes(sums: list[ir.Value], thread: ir.Value) -> ir.Value:
     """At each step a lane hands half of its sums to its partner, until it has only one."""
     for bit in (1, 2, 4, 8, 16):
-        is_upper = arith.cmpi(arith.CmpIPredicate.ne, arith.andi(thread, _int(bit)), _int(0))
+        is_upper = arith.cmpi(arith.CmpIPredicate.ne, arith.andi(thread, i32_of(bit)), i32_of(0))
         halves = zip(sums[::2], sums[1::2] or sums, strict=True)
         sums = [
             arith.addf(arith.select(is_upper, b, a), mgpu.utils.shfl_bfly(arith.select(is_upper, a, b), bit))
             for a, b in halves
         ]
     return sums[0]
-
-
-def _int(value: int) -> ir.Value:
-    return mgpu.c(value, ir.IntegerType.get_signless(32))

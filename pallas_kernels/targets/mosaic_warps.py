@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from .base import Ref, Scalar, iota
 from .gpu import Access, View
-from .mosaic import MosaicProgram, swizzled
+from .mosaic import MosaicProgram, swizzled_type
 from .mosaic_memory import lane_of, pointer_to, vector_of
 
 WARPS, WARP_ROWS = 4, 16
@@ -43,7 +43,7 @@ def times_transposed(a: Array, ring: Ref, slot: Array) -> Array:
     """Each warp's float16 rows times the transpose of its quarter of a slot, which has rows of 64 or 128 codes."""
     result = plgpu.ShapeDtypeStruct((len(a), ring.shape[1] // WARPS), jnp.float32, layout=_LAYOUT)
 
-    @plgpu.inline_mgpu(arg_types=(_LAYOUT, _ring_type(ring), _SCALAR), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_LAYOUT, swizzled_type(ring), _SCALAR), return_type=result)
     def multiply(_: Any, a: Any, near: ir.Value, slot: Any) -> mgpu.FragmentedArray:
         registers = []
         for words in _load_words(near, ring.shape, slot, transposed=False):
@@ -60,7 +60,7 @@ def add_product(total: Array, a: Array, ring: Ref, slot: Array, used: Array) -> 
     """Add each warp's float16 rows times its quarter of a slot. Codes count as 0 where `a` is not `used`."""
     result = plgpu.ShapeDtypeStruct(total.shape, jnp.float32, layout=_LAYOUT)
 
-    @plgpu.inline_mgpu(arg_types=(_LAYOUT, _LAYOUT, _ring_type(ring), _SCALAR, _LAYOUT), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_LAYOUT, _LAYOUT, swizzled_type(ring), _SCALAR, _LAYOUT), return_type=result)
     def multiply(_: Any, total: Any, a: Any, near: ir.Value, slot: Any, used: Any) -> mgpu.FragmentedArray:
         selectors = [_selector(pair) for pair in used.registers.reshape(-1, 2)[:, 0]]
         zero = mgpu.c(0, selectors[0].type)
@@ -106,10 +106,6 @@ def across_warps(kind: Literal["sum", "max"], array: Array) -> Array:
 
     size = array.size if array.ndim == 2 else 2 * _THREADS
     return pl.run_scoped(lambda scratch: exchange(array, scratch), plgpu.SMEM((size,), jnp.float32))
-
-
-def _ring_type(ring: Ref) -> Any:
-    return plgpu.RefType(swizzled(ring.shape, ring.dtype).transforms)
 
 
 def _load_words(ring: ir.Value, shape: Sequence[int], slot: Any, transposed: bool) -> list[list[ir.Value]]:
