@@ -3,7 +3,6 @@
 A program takes one stretch of one token's rows, and has all of its loads in flight together.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +12,7 @@ from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
 from ..interop.replay import replayed
 from ..interop.rows_plan import band_bytes
+from .cache.codes import as_operand
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts
 from .tiles import at, await_inputs
@@ -75,11 +75,6 @@ def _stretches(rows: Tensor) -> tuple[int, dict[str, int]]:
     return triton.cdiv(width, columns), {"WIDTH": width, "COLUMNS": columns}
 
 
-def _as_integers(rows: Tensor) -> Tensor:
-    """Triton has no e4m3 before Ada, and a copy needs none."""
-    return rows.view(torch.uint8) if rows.itemsize == 1 else rows
-
-
 @triton.jit
 def stretch(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's row and columns. Neighbouring programs take neighbouring memory."""
@@ -101,9 +96,9 @@ def _scatter_rows(x: Tensor, positions: Tensor, out: Tensor, offsets: Tensor | N
         _scatter_rows_kernel,
         (len(x) * stretches,),
         warps=WARPS,
-        x=strided(_as_integers(x)),
+        x=strided(as_operand(x)),
         positions=strided(positions),
-        out=strided(_as_integers(out)),
+        out=strided(as_operand(out)),
         offsets=strided(offsets),
         rows=len(out),
         OFFSETS=0 if offsets is None else len(offsets),
@@ -155,9 +150,9 @@ def gather_spans(x: Tensor, indices: Tensor, out: Tensor, spans: tuple[Span, ...
         _gather_rows_kernel,
         grid,
         warps=WARPS,
-        x=strided(_as_integers(x)),
+        x=strided(as_operand(x)),
         indices=strided(indices),
-        out=strided(_as_integers(out)),
+        out=strided(as_operand(out)),
         rows=len(x),
         count=len(out),
         SPANS=tuple(map(tuple, spans)),

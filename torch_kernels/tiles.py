@@ -66,6 +66,11 @@ def as_rows(tensor: Tensor | None) -> Strided | None:
     return Strided(tensor, (*leading, *[0] * (3 - len(leading)), last))
 
 
+def with_leading_axis(tensor: Tensor) -> Tensor:
+    """`tensor[None]` with a stride of 0. The natural one grows with the batch, and Triton would compile for it anew."""
+    return tensor.as_strided((1, *tensor.shape), (0, *tensor.stride()))
+
+
 def row_counts(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
     """The number of rows, and the `inner_sizes` for `unravel_rows`."""
     return math.prod(tensor.shape[:-1]), (*tensor.shape[1:-1], 1, 1)[:2]

@@ -19,6 +19,7 @@ from ...interop.tuning import tuned
 from ..cache.slots import token_major
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
+from ..tiles import with_leading_axis
 from . import portable, prefill
 from .balance import balance
 from .kernel import attention_kernel
@@ -176,7 +177,7 @@ def _attention(
     sight = (causal, window, lookahead, chunk_size, chunk_lookback, window_limits_ranges)
     options = Options(*sight, soft_cap, alibi_sqrt, swizzled_v_scales, cast(Layout, layout))
     tables, (tokens, q_heads, head_size) = Tables(*given_tables), q.shape
-    k, v = (_as_one_page(cache) if block_table is None else token_major(cache, layout) for cache in (k, v))
+    k, v = (with_leading_axis(cache) if block_table is None else token_major(cache, layout) for cache in (k, v))
     (pages, page_size, kv_heads, _), sequences, value_size = k.shape, len(query_starts) - 1, head_size_of(v)
     max_keys = page_size * (1 if block_table is None else block_table.shape[1])
     group, device, operands = q_heads // kv_heads, device_of(q), DTYPES[operand_dtype(q, k, tables)]
@@ -268,11 +269,6 @@ def _attention(
     if split:
         assert part_lse is not None
         merge_parts(parts, part_lse, query_starts, schedule, tables.out_scale, out, lse, zero_padding)
-
-
-def _as_one_page(rows: Tensor) -> Tensor:
-    """With a stride of 0 between pages. Strides are compiled in, and the natural one would differ for every length."""
-    return rows.as_strided((1, *rows.shape), (0, *rows.stride()))
 
 
 def _as_arguments(tables: Tables, sequences: int, kv_heads: int, layout: str) -> Tables:

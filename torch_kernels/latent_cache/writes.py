@@ -11,6 +11,7 @@ from ...interop.records import record_named
 from ...interop.replay import replayed
 from ..cache.codes import Encoding, as_operand
 from ..runtime import allocate, device_of, expect_one_device, launch, strided, torch_op
+from ..tiles import with_leading_axis
 from .kernel import Heads, Operand, Plan, Rows, Storing, Tiling, latent_write_kernel
 from .records import Packing, e4m3_on
 
@@ -225,7 +226,9 @@ class _Work:
             split = Split(layout.coded, layout.tail.count)
         tiling, packing = self._tiling(split), layout and Packing.of(layout, cache)
         self._storing = Storing(tiling, cache.shape[-2], Encoding.of(cache), packing, scaling, updates_rope)
-        arrays = [_operand(a if a is None or latent.ndim == 3 else _one_layer(a)) for a in (latent, rope, cache, slots)]
+        arrays = [
+            _operand(a if a is None or latent.ndim == 3 else with_leading_axis(a)) for a in (latent, rope, cache, slots)
+        ]
         self._rows = Rows._make([*arrays, _operand(None if scale is None else scale.reshape(-1))])
 
     def launch(self) -> None:
@@ -254,11 +257,6 @@ class _Work:
         rows = max((_SHORT_TILE if is_short else _LONG_TILE) // triton.next_power_of_2(max(split)), 1)
         rows = min(rows, triton.next_power_of_2(heads or _MOST_TOKENS))
         return Tiling(*split, rows, heads, rotates and self.table is not None and split.rope > 0, self.interleaved)
-
-
-def _one_layer(tensor: Tensor) -> Tensor:
-    """`tensor[None]` would have a stride that grows with the batch, and that Triton specializes on."""
-    return tensor.as_strided((1, *tensor.shape), (0, *tensor.stride()))
 
 
 def _last(tensor: Tensor | None, columns: int) -> Tensor | None:
