@@ -115,7 +115,7 @@ def _decode_blocks(p: MosaicProgram, problem: Problem, source: Source, ring: Rin
         for offset, row, pieces in zip(offsets, rows, fetched, strict=True):
             addresses = [address_of(step, offset, 2 * run + half) for half in range(2)]
             for piece, (words, scale) in zip(problem.pieces, pieces, strict=True):
-                factor = _factor(problem, piece, scale, row.used)
+                factor = _factor(problem, scale, row.used)
                 instruction(p, _decoder(problem, piece), [*addresses, factor, *words], in_order=True)
         mosaic_rows.order_after_copies()
         ring.deliver(p, step, offsets, rows, run == 0)
@@ -181,7 +181,7 @@ def _fetch(
         yield words, scales[first]
 
 
-def _factor(problem: Problem, piece: Piece, scale: Array | None, used: Array) -> Array:
+def _factor(problem: Problem, scale: Array | None, used: Array) -> Array:
     """The bits of what a run is multiplied by: a pair of bfloat16, or a float32 that would not fit one.
 
     For a row that is not used, it is 0. That clears any code, since none is decoded as NaN.
