@@ -246,9 +246,8 @@ def maxima(target: Target, job: Job, x: Array) -> Array:
         refs = [*Operands(x), *Outputs(None)]
 
         def fold(step: Array, largest: Array) -> Array:
-            tile = _GpuTile(
-                target, p, job, plan, refs, (0, *quotient_and_rest(p.ids[0] + step * programs, plan.across), None)
-            )
+            down, across = quotient_and_rest(p.ids[0] + step * programs, plan.across)
+            tile = _GpuTile(target, p, job, plan, refs, (0, down, across, None))
             return jnp.maximum(largest, p.reduce("max", largest_magnitude(tile.load(x))))
 
         maxima[p.ids[0]] = lax.fori_loop(0, divide(tiles - p.ids[0] + (programs - 1), programs), fold, jnp.float32(0))

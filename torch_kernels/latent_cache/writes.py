@@ -226,9 +226,8 @@ class _Work:
             split = Split(layout.coded, layout.tail.count)
         tiling, packing = self._tiling(split), layout and Packing.of(layout, cache)
         self._storing = Storing(tiling, cache.shape[-2], Encoding.of(cache), packing, scaling, updates_rope)
-        arrays = [
-            _operand(a if a is None or latent.ndim == 3 else with_leading_axis(a)) for a in (latent, rope, cache, slots)
-        ]
+        layered = (latent, rope, cache, slots)
+        arrays = [_operand(a if a is None or latent.ndim == 3 else with_leading_axis(a)) for a in layered]
         self._rows = Rows._make([*arrays, _operand(None if scale is None else scale.reshape(-1))])
 
     def launch(self) -> None:
