@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...interop.decoding_plan import Decoding, Plan, Scaling
+from ..quantization.codes import from_bits
 from ..targets import mosaic_pairs
 from ..targets.base import Listed, Program, Ref, Scalar, Target, iota
 from ..targets.gpu import Access, GpuProgram
@@ -193,13 +194,13 @@ def _numbers(codes: Array, how: Decoding) -> Array:
         return small_floats(fields, how.bits)
     # In the mantissa of 2**23, an integer is a float already. The conversion instruction is far slower.
     sign = 2 ** (how.bits - 1) if how.kind == "signed" else 0
-    return _from_bits(fields ^ (0x4B000000 | sign)) - (2.0**23 + sign + how.zero)
+    return from_bits(fields ^ (0x4B000000 | sign)) - (2.0**23 + sign + how.zero)
 
 
 def as_scales(entries: Array, stored: Any) -> Array:
     """In float32, from entries of an array whose dtype is `stored`."""
     if stored == jnp.uint8:
-        return _from_bits(entries.astype(jnp.int32) << 23)
+        return from_bits(entries.astype(jnp.int32) << 23)
     if entries.dtype == jnp.float8_e4m3fn:
         # The compiler sees that a group's copies of a scale are equal only through integer arithmetic.
         entries, stored = lax.bitcast_convert_type(entries, jnp.int8), jnp.int8
@@ -214,19 +215,15 @@ def as_floats(tile: Array) -> Array:
 def small_floats(fields: Array, bits: int) -> Array:
     """e4m3 or E2M1, from the low bits of int32."""
     mantissa, bias = (3, 7) if bits == 8 else (1, 1)
-    normal = _from_bits(((fields & (2 ** (bits - 1) - 1)) << (23 - mantissa)) + ((127 - bias) << 23))
+    normal = from_bits(((fields & (2 ** (bits - 1) - 1)) << (23 - mantissa)) + ((127 - bias) << 23))
     # A subnormal has twice the exponent's value and no leading 1, which is the smaller only there.
     magnitude = jnp.minimum(normal, 2 * normal - 2.0 ** (1 - bias))
-    return _from_bits(lax.bitcast_convert_type(magnitude, jnp.int32) | (fields >> (bits - 1) << 31))
+    return from_bits(lax.bitcast_convert_type(magnitude, jnp.int32) | (fields >> (bits - 1) << 31))
 
 
 def _rounded_to_fp8(values: Array) -> Array:
     values = jnp.clip(values, -448.0, 448.0)
-    binade = jnp.maximum(_from_bits(lax.bitcast_convert_type(values, jnp.int32) & 0x7F800000), 2.0**-6)
+    binade = jnp.maximum(from_bits(lax.bitcast_convert_type(values, jnp.int32) & 0x7F800000), 2.0**-6)
     # The last bit of this number is e4m3's last bit, so adding it rounds.
     large = binade * (1.5 * 2.0**20)
     return values + large - large
-
-
-def _from_bits(bits: Array) -> Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)
