@@ -15,7 +15,7 @@ from ...interop.tuning import tuned
 from ..attention.balance import balance
 from ..matmul.decoding import DTYPES, has_fp8, loadable
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op
-from .kernel import latent_kernel, specialized_kernel
+from .kernel import latent_attention_kernel, specialized_kernel
 from .merge import merge_parts
 from .problem import Problem, Results
 
@@ -170,7 +170,7 @@ def _latent_attention(
         part_lse = parts.new_empty(parts.shape[:-1])
         results = Results(strided(parts), strided(part_lse), None)
     launch(
-        specialized_kernel if specialized else latent_kernel,
+        specialized_kernel if specialized else latent_attention_kernel,
         plan.grid(kv_heads=1),
         warps=4,
         stages=tiling.stages,

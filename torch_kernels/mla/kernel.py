@@ -16,7 +16,7 @@ _SIZES = ["tokens", "sequences", "limit", "capacity", "extra_limit", "extra_capa
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def latent_kernel(
+def latent_attention_kernel(
     q: Strided,
     q_rope: Strided | None,
     cache: Strided,
@@ -88,4 +88,4 @@ def _attend(call: Call, share: Share, stretches: tl.tuple, PROBLEM: tl.constexpr
 
 
 # The same source, compiled as Gluon.
-specialized_kernel = gluon.jit(latent_kernel.fn, do_not_specialize=_SIZES)
+specialized_kernel = gluon.jit(latent_attention_kernel.fn, do_not_specialize=_SIZES)

@@ -65,7 +65,13 @@ def count_chunks(
     chunks = triton.cdiv(count, LONG_STEP * steps)
     table = ids.new_empty((adapters, chunks, bins), dtype=torch.int32)
     launch(
-        _count_kernel, (chunks, adapters), warps=WARPS, table=table, size=steps * LONG_STEP, SPAN=SPANS[-1], **common
+        _count_routes_kernel,
+        (chunks, adapters),
+        warps=WARPS,
+        table=table,
+        size=steps * LONG_STEP,
+        SPAN=SPANS[-1],
+        **common,
     )
     return common | {"table": table, "chunks": chunks, "steps": steps, "STEP": LONG_STEP, "SPAN": TABLE_TILE // bins}
 
@@ -93,7 +99,7 @@ def load_keys(routes: Routes, route: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["count", "size"])
-def _count_kernel(
+def _count_routes_kernel(
     table: tl.tensor, routes: Routes, count: int, size: int, BINS: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     chunk = tl.program_id(0)
