@@ -201,7 +201,7 @@ def block_arguments(*leading):
 @pytest.mark.parametrize(("leading", "dynamic"), [((5,), False), ((2, 3), True)], ids=str)
 def test_a_sum_a_norm_and_a_quantizer_become_one_launch(leading, dynamic):
     fired, launched = fused(block, *block_arguments(*leading), dynamic=dynamic)
-    assert (fired, launched) == ({"residual_norm": 2, "norm_quantize": 1}, ["rms_norm", "norm"])
+    assert (fired, launched) == ({"residual_norm": 2, "norm_quantize": 1}, ["rms_norm", "norm_and_quantize"])
 
 
 @pytest.mark.parametrize("read_later", [False, True])
@@ -238,7 +238,10 @@ def by_vllms_names(x, residual, gain):
 
 
 def test_an_argument_that_was_overwritten_still_is():
-    assert fused(by_vllms_names, normal(5, 64), normal(5, 64) + 1, normal(64)) == ({"norm_quantize": 1}, ["norm"])
+    assert fused(by_vllms_names, normal(5, 64), normal(5, 64) + 1, normal(64)) == (
+        {"norm_quantize": 1},
+        ["norm_and_quantize"],
+    )
 
 
 def activated(x, format="fp8:128", **options):
@@ -251,7 +254,10 @@ def activated(x, format="fp8:128", **options):
     ids=["silu", "swigluoai"],
 )
 def test_an_activation_and_a_quantizer_become_one_launch(shape, options):
-    assert fused(lambda x: activated(x, **options), normal(*shape)) == ({"activation_quantize": 1}, ["activation"])
+    assert fused(lambda x: activated(x, **options), normal(*shape)) == (
+        {"activation_quantize": 1},
+        ["activate_and_quantize"],
+    )
 
 
 def in_part(x):
