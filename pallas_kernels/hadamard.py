@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from ..interop.contracts import hadamard as contracts
-from ..interop.hadamard_plan import NARROWEST, RUN, Runs
+from ..interop.plans.hadamard import NARROWEST, RUN, Runs
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, iota, output_buffer
 from .targets.gpu import Access

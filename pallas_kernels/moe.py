@@ -7,9 +7,9 @@ from jax import Array, ShapeDtypeStruct
 
 from ..interop.contracts import moe as contracts
 from ..interop.contracts.activation import Activation, Formula, Gate, formula
-from ..interop.decoding_plan import Quantization, Scaling
 from ..interop.formats import parse
-from ..interop.matmul_plan import experts_by_vectors
+from ..interop.plans.decoding import Quantization, Scaling
+from ..interop.plans.matmul import experts_by_vectors
 from . import rows
 from .matmul import block_size, project_blocks, project_dense, vectors
 from .matmul.projection import Blocks, Projection

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from ..interop.contracts import repacking as contracts
 from ..interop.formats import SWIZZLE_ROWS
-from ..interop.repacking_plan import Moves, stages_rows
+from ..interop.plans.repacking import Moves, stages_rows
 from .targets import dispatch
 from .targets.base import Block, Program, Ref, Scalar, Target, divide, iota, output_buffer
 from .targets.mosaic import MosaicGpu, MosaicProgram

@@ -1,4 +1,4 @@
-"""The router. Bound by its instructions: `interop/routing_plan.py` has the schedule."""
+"""The router. Bound by its instructions: `interop/plans/routing.py` has the schedule."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from ..interop import polynomials
 from ..interop.contracts import routing as contracts
 from ..interop.contracts.routing import Scoring
-from ..interop.routing_plan import MINUS_INFINITY, NO_EXPERT, UNUSABLE, RoutingPlan, Rule, plan_routing
+from ..interop.plans.routing import MINUS_INFINITY, NO_EXPERT, UNUSABLE, RoutingPlan, Rule, plan_routing
 from .activation import horner
 from .targets import dispatch
 from .targets.base import Block, Listed, Program, Ref, Scalar, Target, iota, output_buffer

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
-from ..interop.rows_plan import band_bytes
+from ..interop.plans.rows import band_bytes
 from .targets import dispatch
 from .targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide, output_buffer
 from .targets.copying import copies_bits

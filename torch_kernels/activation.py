@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interop import polynomials
-from ..interop.activation_plan import rows_factor
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
+from ..interop.plans.activation import rows_factor
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .tiles import as_rows, at, await_inputs, row_counts, unravel_rows, widened

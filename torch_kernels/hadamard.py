@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..interop.contracts import hadamard as contracts
 from ..interop.contracts.checks import dtype_name
-from ..interop.hadamard_plan import NARROWEST, RUN, Runs, chunk_code
+from ..interop.plans.hadamard import NARROWEST, RUN, Runs, chunk_code
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, device_of, launch, torch_op
 from .threads import lies_in_runs, load_four, load_shared, shared_words, store_four, store_shared

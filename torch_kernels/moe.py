@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..interop.contracts import moe as contracts
 from ..interop.contracts.activation import Activation, Gate, formula
-from ..interop.decoding_plan import Quantization, Scaling
 from ..interop.formats import parse
-from ..interop.matmul_plan import experts_by_vectors
+from ..interop.plans.decoding import Quantization, Scaling
+from ..interop.plans.matmul import experts_by_vectors
 from ..interop.replay import replayed
 from .matmul import blocks, project_dense, vectors
 from .matmul.projection import Blocks, Projection

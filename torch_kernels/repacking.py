@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..interop.contracts import repacking as contracts
 from ..interop.formats import SWIZZLE_ROWS
-from ..interop.repacking_plan import Moves, stages_rows
+from ..interop.plans.repacking import Moves, stages_rows
 from ..interop.replay import replayed
 from .runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from .tiles import at, await_inputs, padded_range

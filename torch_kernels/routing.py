@@ -1,4 +1,4 @@
-"""The router. Bound by its instructions: `interop/routing_plan.py` has the schedule.
+"""The router. Bound by its instructions: `interop/plans/routing.py` has the schedule.
 
 A tile is flat, with an element for each thread: given two axes, Triton would spread a token's lanes over several warps.
 A tuple of tiles holds something of every expert: each lane's own, in the order of their ids.
@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interop import polynomials, routing_plan
+from ..interop import polynomials
 from ..interop.contracts import routing as contracts
 from ..interop.contracts.routing import Scoring
+from ..interop.plans import routing as routing_plan
+from ..interop.plans.routing import Rule, plan_routing
 from ..interop.replay import replayed
-from ..interop.routing_plan import Rule, plan_routing
 from .activation import LOG2_E, horner
 from .runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op
 from .tiles import at, await_inputs

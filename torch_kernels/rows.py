@@ -10,8 +10,8 @@ from torch import Tensor
 from ..interop.contracts import rows as contracts
 from ..interop.contracts.sorting import INT32_MAX
 from ..interop.contracts.tokens import Span
+from ..interop.plans.rows import band_bytes
 from ..interop.replay import replayed
-from ..interop.rows_plan import band_bytes
 from .cache.codes import as_operand
 from .runtime import Strided, allocate, device_of, launch, strided, torch_op
 from .sorting.counting import local_experts

@@ -1,4 +1,4 @@
-"""Ragged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
+"""Ragged attention. `interop/plans/attention.py` explains the tiles, and `docs/kernels.md` the schedule."""
 
 import functools
 from collections.abc import Callable
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
 from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import PAGE_MULTIPLE, Options, Tables, operand_dtype
 from ...interop.contracts.cache import CacheShape, Layout, head_size_of
 from ...interop.contracts.checks import Result, Results
-from ...interop.prefill_plan import CONSUMER_ROWS, PrefillTiling, choose_prefill, tuned_prefill
+from ...interop.plans.attention import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
+from ...interop.plans.prefill import CONSUMER_ROWS, PrefillTiling, choose_prefill, tuned_prefill
 from ...interop.tuning import tuned
 from ..targets import dispatch
 from ..targets.base import Block, Target, output_buffer

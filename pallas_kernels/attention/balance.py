@@ -1,9 +1,9 @@
-"""Splits each sequence's keys by its share of the batch. `interop/attention_plan.py` describes the schedule."""
+"""Splits each sequence's keys by its share of the batch. `interop/plans/attention.py` describes the schedule."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...interop.attention_plan import MAX_SPLITS, MIN_KEYS_PER_SPLIT
+from ...interop.plans.attention import MAX_SPLITS, MIN_KEYS_PER_SPLIT
 from ..sorting.lists import indices, launch_on_lists, or_new
 from ..targets.base import Program, Ref, divide
 from .problem import Problem

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...interop.attention_plan import LEAST_SCALE
 from ...interop.formats import FP8
+from ...interop.plans.attention import LEAST_SCALE
 from ...interop.polynomials import LOG2_E
 from ..cache.codes import from_fp8, held_dtype
 from ..matmul.decoding import small_floats

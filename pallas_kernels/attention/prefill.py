@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...interop.plans.prefill import CONSUMER_ROWS, PrefillTiling, heads_in_section, prefill_registers
 from ...interop.polynomials import LOG2_E
-from ...interop.prefill_plan import CONSUMER_ROWS, PrefillTiling, heads_in_section, prefill_registers
 from ..sorting.lists import indices, or_new
 from ..targets import mosaic_rows
 from ..targets.base import LIST, Block, Program, Ref, divide, spread

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jax import Array
 
-from ...interop.attention_plan import AttentionPlan
 from ...interop.contracts.attention import Options, Tables
+from ...interop.plans.attention import AttentionPlan
 from ..targets.base import Ref, Scalar, Target
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...interop.attention_plan import MAX_SPLITS
 from ...interop.contracts.attention import MAX_SPAN
+from ...interop.plans.attention import MAX_SPLITS
 from ..targets.base import Program, Scalar, divide
 from ..targets.pages import Paged, Pages, Span
 from .problem import Problem, Refs, entry_of

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.cache_plan import band_of
 from ...interop.contracts import cache as contracts
 from ...interop.contracts.cache import Layout
+from ...interop.plans.cache import band_of
 from ..targets import dispatch
 from ..targets.base import Program, Ref, Scalar, Target, divide, iota
 from ..targets.gpu import Access, GpuProgram

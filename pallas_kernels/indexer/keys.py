@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
 from ...interop.contracts.index_keys import ScaleFormat
 from ...interop.formats import FP8
-from ...interop.index_plan import KeyPages
+from ...interop.plans import index as index_plan
+from ...interop.plans.index import KeyPages
 from ..cache.codes import as_stored, fp8
 from ..cache.slots import at_slot
 from ..quantization.codes import LARGEST, bits_of

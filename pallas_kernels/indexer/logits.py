@@ -1,4 +1,4 @@
-"""The indexer's logits, plain and paged, from one kernel. `interop/index_plan.py` explains how it is divided."""
+"""The indexer's logits, plain and paged, from one kernel. `interop/plans/index.py` explains how it is divided."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
-from ...interop.index_plan import TOKENS, KeyPages
+from ...interop.plans import index as index_plan
+from ...interop.plans.index import TOKENS, KeyPages
 from ..attention.work import last_reached
 from ..cache.codes import held_dtype
 from ..targets import dispatch

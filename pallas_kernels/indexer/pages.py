@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.index_plan import KeyPages
+from ...interop.plans.index import KeyPages
 from ..targets.base import Block, Listed, Program, Ref, Scalar, divide, iota
 from ..targets.gpu import Access, GpuProgram
 

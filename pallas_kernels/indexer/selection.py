@@ -1,4 +1,4 @@
-"""The exact top k of each row. `interop/selection_plan.py` explains how a GPU finds it."""
+"""The exact top k of each row. `interop/plans/selection.py` explains how a GPU finds it."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts import indexer as contracts
-from ...interop.selection_plan import (
+from ...interop.plans.selection import (
     ABSENT,
     BINS,
     DIGIT_BITS,

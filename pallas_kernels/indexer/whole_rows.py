@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.selection_plan import ABSENT, WORST
+from ...interop.plans.selection import ABSENT, WORST
 from ..quantization.codes import bits_of
 from ..targets.base import LIST, Block, Buffer, Program, Ref, Target, divide, iota
 from .windows import key_of, window_of

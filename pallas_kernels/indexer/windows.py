@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...interop.selection_plan import WORST
+from ...interop.plans.selection import WORST
 from ..targets.base import Ref, Scalar, divide
 
 

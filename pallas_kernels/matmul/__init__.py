@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...interop.contracts import matmul as contracts
-from ...interop.matmul_plan import dense_by_vectors
-from ...interop.word_plan import Product, by_words
+from ...interop.plans.matmul import dense_by_vectors
+from ...interop.plans.word import Product, by_words
 from ..sorting.groups import block_groups
 from ..targets import dispatch
 from ..targets.base import Target, output_buffer

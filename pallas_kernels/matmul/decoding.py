@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...interop.decoding_plan import Decoding, Plan, Scaling
+from ...interop.plans.decoding import Decoding, Plan, Scaling
 from ..quantization.codes import from_bits
 from ..targets import mosaic_pairs
 from ..targets.base import Listed, Program, Ref, Scalar, Target, iota

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from ...interop.decoding_plan import Plan
-from ...interop.matmul_plan import problem_of, tiles_per_item
+from ...interop.plans.decoding import Plan
+from ...interop.plans.matmul import problem_of, tiles_per_item
 from ...interop.tuning import tuned
 from ..targets.base import Target
 from .projection import Blocks, Projection

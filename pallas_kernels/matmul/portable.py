@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.decoding_plan import Plan
+from ...interop.plans.decoding import Plan
 from ..targets.base import Block, Listed, Program, Ref, Scalar, Target, iota
 from .decoding import IndexedRows, Rows, WholeRows, decoded, loadable, operands, rescaled, scales_of
 from .projection import Blocks, Projection, for_each_row, locate

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts.activation import Formula
-from ...interop.decoding_plan import Quantization
-from ...interop.matmul_plan import BLOCKS_TOGETHER
+from ...interop.plans.decoding import Quantization
+from ...interop.plans.matmul import BLOCKS_TOGETHER
 from ..activation import activated
 from ..targets.base import Buffer, Program, Ref, Scalar, divide
 from .decoding import IndexedRows

@@ -6,8 +6,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from ...interop.contracts import quantized_products as contracts
-from ...interop.decoding_plan import Quantization, Scaling, decoding_in_full
 from ...interop.formats import Format, parse
+from ...interop.plans.decoding import Quantization, Scaling, decoding_in_full
 from ..sorting.groups import block_groups
 from ..sorting.routes import block_routes
 from ..targets import dispatch

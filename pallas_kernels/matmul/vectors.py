@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.decoding_plan import Plan
-from ...interop.matmul_plan import VECTOR_ROWS, problem_of
+from ...interop.plans.decoding import Plan
+from ...interop.plans.matmul import VECTOR_ROWS, problem_of
 from ...interop.tuning import tuned
 from ..targets import mosaic_pairs
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, iota, spread

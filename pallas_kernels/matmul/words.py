@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...interop.decoding_plan import twice
-from ...interop.word_plan import FETCH_BYTES, QUADS, Product, Tiling, WordBits, choose_tiling
+from ...interop.plans.decoding import twice
+from ...interop.plans.word import FETCH_BYTES, QUADS, Product, Tiling, WordBits, choose_tiling
 from ..targets import mosaic_threads as threads
 from ..targets.base import LIST, Block, Ref, Scalar, divide, iota
 from ..targets.gpu import Access

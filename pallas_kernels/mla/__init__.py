@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...interop import latent_plan
-from ...interop.attention_plan import rows_to_tile_for
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.attention import Options, Tables
 from ...interop.contracts.checks import Result
+from ...interop.plans import latent as latent_plan
+from ...interop.plans.attention import rows_to_tile_for
 from ...interop.records import RECORDS
 from ...interop.tuning import tuned
 from ..attention.balance import balance

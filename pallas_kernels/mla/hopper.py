@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, HOPPER_ROPE, HOPPER_ROWS, hopper_registers
+from ...interop.plans.latent import HOPPER_COLUMNS, HOPPER_KEYS, HOPPER_ROPE, HOPPER_ROWS, hopper_registers
 from ..attention.softmax import Softmax
 from ..targets import mosaic_rows
 from ..targets.base import Ref, Scalar, spread

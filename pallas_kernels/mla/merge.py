@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.latent_plan import plan_merge
+from ...interop.plans.latent import plan_merge
 from ..attention.softmax import NO_SCORE, Softmax
 from ..targets.base import Block, Buffer, Listed, Program, Ref, Scalar, Target, divide
 from ..targets.gpu import GpuProgram

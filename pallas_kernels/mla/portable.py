@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.formats import FP8
-from ...interop.latent_plan import E2M1, Piece
+from ...interop.plans.latent import E2M1, Piece
 from ...interop.records import Record
 from ..attention.softmax import Softmax
 from ..cache.codes import from_fp8

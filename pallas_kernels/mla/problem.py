@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from ...interop.latent_plan import Piece
+from ...interop.plans.latent import Piece
 from ...interop.records import Record
 from ..attention import problem as attention
 from ..targets.base import Ref

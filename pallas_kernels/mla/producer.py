@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...interop.formats import FP8
-from ...interop.latent_plan import E2M1, HOPPER_KEYS, RUN, Piece, widen_e4m3
+from ...interop.plans.latent import E2M1, HOPPER_KEYS, RUN, Piece, widen_e4m3
 from ..matmul.decoding import small_floats
 from ..targets import mosaic_rows
 from ..targets.base import LIST, Ref, Scalar, iota

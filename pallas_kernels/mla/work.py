@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop.attention_plan import LEAST_SCALE
 from ...interop.contracts.attention import Tables
 from ...interop.formats import FP8
+from ...interop.plans.attention import LEAST_SCALE
 from ...interop.polynomials import LOG2_E
 from ..attention import problem as attention
 from ..attention import work as ragged

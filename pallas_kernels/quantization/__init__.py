@@ -12,7 +12,7 @@ from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate, formula
 from ...interop.contracts.checks import Results
 from ...interop.formats import parse
-from ...interop.quantization_plan import in_small_tiles
+from ...interop.plans.quantization import in_small_tiles
 from ..activation import activated
 from ..targets import dispatch
 from ..targets.base import Target, spread

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...interop.formats import LEAST_RANGE, LEAST_SCALE, Rule, parse
-from ...interop.quantization_plan import has_tame_scales
+from ...interop.plans.quantization import has_tame_scales
 from ..targets.exact import Exact
 
 LARGEST = 3.4028234663852886e38

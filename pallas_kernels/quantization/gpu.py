@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.formats import FP8
-from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, prefetched_row
+from ...interop.plans.quantization import SMALL_RUN, SMALL_TILE, prefetched_row
 from ..targets.base import Block, Ref, Scalar, Target, divide, iota, next_power_of_2, output_buffer
 from ..targets.exact import Exact
 from ..targets.gpu import Access, GpuProgram

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop import recurrent_plan
 from ...interop.contracts import convolution as contracts
+from ...interop.plans import recurrent as recurrent_plan
 from ..targets import dispatch
 from ..targets.base import Block, Listed, Program, Ref, Target, divide, output_buffer
 from .gates import silu

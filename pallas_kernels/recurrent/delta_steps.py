@@ -6,10 +6,10 @@ from typing import Any
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ...interop import recurrent_plan
 from ...interop.contracts import delta_rule as contracts
 from ...interop.contracts.delta_rule import Heads
 from ...interop.contracts.gated_norm import GateActivation
+from ...interop.plans import recurrent as recurrent_plan
 from ..targets import dispatch
 from ..targets.base import LIST, Block, Program, Ref, Target, divide, output_buffer
 from .delta_walk import Head, Operands, Options, walk

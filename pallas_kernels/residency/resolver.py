@@ -1,4 +1,4 @@
-"""Dealing hot slots to chosen rows, as `interop/residency_plan.py` explains."""
+"""Dealing hot slots to chosen rows, as `interop/plans/residency.py` explains."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from ...interop.contracts import residency as contracts
 from ...interop.contracts.indexer import last_page
 from ...interop.contracts.residency import Reports
-from ...interop.residency_plan import GOLDEN, ROUND, Residency
+from ...interop.plans.residency import GOLDEN, ROUND, Residency
 from ..targets import dispatch
 from ..targets.base import LIST, Ref, Scalar, Target, divide, output_buffer
 from ..targets.threads import Threads, launch_threads

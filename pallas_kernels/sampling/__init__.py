@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts import sampling as contracts
-from ...interop.sampling_plan import Sift
+from ...interop.plans.sampling import Sift
 from ..targets import dispatch
 from ..targets.base import Block, Program, Ref, Target, iota
 from .noise import gumbel

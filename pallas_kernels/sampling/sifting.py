@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ...interop.contracts.sampling import MIN_TEMPERATURE
-from ...interop.sampling_plan import SUMMARY, Sift
+from ...interop.plans.sampling import SUMMARY, Sift
 from ..targets.base import Block, Program, Ref, Target, iota
 
 _LARGEST = float(np.finfo(np.float32).max)

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from ...interop.hadamard_plan import RUN, WARP, chunk_code
+from ...interop.plans.hadamard import RUN, WARP, chunk_code
 from .base import iota
 from .mosaic import WARPGROUP_AXIS, MosaicProgram
 from .mosaic_memory import element_of, i32_of, lane_of, pointer_to, vector_of

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from ...interop.decoding_plan import PairBits
+from ...interop.plans.decoding import PairBits
 from .base import iota
 from .mosaic import MosaicProgram
 from .mosaic_memory import lane_of, vector_of

@@ -18,8 +18,8 @@ from cases.data import BF16
 from cases.draw import Draw
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop import tuning
-from gemel.interop.attention_plan import MAX_SPLITS, plan_attention
-from gemel.interop.prefill_plan import PrefillTiling
+from gemel.interop.plans.attention import MAX_SPLITS, plan_attention
+from gemel.interop.plans.prefill import PrefillTiling
 from gemel.pallas_kernels.targets.mosaic import MosaicGpu
 from gemel.torch_kernels import runtime
 from gemel.torch_kernels.attention.balance import balance

@@ -1,4 +1,4 @@
-"""Ragged attention. `interop/attention_plan.py` explains the tiles, and `docs/kernels.md` the schedule."""
+"""Ragged attention. `interop/plans/attention.py` explains the tiles, and `docs/kernels.md` the schedule."""
 
 import functools
 import math
@@ -8,12 +8,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ...interop.attention_plan import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
 from ...interop.contracts import attention as contracts
 from ...interop.contracts.attention import Options, Tables, operand_dtype
 from ...interop.contracts.cache import Layout, head_size_of
 from ...interop.contracts.checks import Results, dtype_name
-from ...interop.prefill_plan import CONSUMER_ROWS, choose_prefill, tuned_prefill
+from ...interop.plans.attention import most_keys_seen, plan_attention, rows_to_tile_for, signed_scale, tuning_problem
+from ...interop.plans.prefill import CONSUMER_ROWS, choose_prefill, tuned_prefill
 from ...interop.replay import replayed
 from ...interop.tuning import tuned
 from ..cache.slots import token_major

@@ -1,11 +1,11 @@
-"""Splits each sequence's keys by its share of the batch. `interop/attention_plan.py` describes the schedule."""
+"""Splits each sequence's keys by its share of the batch. `interop/plans/attention.py` describes the schedule."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop import attention_plan
-from ...interop.attention_plan import MAX_BALANCED, AttentionPlan
+from ...interop.plans import attention as attention_plan
+from ...interop.plans.attention import MAX_BALANCED, AttentionPlan
 from ..runtime import Strided, launch, strided
 from ..tiles import at, await_inputs
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ...interop.attention_plan import LEAST_SCALE
 from ...interop.contracts import cache as formats
+from ...interop.plans.attention import LEAST_SCALE
 from ..matmul.decoding import small_floats
 from ..runtime import Strided
 from ..tiles import at, padded_range

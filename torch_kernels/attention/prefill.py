@@ -17,9 +17,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...interop.attention_plan import AttentionPlan
 from ...interop.contracts.attention import Options, Tables
-from ...interop.prefill_plan import PrefillTiling, heads_in_section, prefill_registers
+from ...interop.plans.attention import AttentionPlan
+from ...interop.plans.prefill import PrefillTiling, heads_in_section, prefill_registers
 from ..runtime import Device, Strided, device_of, expect_one_device, launch
 from ..tiles import await_inputs
 from .problem import Call

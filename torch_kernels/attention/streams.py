@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from ...interop.prefill_plan import CONSUMER_ROWS
+from ...interop.plans.prefill import CONSUMER_ROWS
 from ..runtime import Strided
 from ..tiles import at
 from .problem import Call

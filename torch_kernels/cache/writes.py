@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop.cache_plan import band_of
 from ...interop.contracts import cache as contracts
 from ...interop.contracts.cache import Layout
+from ...interop.plans.cache import band_of
 from ...interop.replay import replayed
 from ..runtime import Strided, fixed_strides, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs, padded_range

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
 from ...interop.contracts.index_keys import ScaleFormat
-from ...interop.index_plan import KeyPages
+from ...interop.plans import index as index_plan
+from ...interop.plans.index import KeyPages
 from ...interop.replay import replayed
 from ..cache.codes import Encoding, fp8
 from ..quantization.codes import LARGEST, divided

@@ -1,4 +1,4 @@
-"""The indexer's logits, plain and paged, from one kernel. `interop/index_plan.py` explains how it is divided."""
+"""The indexer's logits, plain and paged, from one kernel. `interop/plans/index.py` explains how it is divided."""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop import index_plan
 from ...interop.contracts import index_keys as contracts
-from ...interop.index_plan import KeyPages
+from ...interop.plans import index as index_plan
+from ...interop.plans.index import KeyPages
 from ...interop.replay import replayed
 from ..cache.codes import Encoding, from_fp8
 from ..runtime import Strided, allocate, device_of, fixed_strides, launch, strided, torch_op

@@ -1,4 +1,4 @@
-"""The exact top k of each row, as `interop/selection_plan.py` explains."""
+"""The exact top k of each row, as `interop/plans/selection.py` explains."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop import selection_plan
 from ...interop.contracts import indexer as contracts
+from ...interop.plans import selection as selection_plan
+from ...interop.plans.selection import Selection
 from ...interop.replay import replayed
-from ...interop.selection_plan import Selection
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..threads import (
     agreed,

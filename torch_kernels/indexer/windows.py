@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...interop import selection_plan
+from ...interop.plans import selection as selection_plan
 from ..runtime import Strided
 from ..threads import load_four
 from ..tiles import at

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ...interop.contracts import matmul as contracts
-from ...interop.matmul_plan import dense_by_vectors
+from ...interop.plans.matmul import dense_by_vectors
+from ...interop.plans.word import Product, by_words
 from ...interop.replay import replayed
-from ...interop.word_plan import Product, by_words
 from ..runtime import allocate, torch_op
 from ..sorting.groups import block_groups
 from . import blocks, vectors, words

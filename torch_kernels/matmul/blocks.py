@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...interop.decoding_plan import Plan, Scaling
-from ...interop.matmul_plan import problem_of, tiles_per_item
+from ...interop.plans.decoding import Plan, Scaling
+from ...interop.plans.matmul import problem_of, tiles_per_item
 from ...interop.tuning import tuned
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop.decoding_plan import Plan, Quantization, Scaling
+from ...interop.plans.decoding import Plan, Quantization, Scaling
 from ..runtime import Strided, device_of
 from ..tiles import at
 

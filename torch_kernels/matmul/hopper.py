@@ -16,8 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...interop.decoding_plan import Plan, Scaling
-from ...interop.matmul_plan import tiles_per_item
+from ...interop.plans.decoding import Plan, Scaling
+from ...interop.plans.matmul import tiles_per_item
 from ..activation import activated
 from ..runtime import Strided, device_of, launch
 from ..tiles import at, await_inputs

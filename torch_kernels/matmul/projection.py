@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts.activation import Formula
-from ...interop.decoding_plan import Plan, Quantization
-from ...interop.matmul_plan import BLOCKS_TOGETHER
+from ...interop.plans.decoding import Plan, Quantization
+from ...interop.plans.matmul import BLOCKS_TOGETHER
 from ..activation import activated, as_constant
 from ..runtime import Strided, fixed_strides, strided
 from ..tiles import at

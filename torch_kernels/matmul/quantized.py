@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import quantized_products as contracts
-from ...interop.decoding_plan import Quantization, Scaling, decoding_in_full
 from ...interop.formats import parse
+from ...interop.plans.decoding import Quantization, Scaling, decoding_in_full
 from ...interop.replay import replayed
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op
 from ..sorting.groups import block_groups

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop.decoding_plan import Scaling
-from ...interop.matmul_plan import VECTOR_ROWS, problem_of
+from ...interop.plans.decoding import Scaling
+from ...interop.plans.matmul import VECTOR_ROWS, problem_of
 from ...interop.tuning import tuned
 from ..runtime import Strided, device_of, launch, strided
 from ..tiles import at, await_inputs, padded_range

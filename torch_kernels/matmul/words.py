@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...interop.decoding_plan import Scaling
-from ...interop.word_plan import FETCH_BYTES, QUADS, Pair, Product, WordBits, choose_tiling
+from ...interop.plans.decoding import Scaling
+from ...interop.plans.word import FETCH_BYTES, QUADS, Pair, Product, WordBits, choose_tiling
 from ..runtime import Strided, device_of, fixed_strides, launch, strided
 from ..tiles import at, await_inputs
 from .decoding import as_scales, rescaled, scaling_argument

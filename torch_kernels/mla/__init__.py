@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ...interop import latent_plan
 from ...interop.contracts import mla as contracts
 from ...interop.contracts.checks import dtype_name
-from ...interop.latent_plan import Tiling
+from ...interop.plans import latent as latent_plan
+from ...interop.plans.latent import Tiling
 from ...interop.records import RECORDS, Record
 from ...interop.replay import replayed
 from ...interop.tuning import tuned

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, hopper_registers
+from ...interop.plans.latent import HOPPER_COLUMNS, HOPPER_KEYS, hopper_registers
 from ..attention.scores import HIDDEN, NO_SCORE, filled
 from ..attention.softmax import weigh
 from ..attention.streams import new_barriers

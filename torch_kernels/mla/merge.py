@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop.latent_plan import plan_merge
+from ...interop.plans.latent import plan_merge
 from ..attention.scores import HIDDEN, NO_SCORE
 from ..runtime import Strided, launch, strided
 from ..tiles import at, await_inputs, padded_range

@@ -7,9 +7,9 @@ Every tile derives from an argument, and so has the caller's layout, as Gluon ne
 import triton
 import triton.language as tl
 
-from ...interop import latent_plan
-from ...interop.attention_plan import LEAST_SCALE
 from ...interop.formats import FP8
+from ...interop.plans import latent as latent_plan
+from ...interop.plans.attention import LEAST_SCALE
 from ..attention.operands import from_fp8
 from ..attention.scores import filled
 from ..attention.work import Share, unpack

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ...interop.latent_plan import Piece
+from ...interop.plans.latent import Piece
 from ...interop.records import Record
 from ..runtime import Strided
 

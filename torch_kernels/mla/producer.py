@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
 )
 
-from ...interop.latent_plan import HOPPER_COLUMNS, HOPPER_KEYS, HOPPER_ROPE, HOPPER_ROWS
+from ...interop.plans.latent import HOPPER_COLUMNS, HOPPER_KEYS, HOPPER_ROPE, HOPPER_ROWS
 from ..attention.scores import HIDDEN
 from ..attention.work import Share
 from ..tiles import at

@@ -5,7 +5,7 @@ from torch import Tensor
 from ...interop.contracts import quantization as contracts
 from ...interop.contracts.activation import Activation, Formula, Gate
 from ...interop.formats import parse
-from ...interop.quantization_plan import SMALL_RUN, SMALL_TILE, in_small_tiles, prefetched_row
+from ...interop.plans.quantization import SMALL_RUN, SMALL_TILE, in_small_tiles, prefetched_row
 from ...interop.replay import replayed
 from ..activation import as_constant
 from ..runtime import Strided, allocate, device_of, strided, torch_op

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from ...interop import formats, quantization_plan, thread_code
+from ...interop import formats, thread_code
+from ...interop.plans import quantization as quantization_plan
 
 LARGEST = tl.constexpr(3.4028234663852886e38)
 _LEAST_NORMAL = tl.constexpr(2.0**-126)

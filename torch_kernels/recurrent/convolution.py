@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop import recurrent_plan
 from ...interop.contracts import convolution as contracts
+from ...interop.plans import recurrent as recurrent_plan
 from ...interop.replay import overlap, replayed
 from ..runtime import Strided, allocate, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs

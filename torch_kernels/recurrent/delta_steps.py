@@ -5,10 +5,10 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from ...interop import recurrent_plan
 from ...interop.contracts import delta_rule as contracts
 from ...interop.contracts.delta_rule import Heads
 from ...interop.contracts.gated_norm import GateActivation
+from ...interop.plans import recurrent as recurrent_plan
 from ...interop.replay import replayed
 from ..runtime import allocate, device_of, fixed_strides, launch, strided, torch_op, warps_for
 from .delta_walk import Stream, delta_step_kernel

@@ -1,4 +1,4 @@
-"""Dealing hot slots to chosen rows, as `interop/residency_plan.py` explains."""
+"""Dealing hot slots to chosen rows, as `interop/plans/residency.py` explains."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...interop import residency_plan
 from ...interop.contracts import residency as contracts
 from ...interop.contracts.residency import Reports
+from ...interop.plans import residency as residency_plan
+from ...interop.plans.residency import Residency
 from ...interop.replay import replayed
-from ...interop.residency_plan import Residency
 from ..runtime import Strided, allocate, launch, strided, torch_op
 from ..threads import agreed, load_shared, lower_shared, shared_words, spilled_words, store_shared, sum_of_earlier
 from ..tiles import at, await_inputs

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts import sampling as contracts
+from ...interop.plans.sampling import Sift
 from ...interop.replay import replayed
-from ...interop.sampling_plan import Sift
 from ..runtime import Strided, allocate, device_of, launch, strided, torch_op, warps_for
 from ..tiles import at, await_inputs
 from .noise import noise_keys

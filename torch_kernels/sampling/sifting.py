@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interop.contracts.sampling import MIN_TEMPERATURE
-from ...interop.sampling_plan import SUMMARY, Sift
+from ...interop.plans.sampling import SUMMARY, Sift
 from ..runtime import Strided, launch, strided
 from ..tiles import at, await_inputs
 

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Literal, NamedTuple
 
-from .contracts.checks import FLOATS, Array, dtype_name
-from .formats import FP8, Element, Format, parse
+from ..contracts.checks import FLOATS, Array, dtype_name
+from ..formats import FP8, Element, Format, parse
 
 # The narrowest operands that a kernel can multiply.
 type Narrowest = Literal["8-bit", "bfloat16", "float32"]

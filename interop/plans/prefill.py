@@ -1,14 +1,14 @@
 """How both backends shape attention's prefill kernel for Hopper. `docs/kernels.md` explains its schedule.
 
 Its programs stay on their processors, and draw tickets from a counter. Each ticket stands for a program of the grid in
-`attention_plan.py`, and which processor gets it makes no difference to the result.
+`attention.py`, and which processor gets it makes no difference to the result.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from . import tuning
-from .attention_plan import AttentionPlan
+from .. import tuning
+from .attention import AttentionPlan
 
 # The rows of a warpgroup's products.
 CONSUMER_ROWS = 64

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .contracts.delta_rule import Heads
+from ..contracts.delta_rule import Heads
 
 # Longer than any sequence, with room to add a row's number.
 _WHOLE = 2**30

@@ -1,6 +1,6 @@
 """What both backends decide alike in a quantizer. `docs/kernels.md` has the reasons."""
 
-from .formats import Format, Rule
+from ..formats import Format, Rule
 
 # The elements of a small tile, and the adjacent ones that a thread takes.
 SMALL_TILE, SMALL_RUN = 512, 4

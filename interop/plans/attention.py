@@ -27,8 +27,8 @@ one tiling and no splits, a row's bits depend on nothing but its own query and k
 import math
 from typing import NamedTuple
 
-from .contracts.attention import Options, Tables
-from .tuning import bucket
+from ..contracts.attention import Options, Tables
+from ..tuning import bucket
 
 MAX_SPLITS = 64
 # A batch-invariant call is tiled as if each sequence had this many rows: one warpgroup's, which suits decodes too.

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .contracts.checks import Array
-from .contracts.repacking import Packing, word_bits
+from ..contracts.checks import Array
+from ..contracts.repacking import Packing, word_bits
 
 # Four bytes of shared memory for each column, and a thread's share of them in registers.
 _FEWEST_STAGED_ROWS, _WIDEST_STAGED_ROW = 32, 2**14

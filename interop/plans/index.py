@@ -2,16 +2,16 @@
 
 A program takes a tile of tokens and some of its blocks of keys. It holds one block at a time and runs the tile's
 queries past it, so a decode reads each key once, and a prefill once for `TOKENS` tokens. In a ragged batch, tiles are
-found as `attention_plan.py` says, with a token for a row.
+found as `attention.py` says, with a token for a row.
 
 Shapes do not show how many keys there are. So a tile has a fixed number of programs, which take its blocks in turn.
 """
 
 import dataclasses
 
-from .contracts.checks import Array
-from .contracts.index_keys import groups_of
-from .records import Record, indexer_record
+from ..contracts.checks import Array
+from ..contracts.index_keys import groups_of
+from ..records import Record, indexer_record
 
 TOKENS = 32
 _PROGRAMS_PER_PROCESSOR = 16

@@ -8,8 +8,8 @@ inputs to an element at a time, whatever the tile's shape. XLA on a CPU promises
 
 from typing import Any
 
-from .contracts.checks import dtype_name
-from .tuning import bucket
+from ..contracts.checks import dtype_name
+from ..tuning import bucket
 
 VECTOR_ROWS = 4
 # Neighbouring programs go down this many blocks before they move across, so that both operands are found in L2.

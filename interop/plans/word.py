@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from .contracts.checks import Array, dtype_name
-from .decoding_plan import Plan, twice
-from .tuning import bucket, tuned
+from ..contracts.checks import Array, dtype_name
+from ..tuning import bucket, tuned
+from .decoding import Plan, twice
 
 # The quads of threads in a warp. The tensor cores give each a row of both operands.
 QUADS = 8

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from .attention_plan import AttentionPlan, plan_attention
-from .contracts.mla import MAX_VALUE_SIZE
-from .formats import FP8
-from .records import Record
-from .tuning import bucket
+from ..contracts.mla import MAX_VALUE_SIZE
+from ..formats import FP8
+from ..records import Record
+from ..tuning import bucket
+from .attention import AttentionPlan, plan_attention
 
 E2M1 = "e2m1"
 # The adjacent columns that a thread decodes at once. They share a scale in every record.
