@@ -14,7 +14,7 @@ from .cache.codes import GROUP, Encoding, as_operand, fp8, without_nan
 from .cache.slots import locate_slot
 from .latent_cache.records import e4m3_on
 from .quantization.codes import divided, minifloat, quotient
-from .rope.rotation import load_heads, normalize, rotate, store_heads
+from .rope.rotation import load_angles, load_heads, normalize, rotate, store_heads
 from .runtime import Strided, device_of, launch, strided, torch_op
 from .tiles import at, await_inputs, columns, padded_range
 
@@ -255,7 +255,7 @@ def _turned(
     REST: tl.constexpr,
     ZERO_CENTERED: tl.constexpr,
 ) -> tl.tuple:
-    angles = load_heads(table, (tl.minimum(tl.maximum(position, 0), max_positions - 1),), inside, 0, PAIRS, 0, False)
+    angles = load_angles(table, tl.minimum(tl.maximum(position, 0), max_positions - 1), inside, PAIRS, False)
     gains = [gain + ZERO_CENTERED for gain in loaded[1]]
     return rotate(normalize(loaded[0], gains, eps, PAIRS, REST), angles, False)
 

@@ -7,7 +7,7 @@ from ..cache.codes import encoded
 from ..cache.slots import load_scale, load_token, locate_slot, store_scales, store_token
 from ..runtime import Strided
 from ..tiles import at, await_inputs, padded_range
-from .rotation import load_heads, normalize, rotate, rotate_whole, store_heads
+from .rotation import load_angles, load_heads, normalize, rotate, rotate_whole, store_heads
 
 
 @triton.jit(do_not_specialize=["max_positions", "pages"])
@@ -66,8 +66,8 @@ def rope_kernel(
         k_gains = load_heads(k_weight, (), k_inside, 0, PAIRS, REST, INTERLEAVED)
 
     position = tl.minimum(tl.maximum(position, 0), max_positions - 1)
-    q_angles = load_heads(table, (position,), q_inside, 0, PAIRS, 0, False)
-    k_angles = load_heads(table, (position,), k_inside, 0, PAIRS, 0, False)
+    q_angles = load_angles(table, position, q_inside, PAIRS, INTERLEAVED)
+    k_angles = load_angles(table, position, k_inside, PAIRS, INTERLEAVED)
     if q_weight is not None:
         queries = normalize(queries, q_gains, eps, PAIRS, REST)
         keys = normalize(keys, k_gains, eps, PAIRS, REST)

@@ -18,7 +18,11 @@ def load_heads(
     INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:
     """Three float32 tiles: the pairs' first elements, their second elements, and the `REST` that does not rotate."""
-    if INTERLEAVED:
+    if INTERLEAVED and inside.shape[0] == 1:
+        # A lone head has too few elements for a thread to get both of a pair from one load.
+        first = _load_columns(array, rows, inside, OFFSET, PAIRS, 2)
+        second = _load_columns(array, rows, inside, OFFSET + 1, PAIRS, 2)
+    elif INTERLEAVED:
         both = _load_columns(array, rows, inside, OFFSET, 2 * PAIRS)
         first, second = tl.split(tl.reshape(both, (both.shape[0], both.shape[1] // 2, 2)))
     else:
@@ -28,6 +32,23 @@ def load_heads(
     if REST:
         rest = _load_columns(array, rows, inside, 2 * PAIRS, REST)
     return first, second, rest
+
+
+@triton.jit
+def load_angles(
+    table: Strided, position: tl.tensor, inside: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tuple:
+    """The cosines and sines, once for each head.
+
+    A thread's 16 bytes of an interleaved head are four pairs. If it read eight angles, the tiles would meet through
+    shared memory.
+    """
+    pair = padded_range(PAIRS)[None, :]
+    if INTERLEAVED and PAIRS >= 4:
+        pair = tl.max_contiguous(pair, (1, 4))
+    cos, mask = tl.broadcast(at(table, (position, pair)), inside & (pair < PAIRS))
+    sin = tl.broadcast_to(at(table, (position, PAIRS + pair)), mask.shape)
+    return tl.load(cos, mask, 0.0).to(tl.float32), tl.load(sin, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -45,7 +66,7 @@ def normalize(heads: tl.tuple, gains: tl.tuple, eps: float, PAIRS: tl.constexpr,
 def rotate(heads: tl.tuple, angles: tl.tuple, INVERSE: tl.constexpr) -> tl.tuple:
     """Turn each pair by its cosine and sine in `angles`."""
     first, second, rest = heads
-    cos, sin, _ = angles
+    cos, sin = angles
     if INVERSE:
         sin = -sin
     return first * cos - second * sin, second * cos + first * sin, rest
@@ -97,7 +118,10 @@ def store_heads(
 ) -> None:
     """Write tiles as `load_heads` gives them."""
     first, second = heads[0], heads[1]
-    if INTERLEAVED:
+    if INTERLEAVED and inside.shape[0] == 1:
+        _store_columns(array, rows, first, inside, OFFSET, PAIRS, 2)
+        _store_columns(array, rows, second, inside, OFFSET + 1, PAIRS, 2)
+    elif INTERLEAVED:
         _store_columns(array, rows, tl.interleave(first, second), inside, OFFSET, 2 * PAIRS)
     else:
         _store_columns(array, rows, first, inside, OFFSET, PAIRS)
@@ -108,16 +132,22 @@ def store_heads(
 
 @triton.jit
 def _load_columns(
-    array: Strided, rows: tl.tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr
+    array: Strided, rows: tl.tuple, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr, STEP: tl.constexpr = 1
 ) -> tl.tensor:
     column = padded_range(SIZE)[None, :]
-    pointers, mask = tl.broadcast(at(array, rows + (START + column,)), inside & (column < SIZE))
+    pointers, mask = tl.broadcast(at(array, rows + (START + STEP * column,)), inside & (column < SIZE))
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _store_columns(
-    array: Strided, rows: tl.tuple, tile: tl.tensor, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr
+    array: Strided,
+    rows: tl.tuple,
+    tile: tl.tensor,
+    inside: tl.tensor,
+    START: tl.constexpr,
+    SIZE: tl.constexpr,
+    STEP: tl.constexpr = 1,
 ) -> None:
     column = padded_range(SIZE)[None, :]
-    tl.store(at(array, rows + (START + column,)), tile, inside & (column < SIZE))
+    tl.store(at(array, rows + (START + STEP * column,)), tile, inside & (column < SIZE))
