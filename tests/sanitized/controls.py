@@ -1,0 +1,55 @@
+"""Kernels that are wrong on purpose. A tool that does not report these would not report Gemel's either."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import torch
+import triton
+import triton.language as tl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+SIZE = 128
+
+
+def pallas_overrun(x, out):
+    out[0] = x[x[0]]
+
+
+def pallas_race(x, out, word):
+    warpgroup = jax.lax.axis_index("warpgroup")
+    word[0] = x[warpgroup]
+    out[warpgroup] = word[x[1] - SIZE]
+
+
+@triton.jit
+def triton_overrun(x):
+    tl.store(x, tl.load(x + tl.load(x)))
+
+
+@triton.jit
+def triton_race(x):
+    lane = tl.arange(0, 128)
+    code: tl.constexpr = "{ .shared .b32 word; st.volatile.shared.b32 [word], $1; ld.volatile.shared.b32 $0, [word]; }"
+    tl.store(x + lane, tl.inline_asm_elementwise(code, "=r,r", [lane], tl.int32, False, 1))
+
+
+def in_pallas(tool):
+    out = jax.ShapeDtypeStruct((SIZE,), jnp.int32)
+    if tool == "memcheck":
+        return plgpu.kernel(pallas_overrun, out_type=out)
+    word = plgpu.SMEM((1,), jnp.int32)
+    return plgpu.kernel(pallas_race, out_type=out, scratch_types=[word], num_threads=2, thread_name="warpgroup")
+
+
+def main(tool, backend):
+    if backend == "jax":
+        jax.jit(in_pallas(tool))(jnp.full(SIZE, SIZE)).block_until_ready()
+    else:
+        kernel = triton_overrun if tool == "memcheck" else triton_race
+        kernel[(1,)](torch.full((SIZE,), SIZE, dtype=torch.int32, device="cuda"))
+        torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

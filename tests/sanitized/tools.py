@@ -1,0 +1,38 @@
+"""How each tool is started, and how its logs are read."""
+
+import re
+from typing import NamedTuple
+
+
+class Tool(NamedTuple):
+    name: str
+    options: list[str]
+    environment: dict[str, str]
+    # Matches the report of what `controls.py` does wrong.
+    control_report: str
+
+    def command(self, log):
+        """What goes before a program. Collecting tests outlasts the usual wait for its first call of CUDA."""
+        common = ["--target-processes", "application-only", "--launch-timeout", "0", "--show-backtrace", "device"]
+        # Each of the sanitizers that run at once takes a port on this machine.
+        own = ["--max-connections", "64", "--log-file", log]
+        return ["compute-sanitizer", "--tool", self.name, *common, *own, *self.options]
+
+
+MEMCHECK = Tool(
+    "memcheck",
+    # Both frameworks probe the driver with calls that may fail.
+    ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
+    # Inside a framework's pool, every address would be valid.
+    {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
+    r"Invalid __global__ read",
+)
+RACECHECK = Tool("racecheck", ["--racecheck-num-workers", "1"], {}, r"Race reported")
+TOOLS = {tool.name: tool for tool in (MEMCHECK, RACECHECK)}
+
+
+def is_clean(log):
+    """Whether it says that all was well, and nothing else."""
+    return bool(
+        re.fullmatch(r"=+ COMPUTE-SANITIZER\n=+ (ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards.*)\n", log)
+    )
