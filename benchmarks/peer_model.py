@@ -7,11 +7,11 @@ from torch import Tensor
 
 from gemel.interop.formats import parse
 from gemel.models.config import Mixture
-from gemel.models.decoder import Params
-from gemel.models.layer_cache import AnyCache, Cache, States
-from gemel.models.layers import Attention, Experts, Mlp
-from gemel.models.quantized import Quantized
-from gemel.models.recurrent_layers import DeltaRule
+from gemel.models.layers.base import Attention, Experts, Mlp
+from gemel.models.layers.caches import AnyCache, Cache, States
+from gemel.models.layers.decoder import Params
+from gemel.models.layers.quantized import Quantized
+from gemel.models.layers.recurrent import DeltaRule
 
 from . import peer
 from .families import attention, moe, norm, rope

@@ -14,8 +14,9 @@ import typer
 from numpy.typing import NDArray
 
 from gemel.interop.preallocation import share_gpu_memory
-from gemel.models import LLM, SamplingParams, cli
-from gemel.models.kv_cache import CACHE_TYPES
+from gemel.models import LLM, SamplingParams
+from gemel.models.cli.commands import calibrate
+from gemel.models.layers.cache_types import CACHE_TYPES
 from gemel.models.quantization.on_load import SCHEMES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +63,7 @@ def cache_rows(model: str, backend: str) -> tuple[LLM, NDArray[np.float64]]:
         sources: dict[str, dict[str, Any]] = {"none": {}, "measured": {"calculate_kv_scales": True}}
         for unit in ("tensor", "head"):
             file = Path(folder, f"{unit}.json")
-            cli.calibrate(model, CALIBRATION_TEXT, file, per_head=unit == "head", backend=backend)
+            calibrate(model, CALIBRATION_TEXT, file, per_head=unit == "head", backend=backend)
             sources[f"calibrated, per {unit}"] = {"kv_scales": file}
 
         print("| `kv_cache_dtype` | Scales | Perplexity | Mean change in a logprob |\n|---|---|---:|---:|")

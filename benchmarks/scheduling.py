@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gemel.models import SamplingParams
-from gemel.models.engine import Engine
+from gemel.models.engine.loop import Engine
+from gemel.models.engine.request import Request
 from gemel.models.limits import Limits, Program
-from gemel.models.packing import Packed
-from gemel.models.request import Request
+from gemel.models.runners.packing import Packed
 
 LIMITS = Limits(max_model_len=2000, max_num_seqs=256, max_num_batched_tokens=2048, block_size=16, pages=2**14)
 QUEUES, STEPS, ROUNDS = (1000, 10000), 1000, 3

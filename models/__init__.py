@@ -1,7 +1,7 @@
 """Generate text from a Hugging Face checkpoint, on either backend."""
 
+from .engine.request_queue import Queue
 from .llm import LLM
-from .request_queue import Queue
 from .sampling import Completion, SamplingParams
 
 __all__ = ["LLM", "Completion", "Queue", "SamplingParams"]

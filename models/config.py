@@ -15,8 +15,8 @@ from ..interop.contracts.routing import MAX_TOP_K, Scoring
 from ..interop.contracts.sorting import MAX_EXPERTS
 from ..interop.rope_table import rope_context, rope_kind, rope_table
 from .checks import expect_float, expect_int
-from .entries import MAX_FACTOR, Entries
-from .folder import Folder
+from .files.entries import MAX_FACTOR, Entries
+from .files.folder import Folder
 from .messages import blame
 from .sampling import SamplingParams
 from .sharding import Sharding

@@ -9,25 +9,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..interop.contracts.checks import FLOATS, expect_choice
-from .backends import KERNELS, default_backend, open_device
-from .calibration import warm_up_ranges
-from .chat import ChatFormat, Conversation
 from .checks import expect_flag
 from .config import read_generation_config
-from .engine import Engine
+from .engine.calibration import warm_up_ranges
+from .engine.launcher import Launcher
+from .engine.loop import Engine
+from .engine.prompts import Prompt, Prompter, as_list, tokenizer_eos
+from .engine.request_queue import OnText, Queue
+from .engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
 from .invariance import expect_invariant
-from .kv_cache import choose_cache_type, expect_pages
-from .kv_scales import ScalesFile, stored_ranges
-from .launcher import Launcher
+from .layers.cache_types import choose_cache_type, expect_pages
 from .limits import MAX_LOGPROBS, choose_limits
+from .loading.kv_scales import ScalesFile, stored_ranges
+from .loading.source import Source
+from .loading.updating import Weights, update_weights
 from .memory import SMALLER_CACHE, Budget, advising
-from .prompts import Prompt, Prompter, as_list, tokenizer_eos
-from .request_queue import OnText, Queue
+from .runners.backends import KERNELS, default_backend, open_device
 from .sampling import Completion, SamplingParams
-from .source import Source
-from .speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
-from .tokenizer import TOKENIZER_FILE, Tokenizer
-from .updating import Weights, update_weights
+from .text.chat import ChatFormat, Conversation
+from .text.tokenizer import TOKENIZER_FILE, Tokenizer
 
 type Sampling = SamplingParams | Sequence[SamplingParams] | None
 

@@ -5,7 +5,8 @@ import functools
 import pytest
 from tiny_models import greedy, random_prompts, save_model
 
-from gemel.models import LLM, backends
+from gemel.models import LLM
+from gemel.models.runners import backends
 
 OWN = {"jax": "pallas", "torch": "triton"}
 MODELS = {

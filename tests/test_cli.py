@@ -10,8 +10,9 @@ from hostile import ESCAPES
 from kv_caches import coding_llm
 from tiny_models import ReferenceDevice, edit_json, greedy, reference_llm, save_model, save_tokenizer
 
-from gemel.models import SamplingParams, backends, cli
-from gemel.models.tokenizer import Tokenizer
+from gemel.models import SamplingParams, cli
+from gemel.models.runners import backends
+from gemel.models.text.tokenizer import Tokenizer
 
 MAIN = "from gemel.models.cli import main; main()"
 
@@ -28,7 +29,7 @@ def gemel(monkeypatch, capsys):
 
 def command(monkeypatch, capsys):
     """Runs `gemel` in this process, on the reference ops unless told otherwise. Gives its status and both outputs."""
-    monkeypatch.setattr(cli, "LLM", coding_llm)
+    monkeypatch.setattr(cli.commands, "LLM", coding_llm)
 
     def run(*arguments):
         capsys.readouterr()

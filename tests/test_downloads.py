@@ -19,8 +19,8 @@ COMMIT = 40 * "a"
 FETCH = """
 import hashlib, sys
 from gemel.models import cli
-from gemel.models.checkpoint import Checkpoint
-from gemel.models.folder import Folder
+from gemel.models.files.checkpoint import Checkpoint
+from gemel.models.files.folder import Folder
 
 def fetch(model, **_):
     Checkpoint(folder := Folder.locate(model))
@@ -28,7 +28,7 @@ def fetch(model, **_):
         print(path.name, hashlib.sha256(folder.file(path.name).read_bytes()).hexdigest())
     sys.exit()
 
-cli.LLM = fetch
+cli.commands.LLM = fetch
 cli.main()
 """
 

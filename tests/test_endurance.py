@@ -17,7 +17,8 @@ from test_scheduling import TINY
 from test_start_up import ONE_BUCKET
 from tiny_models import Oracle, greedy, random_prompts, save_model
 
-from gemel.models import LLM, jax_runner, torch_runner
+from gemel.models import LLM
+from gemel.models.runners import jax_runner, torch_runner
 
 RUNNERS = {"jax": jax_runner, "torch": torch_runner}
 # Triton's interpreter takes a third of a second a step.

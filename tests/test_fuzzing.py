@@ -29,13 +29,13 @@ from tiny_models import SIZES, TEMPLATE, greedy, reference_llm, save_model, save
 from gemel.interop import tuning
 from gemel.models import SamplingParams
 from gemel.models.architectures import MODEL_TYPES
-from gemel.models.calibration import read_sample, split_sample
-from gemel.models.checkpoint import STORED_DTYPES, Checkpoint
-from gemel.models.kv_scales import ScalesFile, fingerprint, stored_ranges
-from gemel.models.prompt_file import Line, read_lines
+from gemel.models.cli.prompt_file import Line, read_lines
+from gemel.models.cli.results_file import ResultsFile
+from gemel.models.engine.calibration import read_sample, split_sample
+from gemel.models.files.checkpoint import STORED_DTYPES, Checkpoint
+from gemel.models.loading.kv_scales import ScalesFile, fingerprint, stored_ranges
+from gemel.models.loading.source import Source
 from gemel.models.quantization import SIDE_FILES
-from gemel.models.results_file import ResultsFile
-from gemel.models.source import Source
 
 # Damaged weights and settings may well overflow.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -291,7 +291,7 @@ def test_chat_template(llm, data):
         st.recursive(atoms, combined, max_leaves=5),
     )
     template = data.draw(programs | spliced(TEMPLATE.encode()).map(lambda text: text.decode(errors="surrogateescape")))
-    with mock.patch("gemel.models.sandbox.MAX_SECONDS", 0.5), read_or_refused("chat template", "prompt"):
+    with mock.patch("gemel.models.text.sandbox.MAX_SECONDS", 0.5), read_or_refused("chat template", "prompt"):
         llm.prompter.encode_chat("prompt", TURNS, chat_template=template)
 
 

@@ -14,7 +14,8 @@ from test_latent_models import INDEX, V3
 from test_recurrent_models import MAMBA, NEXT
 from tiny_models import SIZES, assert_refused, random_prompts, reference_llm
 
-from gemel.models import LLM, SamplingParams, jax_runner
+from gemel.models import LLM, SamplingParams
+from gemel.models.runners import jax_runner
 
 TINY = SIZES | {"hidden_size": 96, "intermediate_size": 80, "head_dim": 32}
 TINY_EXPERTS = TINY | {

@@ -9,7 +9,7 @@ from test_models import compilations
 from tiny_models import ReferenceDevice, edit_tensors, greedy, logits_of_every_token, random_prompts, save_model
 
 from gemel.models import LLM
-from gemel.models.calibration import warm_up_prompt
+from gemel.models.engine.calibration import warm_up_prompt
 
 QUANTIZED = [name for name in ROUNDINGS if name != "auto"]
 # By layer, side and head. No two are a power of two apart, which would round alike, and the first clips.

@@ -219,7 +219,7 @@ def test_an_existing_file_survives_a_failed_write(gemel, original, calibrated, m
     assert sorted(os.listdir()) == ["kv_scales.json", "text.txt"]
 
 
-@pytest.mark.parametrize("step", ["gemel.models.cli.measure_peaks", "os.fsync"])
+@pytest.mark.parametrize("step", ["gemel.models.cli.commands.measure_peaks", "os.fsync"])
 def test_a_terminated_calibration_leaves_nothing(gemel, original, monkeypatch, step):
     monkeypatch.setattr(step, lambda *_, **__: signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None))
     assert gemel("calibrate", original, "text.txt")[0] == 128 + signal.SIGTERM

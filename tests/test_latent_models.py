@@ -24,8 +24,8 @@ from tiny_models import (
 from gemel.interop import reference
 from gemel.interop.formats import FP8
 from gemel.models import LLM
+from gemel.models.layers.quantized import Formats
 from gemel.models.quantization.on_load import SCHEMES, OnLoad
-from gemel.models.quantized import Formats
 
 YARN = {
     "rope_type": "yarn",

@@ -29,7 +29,7 @@ from tiny_models import (
 
 from gemel.interop import reference
 from gemel.models import LLM
-from gemel.models.model_ops import SKINNY_RESULTS, SKINNY_ROWS
+from gemel.models.layers.ops import SKINNY_RESULTS, SKINNY_ROWS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS = {

@@ -9,9 +9,10 @@ from test_cli import command
 from test_sandbox import FOR_EVER
 from tiny_models import greedy, reference_llm, save_model, save_tokenizer
 
-from gemel.models import SamplingParams, cli, sandbox
-from gemel.models.results_file import ResultsFile
-from gemel.models.tokenizer import Tokenizer
+from gemel.models import SamplingParams, cli
+from gemel.models.cli.results_file import ResultsFile
+from gemel.models.text import sandbox
+from gemel.models.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_a_result_holds_the_exact_text(run, output, monkeypatch):
 
 def test_a_template_that_hangs_ends_the_run_at_its_first_line(run, output, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
-    monkeypatch.setattr("gemel.models.chat._named_templates", lambda _: {"default": FOR_EVER})
+    monkeypatch.setattr("gemel.models.text.chat._named_templates", lambda _: {"default": FOR_EVER})
     status, err = run(jsonl(*"abc"))
     assert status == 1 and "error: line 1: the chat template did not finish" in err and not output.exists()
 
@@ -135,7 +136,7 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(run, output, monkeypat
     status, err = run(content, "--max-num-seqs", 1)
     assert status == 0 and "2 of 4 lines have a result already" in err
     assert output.read_bytes().startswith(kept) and results(output) == whole
-    monkeypatch.setattr(cli, "LLM", lambda *_, **__: pytest.fail("the model was loaded for nothing"))
+    monkeypatch.setattr(cli.commands, "LLM", lambda *_, **__: pytest.fail("the model was loaded for nothing"))
     assert run(content)[0] == 0
 
 

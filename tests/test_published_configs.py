@@ -9,10 +9,10 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from gemel.models.architectures import describe_params, read_model_config
-from gemel.models.checkpoint import list_weights
 from gemel.models.config import read_generation_config
-from gemel.models.folder import Folder
-from gemel.models.loading import weight_bytes
+from gemel.models.files.checkpoint import list_weights
+from gemel.models.files.folder import Folder
+from gemel.models.loading.params import weight_bytes
 from gemel.models.quantization import read_quantization
 
 

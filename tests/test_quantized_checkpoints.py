@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 from tiny_models import Oracle, assert_refused, edit_json, edit_tensors, greedy, logits_of_every_token, reference_llm
 
 from gemel.models import LLM
-from gemel.models.quantized import Formats, Quantized, SideBySide
+from gemel.models.layers.quantized import Formats, Quantized, SideBySide
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}

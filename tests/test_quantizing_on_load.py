@@ -21,7 +21,7 @@ from tiny_models import (
 
 from benchmarks import perplexity
 from gemel.models import LLM
-from gemel.models.loading import weight_bytes
+from gemel.models.loading.params import weight_bytes
 from gemel.models.quantization import on_load
 
 each_scheme = pytest.mark.parametrize("scheme", on_load.SCHEMES)

@@ -22,9 +22,9 @@ from tiny_models import (
 )
 
 from gemel.models import LLM
-from gemel.models.calibration import measure_peaks
-from gemel.models.layer_cache import States
-from gemel.models.quantized import Formats
+from gemel.models.engine.calibration import measure_peaks
+from gemel.models.layers.caches import States
+from gemel.models.layers.quantized import Formats
 
 MAMBA = {"hidden_size": 48, "intermediate_size": 96, "state_size": 8}
 MAMBA2 = {"hidden_size": 48, "num_heads": 6, "head_dim": 16, "state_size": 16, "n_groups": 1, "chunk_size": 8}

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hostile import ESCAPES, refused
 
-from gemel.models import sandbox
+from gemel.models.text import sandbox
 
 FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 DOUBLING = "{% set n = namespace(a='a') %}{% for _ in range(99) %}{% set n.a = n.a ~ n.a %}{% endfor %}"
@@ -87,7 +87,7 @@ def test_a_fork_has_its_own_process_and_none_outlives_the_program():
     code = """
 import os
 from datetime import datetime
-from gemel.models import sandbox
+from gemel.models.text import sandbox
 def worker():
     assert sandbox.render("a", {}, datetime.now()) == "a"
     print(sandbox._worker._process.pid, flush=True)

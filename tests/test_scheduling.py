@@ -11,7 +11,7 @@ from tiny_models import Oracle, ReferenceDevice, greedy, random_prompts, referen
 
 from benchmarks import scheduling
 from gemel.models import SamplingParams
-from gemel.models.pages import Pages
+from gemel.models.engine.pages import Pages
 
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 PAGE_BYTES = 16 * 2 * 2 * 32 * 4

@@ -14,7 +14,7 @@ from tiny_models import VOCABULARY, Oracle, edit_tensors, greedy, random_prompts
 
 from gemel.interop import reference
 from gemel.models import LLM, SamplingParams
-from gemel.models.speculation import NgramDrafter, Speculation
+from gemel.models.engine.speculation import NgramDrafter, Speculation
 
 ALL_AT_ONCE = {"repetition_penalty": 1.4, "frequency_penalty": -0.3, "presence_penalty": 0.5, "min_p": 0.3}
 OPTIONS = [

@@ -12,7 +12,8 @@ from test_models import compilations
 from test_scheduling import TINY
 from tiny_models import Oracle, greedy, random_prompts, save_model
 
-from gemel.models import LLM, backends, compile_cache, jax_runner
+from gemel.models import LLM
+from gemel.models.runners import backends, compile_cache, jax_runner
 
 ONE_BUCKET = {"dtype": "float32", "max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 1}
 

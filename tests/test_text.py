@@ -7,9 +7,9 @@ import tokenizers
 from tiny_models import EOS, edit_json, save_tokenizer
 from tokenizers import decoders
 
-from gemel.models.chat import ChatFormat
-from gemel.models.folder import Folder
-from gemel.models.tokenizer import TextStream, Tokenizer
+from gemel.models.files.folder import Folder
+from gemel.models.text.chat import ChatFormat
+from gemel.models.text.tokenizer import TextStream, Tokenizer
 
 MESSAGES = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
@@ -83,7 +83,7 @@ def test_a_saved_truncation_does_not_cut_prompts(folder):
     ],
 )
 def test_templates_render_as_their_authors_expect(folder, monkeypatch, template, expected):
-    monkeypatch.setattr("gemel.models.chat.datetime", type("Clock", (), {"now": lambda: datetime(2001, 2, 3)}))
+    monkeypatch.setattr("gemel.models.text.chat.datetime", type("Clock", (), {"now": lambda: datetime(2001, 2, 3)}))
     assert ChatFormat(folder).render(MESSAGES, template, {"extra": 1}) == expected
 
 

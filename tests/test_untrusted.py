@@ -13,13 +13,13 @@ from hostile import ESCAPES, capped, refused, safetensors_bytes, split_safetenso
 from test_fuzzing import CONFIGS, SMALL
 from tiny_models import edit_json, edit_tensors, greedy, reference_llm, save_model, save_tokenizer
 
-from gemel.models import sandbox
-from gemel.models.calibration import read_sample
-from gemel.models.folder import SMALL_FILES
-from gemel.models.kv_scales import ScalesFile
-from gemel.models.prompt_file import read_lines
+from gemel.models.cli.prompt_file import read_lines
+from gemel.models.engine.calibration import read_sample
+from gemel.models.files.folder import SMALL_FILES
+from gemel.models.loading.kv_scales import ScalesFile
+from gemel.models.loading.source import Source
 from gemel.models.quantization import patterns
-from gemel.models.source import Source
+from gemel.models.text import sandbox
 
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 SLOW = "(.|.|..)*(.|.)*[!?]$"
@@ -187,7 +187,7 @@ def test_headers_have_a_limit_in_all(folder, monkeypatch):
     edit_json(folder / INDEX, weight_map={"lm_head.weight": WEIGHTS, "model.norm.weight": "a.safetensors"})
     with monkeypatch.context() as patch, refused("headers must be at most"):
         length = int.from_bytes((folder / WEIGHTS).read_bytes()[:8], "little")
-        patch.setattr("gemel.models.checkpoint.MAX_HEADER_BYTES", length)
+        patch.setattr("gemel.models.files.checkpoint.MAX_HEADER_BYTES", length)
         reference_llm(folder)
     hollow(folder / "a.safetensors", 2**33, (2**32).to_bytes(8, "little"))
     with refused("a.safetensors: a checkpoint's headers must be at most 96 MiB in all"):

@@ -22,10 +22,11 @@ from test_models import SMALL, compilations
 from test_recurrent_models import KIMI, MAMBA, MAMBA2, NEXT
 from tiny_models import ReferenceDevice, edit_tensors, greedy, in_block_fp8, random_prompts, reference_llm, save_model
 
-from gemel.models import LLM, arrays, updating
+from gemel.models import LLM
 from gemel.models.architectures import MODEL_TYPES
-from gemel.models.backends import open_device
-from gemel.models.source import Source
+from gemel.models.loading import arrays, updating
+from gemel.models.loading.source import Source
+from gemel.models.runners.backends import open_device
 
 DENSE = {"hidden_size": 64, "intermediate_size": 48, "head_dim": 16}
 # Wide enough for two ranks to hold whole groups of int4.

@@ -10,15 +10,15 @@ from torch.nn.functional import linear, rms_norm, silu
 from gemel import pallas_kernels
 from gemel.interop.contracts import Ops
 from gemel.interop.contracts.checks import Array
-from gemel.models import jax_runner, torch_runner
 from gemel.models.architectures import deepseek_v3
-from gemel.models.batch import Batch
 from gemel.models.config import ModelConfig
-from gemel.models.decoder import Layer
-from gemel.models.entries import Entries
-from gemel.models.latent_layers import Expansion, LatentAttention
-from gemel.models.layer_cache import LatentCache
-from gemel.models.layers import Context, Experts, Linear, Mlp
+from gemel.models.files.entries import Entries
+from gemel.models.layers.base import Context, Experts, Linear, Mlp
+from gemel.models.layers.batch import Batch
+from gemel.models.layers.caches import LatentCache
+from gemel.models.layers.decoder import Layer
+from gemel.models.layers.latent import Expansion, LatentAttention
+from gemel.models.runners import jax_runner, torch_runner
 
 from ..frameworks import Framework
 from ..peer import Call

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..config import ModelConfig
-from ..decoder import Layer, Params
-from ..entries import Entries
-from ..folder import Folder
+from ..files.entries import Entries
+from ..files.folder import Folder
+from ..layers.decoder import Layer, Params
 from ..messages import blame
 from . import (
     deepseek_v3,

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from ...interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
 from ...interop.contracts.routing import MAX_TOP_K
 from ...interop.rope_table import rope_kind
-from ..checkpoint import Weight
 from ..checks import expect_float, expect_int
 from ..config import Latents, Mixture, ModelConfig, Rope, count_layers, decoder_config, read_mixture
-from ..decoder import Layer
-from ..entries import MAX_FACTOR, Entries
-from ..layers import ExpertNames, Experts, Mlp
+from ..files.checkpoint import Weight
+from ..files.entries import MAX_FACTOR, Entries
+from ..layers.base import ExpertNames, Experts, Mlp
+from ..layers.decoder import Layer
 from .qwen3_moe import SPELLINGS
 
 DEFAULTS = {

@@ -5,7 +5,7 @@ import dataclasses
 from ...interop.contracts.index_keys import MAX_HEADS, MAX_SIZE, SIZE_MULTIPLE
 from ...interop.contracts.indexer import MAX_K
 from ..config import Index, ModelConfig
-from ..entries import Entries
+from ..files.entries import Entries
 from . import deepseek_v3
 
 DEFAULTS = deepseek_v3.DEFAULTS | {

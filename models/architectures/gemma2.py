@@ -2,9 +2,9 @@
 
 from ...interop.contracts.activation import Formula
 from ..config import EVEN_LAYERS, ModelConfig, decoder_config, layers_of_type
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import describe_norm
+from ..files.entries import Entries
+from ..layers.base import describe_norm
+from ..layers.decoder import Layer
 from . import llama
 
 DEFAULTS = {

@@ -2,9 +2,9 @@
 
 from ...interop.contracts.activation import Formula
 from ..config import EVEN_LAYERS, ModelConfig, decoder_config, layers_of_type, read_mixture
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import ExpertNames, Experts
+from ..files.entries import Entries
+from ..layers.base import ExpertNames, Experts
+from ..layers.decoder import Layer
 
 DEFAULTS = {
     "torch_dtype": "bfloat16",  # The published configs name none.

@@ -1,9 +1,9 @@
 """Granite MoE: Llama with experts in every layer, and four constant multipliers."""
 
 from ..config import ModelConfig, decoder_config, read_mixture
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import ExpertNames, Experts
+from ..files.entries import Entries
+from ..layers.base import ExpertNames, Experts
+from ..layers.decoder import Layer
 
 DEFAULTS = {"max_position_embeddings": 2048, "num_experts_per_tok": 2}
 SPELLINGS = [

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from ..checkpoint import also_spelled
 from ..config import MAX_HEADS, NO_ROPE, ModelConfig, Recurrence, count_layers, layers_of_type
-from ..decoder import Layer
-from ..entries import Entries
-from ..recurrent_layers import DeltaRule
+from ..files.checkpoint import also_spelled
+from ..files.entries import Entries
+from ..layers.decoder import Layer
+from ..layers.recurrent import DeltaRule
 from . import deepseek_v3, mixtral
 
 DEFAULTS = deepseek_v3.DEFAULTS | {

@@ -1,9 +1,9 @@
 """Llama: the plain decoder, with optional biases."""
 
 from ..config import ModelConfig, decoder_config
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import Mlp
+from ..files.entries import Entries
+from ..layers.base import Mlp
+from ..layers.decoder import Layer
 
 DEFAULTS = {"max_position_embeddings": 2048}
 

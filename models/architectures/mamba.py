@@ -5,10 +5,10 @@ from typing import Any
 
 from ..checks import expect_float
 from ..config import MAX_VOCABULARY, NO_ROPE, SWIGLU, ModelConfig, Recurrence, count_layers, read_dtype
-from ..decoder import Layer
-from ..entries import MAX_FACTOR, Entries
-from ..layers import describe_norm
-from ..recurrent_layers import Mamba, Mamba2
+from ..files.entries import MAX_FACTOR, Entries
+from ..layers.base import describe_norm
+from ..layers.decoder import Layer
+from ..layers.recurrent import Mamba, Mamba2
 
 DEFAULTS = {
     "state_size": 16,

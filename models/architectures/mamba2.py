@@ -4,9 +4,9 @@ import math
 
 from ..checks import expect_float
 from ..config import MAX_HEADS, ModelConfig
-from ..decoder import Layer
-from ..entries import Entries
-from ..recurrent_layers import Mamba2
+from ..files.entries import Entries
+from ..layers.decoder import Layer
+from ..layers.recurrent import Mamba2
 from . import mamba
 
 DEFAULTS = {**mamba.DEFAULTS, "num_heads": 128, "head_dim": 64, "state_size": 128, "n_groups": 8}

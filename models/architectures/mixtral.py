@@ -1,9 +1,9 @@
 """Mixtral: Mistral with experts in every layer."""
 
 from ..config import ALL_LAYERS, ModelConfig, decoder_config, read_mixture
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import ExpertNames, Experts
+from ..files.entries import Entries
+from ..layers.base import ExpertNames, Experts
+from ..layers.decoder import Layer
 
 DEFAULTS = {
     "max_position_embeddings": 131072,

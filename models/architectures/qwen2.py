@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ..checks import expect_int
 from ..config import MAX_LAYERS, ModelConfig, decoder_config, layers_of_type
-from ..entries import Entries
+from ..files.entries import Entries
 from . import llama
 
 DEFAULTS = {

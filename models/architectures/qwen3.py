@@ -1,7 +1,7 @@
 """Qwen3: Llama with a norm on each head of the queries and keys."""
 
 from ..config import ModelConfig, decoder_config
-from ..entries import Entries
+from ..files.entries import Entries
 from . import llama, qwen2
 
 DEFAULTS = {**qwen2.DEFAULTS, "head_dim": 128}

@@ -1,9 +1,9 @@
 """Qwen3-MoE: Qwen3 with experts in some or all layers. Its window, if switched on, spares no layer."""
 
 from ..config import ALL_LAYERS, Mixture, ModelConfig, count_layers, decoder_config, read_mixture
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import ExpertNames, Experts
+from ..files.entries import Entries
+from ..layers.base import ExpertNames, Experts
+from ..layers.decoder import Layer
 from . import llama
 
 DEFAULTS = {

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from ..checkpoint import Matrix
 from ..config import MAX_HEADS, ModelConfig, Recurrence, count_layers, decoder_config, layers_of_type
-from ..decoder import Layer
-from ..entries import Entries
-from ..layers import Experts, Mlp
-from ..recurrent_layers import DeltaRule
+from ..files.checkpoint import Matrix
+from ..files.entries import Entries
+from ..layers.base import Experts, Mlp
+from ..layers.decoder import Layer
+from ..layers.recurrent import DeltaRule
 from . import qwen3_moe
 
 DEFAULTS = {

@@ -1,7 +1,7 @@
 """Quantized weights. Each family of checkpoints is a module whose `read` turns its settings into a `Quantization`."""
 
-from ..entries import Entries
-from ..folder import Folder
+from ..files.entries import Entries
+from ..files.folder import Folder
 from ..messages import blame
 from . import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4, on_load
 from .scheme import Quantization

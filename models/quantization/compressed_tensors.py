@@ -2,22 +2,13 @@
 
 import numpy as np
 
-from ..checkpoint import Stored
-from ..entries import Entries
-from ..quantized import Formats, Quantized
+from ..files.checkpoint import Stored
+from ..files.entries import Entries
+from ..layers.quantized import Formats, Quantized
 from .fp8 import Bytes
 from .modelopt import Nvfp4
 from .patterns import Patterns
-from .scheme import (
-    Quantization,
-    Repack,
-    Scheme,
-    Tensors,
-    block_granularity,
-    group_granularity,
-    read_skips,
-    words,
-)
+from .scheme import Quantization, Repack, Scheme, Tensors, block_granularity, group_granularity, read_skips, words
 
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized")
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...interop.formats import parse
-from ..quantized import Quantized
+from ..layers.quantized import Quantized
 from ..sharding import Span
 from .fusing import with_row_scales
 

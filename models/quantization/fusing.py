@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...interop.formats import parse
-from ..quantized import Formats, Quantized, SideBySide
+from ..layers.quantized import Formats, Quantized, SideBySide
 
 
 def by_rows(formats: Formats) -> Formats:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...interop.contracts.checks import Array
-from ..quantized import Formats, Quantized
-from ..runner import Device
+from ..layers.quantized import Formats, Quantized
+from ..runners.base import Device
 from .fusing import concatenate
 
 SCHEMES = ("fp8", "int8", "int4")

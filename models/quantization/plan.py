@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...interop.formats import parse
-from ..checkpoint import Matrix, Store, Stored, Weight
-from ..quantized import Formats, Quantized, SideBySide
+from ..files.checkpoint import Matrix, Store, Stored, Weight
+from ..layers.quantized import Formats, Quantized, SideBySide
 from ..sharding import Span
 from . import mxfp4
 from .fusing import by_rows, fuse, reordered, stack_experts

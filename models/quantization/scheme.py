@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...interop.formats import Format, parse
-from ..checkpoint import FLOAT_DTYPES, Stored
 from ..checks import expect_int
-from ..entries import MAX_WIDTH, Entries
-from ..quantized import Formats, Quantized
+from ..files.checkpoint import FLOAT_DTYPES, Stored
+from ..files.entries import MAX_WIDTH, Entries
+from ..layers.quantized import Formats, Quantized
 from .patterns import Patterns
 
 type Tensors = Mapping[str, NDArray[Any]]  # A module's, by the last part of their names.

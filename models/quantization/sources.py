@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from ...interop.formats import parse
 from ...interop.reference import dequantize
-from ..checkpoint import NUMPY_DTYPES, Store
+from ..files.checkpoint import NUMPY_DTYPES, Store
+from ..layers.quantized import Quantized
 from ..messages import blame
-from ..quantized import Quantized
-from ..runner import Device
+from ..runners.base import Device
 from ..sharding import Span
 from .cutting import around, cut
 from .on_load import OnLoad

@@ -181,7 +181,8 @@ SPOILED_STEP = """
 import sys
 import pytest
 from tiny_models import Oracle, greedy, random_prompts, save_model
-from gemel.models import LLM, scheduler
+from gemel.models import LLM
+from gemel.models.engine import scheduler
 
 backend, folder = sys.argv[1:]
 save_model(folder, num_hidden_layers=1, hidden_size=64, num_attention_heads=2, num_key_value_heads=1)

@@ -21,11 +21,12 @@ from test_latent_models import V3
 from tiny_models import ReferenceDevice, edit_tensors, in_block_fp8, reference_llm, save_model
 
 from benchmarks import parallel_estimate
-from gemel.models import LLM, jax_mesh, jax_runner, torch_group
-from gemel.models.kv_cache import CacheType, Coding
+from gemel.models import LLM
+from gemel.models.layers.cache_types import CacheType, Coding
 from gemel.models.limits import Bucket, Limits
-from gemel.models.source import Source
-from gemel.models.step import layout_of
+from gemel.models.loading.source import Source
+from gemel.models.runners import jax_mesh, jax_runner, torch_group
+from gemel.models.runners.step import layout_of
 from gemel.pallas_kernels import targets
 
 from .rank import GREEDY, PROMPTS, SMALL, load, results

@@ -29,9 +29,9 @@ from tiny_models import (
 )
 
 from gemel.models import SamplingParams
-from gemel.models.checkpoint import Checkpoint
-from gemel.models.loading import weight_bytes
-from gemel.models.source import Source
+from gemel.models.files.checkpoint import Checkpoint
+from gemel.models.loading.params import weight_bytes
+from gemel.models.loading.source import Source
 
 from .threads import on_ranks
 

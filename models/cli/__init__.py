@@ -1,0 +1,5 @@
+"""The `gemel` command."""
+
+from .commands import app, main
+
+__all__ = ["app", "main"]

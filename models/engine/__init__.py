@@ -1,0 +1,1 @@
+"""Requests, and the plain Python that schedules them onto a runner."""
