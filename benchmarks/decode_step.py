@@ -20,9 +20,9 @@ import triton
 
 from gemel.models import LLM, SamplingParams
 from gemel.models.config import Mixture
-from gemel.models.layers.base import Experts
 from gemel.models.layers.caches import AnyCache, States
 from gemel.models.layers.decoder import Params
+from gemel.models.layers.mlp import Experts
 
 from . import peer
 from .peer_model import PeerStep

@@ -11,12 +11,12 @@ import numpy as np
 
 from gemel.interop.contracts.collectives import sums_in_one_exchange
 from gemel.models.architectures import deepseek_v3
-from gemel.models.files.checkpoint import NUMPY_DTYPES
 from gemel.models.files.entries import Entries
 from gemel.models.layers.cache_types import CacheType
 from gemel.models.loading.parallel import shard_config
 from gemel.models.loading.params import weight_bytes
 from gemel.models.quantization import fp8
+from gemel.models.weights import NUMPY_DTYPES
 
 RESULTS = Path(__file__).parent / "results" / "nvidia-h200.json"
 CONTEXT, BATCHES = 1024, (1, 64)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemel import torch_kernels
-from gemel.models.runners.torch_runner import TorchDevice
+from gemel.models.runners.torch_device import TorchDevice
 
 from .families import norm, rope
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from gemel.interop.formats import parse
 from gemel.models.config import Mixture
-from gemel.models.layers.base import Attention, Experts, Mlp
+from gemel.models.layers.attention import Attention
 from gemel.models.layers.caches import AnyCache, Cache, States
 from gemel.models.layers.decoder import Params
+from gemel.models.layers.mlp import Experts, Mlp
 from gemel.models.layers.quantized import Quantized
 from gemel.models.layers.recurrent import DeltaRule
 

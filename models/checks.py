@@ -5,8 +5,6 @@ import numbers
 import sys
 from typing import Any
 
-from .messages import printable
-
 
 def expect_int(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> int:
     """Return `value` as a Python int, or say what was expected of it."""
@@ -32,8 +30,3 @@ def expect_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, got {value!r}")
     return value
-
-
-def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote inside one of ours."""
-    return printable(str(error).strip().partition("\n")[0].strip() or type(error).__name__)

@@ -99,8 +99,7 @@ def choose_limits(
     max_num_seqs = expect_int("max_num_seqs", max_num_seqs, 1)
     budget = expect_int("max_num_batched_tokens", max_num_batched_tokens, 1)
     block_size = expect_int("block_size", block_size, 1)
-    if expect_int("max_logprobs", max_logprobs, 1) > MAX_K:
-        raise ValueError(f"max_logprobs must be at most {MAX_K}, got {max_logprobs}")
+    max_logprobs = expect_int("max_logprobs", max_logprobs, 1, MAX_K)
     if block_size % PAGE_MULTIPLE:
         raise ValueError(f"block_size must be a multiple of {PAGE_MULTIPLE}, got {block_size}")
 
@@ -122,7 +121,7 @@ def choose_limits(
         per_sequence = math.ceil(max_model_len / block_size)
         pages = max(per_sequence, min(per_sequence * max_num_seqs, affordable_tokens // block_size))
     budget = min(budget, max_num_seqs * max_model_len)
-    return Limits(max_model_len, min(max_num_seqs, budget), budget, block_size, pages, max_logprobs=int(max_logprobs))
+    return Limits(max_model_len, min(max_num_seqs, budget), budget, block_size, pages, max_logprobs=max_logprobs)
 
 
 def _doublings(first: int, last: int) -> list[int]:

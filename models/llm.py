@@ -10,19 +10,19 @@ from typing import Any
 
 from ..interop.contracts.checks import FLOATS, expect_choice
 from .checks import expect_flag
-from .config import read_generation_config
 from .engine.calibration import warm_up_ranges
 from .engine.launcher import Launcher
 from .engine.loop import Engine
 from .engine.prompts import Prompt, Prompter, as_list, tokenizer_eos
 from .engine.request_queue import OnText, Queue
 from .engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
-from .invariance import expect_invariant
+from .files.generation_config import read_generation_config
 from .layers.cache_types import choose_cache_type, expect_pages
 from .limits import MAX_LOGPROBS, choose_limits
 from .loading.kv_scales import ScalesFile, stored_ranges
+from .loading.new_weights import Weights
 from .loading.source import Source
-from .loading.updating import Weights, update_weights
+from .loading.updating import update_weights
 from .memory import SMALLER_CACHE, Budget, advising
 from .runners.backends import KERNELS, default_backend, open_device
 from .sampling import Completion, SamplingParams
@@ -120,9 +120,9 @@ class LLM:
         if cache_type:
             expect_pages(config, "kv_cache_dtype")
         if batch_invariant:
-            expect_invariant(config)
+            source.expect_invariant()
         if enable_prefix_caching is None:
-            enable_prefix_caching = config.paged_layers == config.layers
+            enable_prefix_caching = not config.has_states
         if expect_flag("enable_prefix_caching", enable_prefix_caching):
             source.expect_only_pages("enable_prefix_caching")
         draft = speculation and speculation.locate_draft(source)

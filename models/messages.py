@@ -22,3 +22,8 @@ def blame(*path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(printable(f"{Path(*path)}: {error}")) from None
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote inside one of ours."""
+    return printable(str(error).strip().partition("\n")[0].strip() or type(error).__name__)

@@ -56,8 +56,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        if expect_int("n", self.n, 1) > MAX_SAMPLES:
-            raise ValueError(f"n must be at most {MAX_SAMPLES}, got {self.n}")
+        expect_int("n", self.n, 1, MAX_SAMPLES)
         expect_float("temperature", self.temperature, 0)
         expect_int("top_k", self.top_k, -1)
         expect_float("top_p", self.top_p, 0, 1)

@@ -32,7 +32,8 @@ from gemel.models.architectures import MODEL_TYPES
 from gemel.models.cli.prompt_file import Line, read_lines
 from gemel.models.cli.results_file import ResultsFile
 from gemel.models.engine.calibration import read_sample, split_sample
-from gemel.models.files.checkpoint import STORED_DTYPES, Checkpoint
+from gemel.models.files.checkpoint import Checkpoint
+from gemel.models.files.store import STORED_DTYPES
 from gemel.models.loading.kv_scales import ScalesFile, fingerprint, stored_ranges
 from gemel.models.loading.source import Source
 from gemel.models.quantization import SIDE_FILES

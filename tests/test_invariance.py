@@ -15,7 +15,7 @@ from test_recurrent_models import MAMBA, NEXT
 from tiny_models import SIZES, assert_refused, random_prompts, reference_llm
 
 from gemel.models import LLM, SamplingParams
-from gemel.models.runners import jax_runner
+from gemel.models.runners import jax_ops, jax_runner
 
 TINY = SIZES | {"hidden_size": 96, "intermediate_size": 80, "head_dim": 32}
 TINY_EXPERTS = TINY | {
@@ -146,7 +146,7 @@ def test_fp8_activations_are_quantized_however_few_they_are(tmp_path):
 @pytest.mark.parametrize("batch_invariant", [True, False])
 def test_xla_on_a_cpu_treats_a_lone_row_like_the_others(batch_invariant):
     """Left to itself, it would merge the two kernels for one row, and sum in another order for many."""
-    ops = jax_runner.model_ops(on_gpu=False, batch_invariant=batch_invariant)
+    ops = jax_ops.model_ops(on_gpu=False, batch_invariant=batch_invariant)
 
     @partial(jax.jit, compiler_options=jax_runner.INVARIANT_OPTIONS["cpu"] if batch_invariant else None)
     def normed_twice(x):

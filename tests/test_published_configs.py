@@ -9,11 +9,11 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from gemel.models.architectures import describe_params, read_model_config
-from gemel.models.config import read_generation_config
-from gemel.models.files.checkpoint import list_weights
 from gemel.models.files.folder import Folder
+from gemel.models.files.generation_config import read_generation_config
 from gemel.models.loading.params import weight_bytes
 from gemel.models.quantization import read_quantization
+from gemel.models.weights import list_weights
 
 
 def sizes(layers, hidden, mlp, q_heads, kv_heads, vocabulary, context):

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import weakref
+from pathlib import Path
 
 import jax
 import pytest
@@ -96,6 +97,14 @@ def test_the_files_used_longest_ago_are_removed(disk, monkeypatch):
     entries[0].load()
     entries[2].save(compiled)
     assert [entry.load() is not None for entry in entries] == [True, False, True]
+
+
+@pytest.mark.parametrize("module", ["models/layers/attention.py", "models/config.py", "interop/formats.py"])
+def test_other_source_has_another_key(module, monkeypatch):
+    monkeypatch.setattr(backends, "IMPORTED_AT", float("inf"))
+    before, read = compile_cache._software.__wrapped__(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(module))
+    assert compile_cache._software.__wrapped__() != before
 
 
 def test_source_that_changed_after_it_was_imported_keeps_nothing(disk, monkeypatch):

@@ -18,17 +18,17 @@ from tokenizers import decoders, pre_tokenizers, processors
 from cases.data import poison
 from gemel.interop import reference
 from gemel.models import LLM, SamplingParams
+from gemel.models.engine.batching import pack
 from gemel.models.engine.request import Request
 from gemel.models.engine.scheduler import Scheduler
-from gemel.models.files.checkpoint import NUMPY_DTYPES
 from gemel.models.layers import decoder
-from gemel.models.layers.batch import pack, unpack
 from gemel.models.layers.cache_types import CacheType, Coding
 from gemel.models.layers.caches import allocate_caches
 from gemel.models.layers.ops import ModelOps
 from gemel.models.limits import Bucket
 from gemel.models.runners.base import Device
-from gemel.models.runners.step import Held, run
+from gemel.models.runners.step import Held, run, unpack
+from gemel.models.weights import NUMPY_DTYPES
 
 BOS, EOS, VOCABULARY = 256, 257, 261
 TEMPLATE = (

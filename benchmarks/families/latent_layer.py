@@ -13,12 +13,13 @@ from gemel.interop.contracts.checks import Array
 from gemel.models.architectures import deepseek_v3
 from gemel.models.config import ModelConfig
 from gemel.models.files.entries import Entries
-from gemel.models.layers.base import Context, Experts, Linear, Mlp
+from gemel.models.layers.base import Context, Linear
 from gemel.models.layers.batch import Batch
 from gemel.models.layers.caches import LatentCache
 from gemel.models.layers.decoder import Layer
 from gemel.models.layers.latent import Expansion, LatentAttention
-from gemel.models.runners import jax_runner, torch_runner
+from gemel.models.layers.mlp import Experts, Mlp
+from gemel.models.runners import jax_ops, torch_ops
 
 from ..frameworks import Framework
 from ..peer import Call
@@ -37,7 +38,7 @@ def configure(**entries: Any) -> ModelConfig:
 
 def gemel_layer(backend: Ops, config: ModelConfig, **a: Array) -> tuple[Array, ...]:
     """The layer that `LLM` runs, on the same operations."""
-    ops = (jax_runner if backend is pallas_kernels else torch_runner).model_ops(on_gpu=True)
+    ops = (jax_ops if backend is pallas_kernels else torch_ops).model_ops(on_gpu=True)
     down, q, o, *shared = (Linear(a[name], None) for name in ("down", "q", "o", "shared_w1", "shared_w2"))
     attention = LatentAttention(down, a["q_norm"], a["kv_norm"], q, Expansion(a["keys"], a["values"]), o, None)
     experts = Experts(a["router"], a["w1"], a["w2"], None, None, None, a["choice_bias"], Mlp(*shared))

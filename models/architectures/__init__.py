@@ -1,4 +1,7 @@
-"""The supported model types. Each is a module, named after its `model_type`, with the members of `Architecture`."""
+"""The supported model types.
+
+Each is a module, named after its `model_type`, with the members of `Architecture`. `common` has what they share.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Protocol

@@ -8,11 +8,12 @@ from ...interop.contracts.attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
 from ...interop.contracts.routing import MAX_TOP_K
 from ...interop.rope_table import rope_kind
 from ..checks import expect_float, expect_int
-from ..config import Latents, Mixture, ModelConfig, Rope, count_layers, decoder_config, read_mixture
-from ..files.checkpoint import Weight
+from ..config import Latents, Mixture, ModelConfig, Rope
 from ..files.entries import MAX_FACTOR, Entries
-from ..layers.base import ExpertNames, Experts, Mlp
 from ..layers.decoder import Layer
+from ..layers.mlp import ExpertNames, Experts, Mlp
+from ..weights import Weight
+from .common import count_layers, decoder_config, read_mixture
 from .qwen3_moe import SPELLINGS
 
 DEFAULTS = {

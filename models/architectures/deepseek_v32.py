@@ -19,13 +19,14 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
 def configure(entries: Entries) -> ModelConfig:
     entries.size("q_lora_rank")  # The scorer reads that latent.
     config = deepseek_v3.configure(Entries(entries, rope_interleave=True))
-    index = Index(entries.size("index_n_heads"), entries.size("index_head_dim"), entries.size("index_topk"))
+    index = Index(
+        heads=entries.size("index_n_heads", most=MAX_HEADS),
+        head_size=entries.size("index_head_dim"),
+        top_k=entries.size("index_topk", most=MAX_K),
+    )
     if index.head_size % SIZE_MULTIPLE or not config.rope.size <= index.head_size <= MAX_SIZE:
         wanted = f"a multiple of {SIZE_MULTIPLE} from qk_rope_head_dim to {MAX_SIZE}"
         raise ValueError(f"index_head_dim must be {wanted}, got {index.head_size}")
-    for key, value, most in (("index_n_heads", index.heads, MAX_HEADS), ("index_topk", index.top_k, MAX_K)):
-        if value > most:
-            raise ValueError(f"{key} must be at most {most}, got {value}")
     return dataclasses.replace(config, index=index)
 
 

@@ -1,11 +1,12 @@
 """Gemma 2: norms by `1 + weight` on both sides of each branch, capped scores and logits, and alternating windows."""
 
 from ...interop.contracts.activation import Formula
-from ..config import EVEN_LAYERS, ModelConfig, decoder_config, layers_of_type
+from ..config import ModelConfig
 from ..files.entries import Entries
 from ..layers.base import describe_norm
 from ..layers.decoder import Layer
 from . import llama
+from .common import EVEN_LAYERS, decoder_config, layers_of_type
 
 DEFAULTS = {
     "max_position_embeddings": 8192,

@@ -1,10 +1,11 @@
 """gpt-oss: attention with sinks and alternating windows, and experts with biases and a clamped activation."""
 
 from ...interop.contracts.activation import Formula
-from ..config import EVEN_LAYERS, ModelConfig, decoder_config, layers_of_type, read_mixture
+from ..config import ModelConfig
 from ..files.entries import Entries
-from ..layers.base import ExpertNames, Experts
 from ..layers.decoder import Layer
+from ..layers.mlp import ExpertNames, Experts
+from .common import EVEN_LAYERS, decoder_config, layers_of_type, read_mixture
 
 DEFAULTS = {
     "torch_dtype": "bfloat16",  # The published configs name none.

@@ -1,9 +1,10 @@
 """Granite MoE: Llama with experts in every layer, and four constant multipliers."""
 
-from ..config import ModelConfig, decoder_config, read_mixture
+from ..config import ModelConfig
 from ..files.entries import Entries
-from ..layers.base import ExpertNames, Experts
 from ..layers.decoder import Layer
+from ..layers.mlp import ExpertNames, Experts
+from .common import decoder_config, read_mixture
 
 DEFAULTS = {"max_position_embeddings": 2048, "num_experts_per_tok": 2}
 SPELLINGS = [

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from ..config import MAX_HEADS, NO_ROPE, ModelConfig, Recurrence, count_layers, layers_of_type
-from ..files.checkpoint import also_spelled
+from ..config import NO_ROPE, ModelConfig, Recurrence
 from ..files.entries import Entries
 from ..layers.decoder import Layer
 from ..layers.recurrent import DeltaRule
+from ..weights import also_spelled
 from . import deepseek_v3, mixtral
+from .common import MAX_HEADS, count_layers, layers_of_type
 
 DEFAULTS = deepseek_v3.DEFAULTS | {
     "max_position_embeddings": 1048576,

@@ -1,9 +1,10 @@
 """Llama: the plain decoder, with optional biases."""
 
-from ..config import ModelConfig, decoder_config
+from ..config import ModelConfig
 from ..files.entries import Entries
-from ..layers.base import Mlp
 from ..layers.decoder import Layer
+from ..layers.mlp import Mlp
+from .common import decoder_config
 
 DEFAULTS = {"max_position_embeddings": 2048}
 

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from ..checks import expect_float
-from ..config import MAX_VOCABULARY, NO_ROPE, SWIGLU, ModelConfig, Recurrence, count_layers, read_dtype
+from ..config import NO_ROPE, ModelConfig, Recurrence
 from ..files.entries import MAX_FACTOR, Entries
 from ..layers.base import describe_norm
 from ..layers.decoder import Layer
 from ..layers.recurrent import Mamba, Mamba2
+from .common import MAX_VOCABULARY, SWIGLU, count_layers, read_dtype
 
 DEFAULTS = {
     "state_size": 16,

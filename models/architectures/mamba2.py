@@ -3,11 +3,12 @@
 import math
 
 from ..checks import expect_float
-from ..config import MAX_HEADS, ModelConfig
+from ..config import ModelConfig
 from ..files.entries import Entries
 from ..layers.decoder import Layer
 from ..layers.recurrent import Mamba2
 from . import mamba
+from .common import MAX_HEADS
 
 DEFAULTS = {**mamba.DEFAULTS, "num_heads": 128, "head_dim": 64, "state_size": 128, "n_groups": 8}
 DEFAULTS |= {"tie_word_embeddings": False}

@@ -1,9 +1,10 @@
 """Mixtral: Mistral with experts in every layer."""
 
-from ..config import ALL_LAYERS, ModelConfig, decoder_config, read_mixture
+from ..config import ModelConfig
 from ..files.entries import Entries
-from ..layers.base import ExpertNames, Experts
 from ..layers.decoder import Layer
+from ..layers.mlp import ExpertNames, Experts
+from .common import ALL_LAYERS, decoder_config, read_mixture
 
 DEFAULTS = {
     "max_position_embeddings": 131072,

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 
 from ..checks import expect_int
-from ..config import MAX_LAYERS, ModelConfig, decoder_config, layers_of_type
+from ..config import ModelConfig
 from ..files.entries import Entries
 from . import llama
+from .common import MAX_LAYERS, decoder_config, layers_of_type
 
 DEFAULTS = {
     "max_position_embeddings": 32768,

@@ -1,8 +1,9 @@
 """Qwen3: Llama with a norm on each head of the queries and keys."""
 
-from ..config import ModelConfig, decoder_config
+from ..config import ModelConfig
 from ..files.entries import Entries
 from . import llama, qwen2
+from .common import decoder_config
 
 DEFAULTS = {**qwen2.DEFAULTS, "head_dim": 128}
 

@@ -1,10 +1,11 @@
 """Qwen3-MoE: Qwen3 with experts in some or all layers. Its window, if switched on, spares no layer."""
 
-from ..config import ALL_LAYERS, Mixture, ModelConfig, count_layers, decoder_config, read_mixture
+from ..config import Mixture, ModelConfig
 from ..files.entries import Entries
-from ..layers.base import ExpertNames, Experts
 from ..layers.decoder import Layer
+from ..layers.mlp import ExpertNames, Experts
 from . import llama
+from .common import ALL_LAYERS, count_layers, decoder_config, read_mixture
 
 DEFAULTS = {
     "max_position_embeddings": 32768,

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-from ..config import MAX_HEADS, ModelConfig, Recurrence, count_layers, decoder_config, layers_of_type
-from ..files.checkpoint import Matrix
+from ..config import ModelConfig, Recurrence
 from ..files.entries import Entries
-from ..layers.base import Experts, Mlp
 from ..layers.decoder import Layer
+from ..layers.mlp import Experts, Mlp
 from ..layers.recurrent import DeltaRule
+from ..weights import Matrix
 from . import qwen3_moe
+from .common import MAX_HEADS, count_layers, decoder_config, layers_of_type
 
 DEFAULTS = {
     "max_position_embeddings": 32768,

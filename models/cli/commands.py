@@ -1,41 +1,36 @@
 """Each subcommand with its flags, and how the program ends."""
 
 import dataclasses
-import io
-import logging
 import platform
-import re
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
 from ...interop.preallocation import share_gpu_memory
 from ..architectures import MODEL_TYPES
-from ..checks import expect_int, first_line
+from ..checks import expect_int
 from ..engine.calibration import measure_peaks, read_sample, split_sample
 from ..files.checkpoint import Checkpoint
 from ..files.paths import expect_writable, replace_text
 from ..layers.cache_types import CACHE_TYPES, RECORD_TYPES
 from ..llm import LLM
 from ..loading.kv_scales import ScalesFile, fingerprint
-from ..messages import printable
+from ..messages import first_line, printable
 from ..quantization import METHODS
 from ..runners.backends import BACKENDS, default_backend, is_installed, open_device
-from ..sampling import Completion, SamplingParams
+from ..sampling import SamplingParams
 from ..text.tokenizer import TOKENIZER_FILE
-from .prompt_file import Line, read_lines
+from .answers import answer_lines, answer_prompts
+from .prompt_file import read_lines
 from .results_file import ResultsFile
+from .screen import show_progress
 
 TARGET_NOTES = {
     ("jax", "interpret"): "Pallas kernels, compiled by XLA for the CPU",
@@ -45,8 +40,6 @@ TARGET_NOTES = {
     ("torch", "interpret"): "Triton's interpreter: slow, meant for checking",
     ("torch", "triton"): "Triton kernels, in CUDA graphs",
 }
-# All but tab and newline. A terminal would obey these rather than show them.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
 Backend = Annotated[str | None, typer.Option(help="jax or torch. `gemel info` shows the default.")]
@@ -113,75 +106,14 @@ def generate(
         return llm, dataclasses.replace(llm.default_sampling_params, **given)
 
     if source is None or output is None:
-        return _answer_prompts(load, prompts or [], raw=raw)
+        return answer_prompts(load, prompts or [], raw=raw)
     source, output = source.expanduser(), output.expanduser()
     lines = read_lines(source)
-    if output.exists() and output.samefile(source):
-        raise ValueError(f"the output {output} would overwrite --input")
+    _expect_apart(output, "--input", source)
     folder = Path(model).expanduser()
     settings = {"model": folder.resolve() if folder.is_dir() else model, "raw": raw, **numerics, **given}
     with ResultsFile(output, lines, settings) as results:
-        return _answer_lines(load, lines, results, raw=raw)
-
-
-def _answer_prompts(load: Callable[[], tuple[LLM, SamplingParams]], prompts: list[str], *, raw: bool) -> None:
-    with _show_progress() as screen:
-        llm, params = load()
-        completions = []
-        start = time.perf_counter()
-        for index, prompt in enumerate(prompts):
-            if index:
-                screen.write("\n")
-            if raw or not llm.chat_format.templates:
-                completions += llm.generate(prompt, params, on_text=screen.on_text)
-            else:
-                completions += llm.chat([{"role": "user", "content": prompt}], params, on_text=screen.on_text)
-            screen.write("\n")
-    screen.console.print(_summary(llm, completions, start))
-
-
-def _answer_lines(
-    load: Callable[[], tuple[LLM, SamplingParams]], lines: list[Line], results: ResultsFile, *, raw: bool
-) -> None:
-    waiting = [line for line in lines if line.number not in results.finished]
-    with _show_progress() as screen:
-        if results.finished:
-            screen.console.print(f"{len(results.finished)} of {len(lines)} lines have a result already")
-        if not waiting:
-            return
-        llm, params = load()
-        origins, completions, bad = [], [], 0
-        with llm.queue() as queue:
-            for line in waiting:
-                try:
-                    requests, metadata = line.requests(llm, params, raw=raw)
-                except (ValueError, TypeError) as error:
-                    screen.console.print(Text(f"line {line.number}: {first_line(error)}"))
-                    bad += 1
-                    continue
-                except TimeoutError as error:  # Every other line might take as long.
-                    raise TimeoutError(f"line {line.number}: {error}") from None
-                missing = [sample for sample in range(len(requests)) if sample not in results.samples[line.number]]
-                queue._add([requests[sample] for sample in missing])
-                origins += [(line.number, sample, len(requests), metadata) for sample in missing]
-            start = time.perf_counter()
-            with screen.progress_bar(len(origins)) as advance:
-                for index, completion in queue:
-                    number, sample, n, metadata = origins[index]
-                    results.add(number, sample, n, completion, metadata)
-                    completions.append(completion)
-                    advance()
-    screen.console.print(_summary(llm, completions, start))
-    if bad:
-        raise ValueError(f"{bad} of {len(lines)} lines were bad. Correct them, and run again to add their results")
-
-
-def _summary(llm: LLM, completions: list[Completion], start: float) -> Text:
-    seconds = time.perf_counter() - start - llm.engine.compile_seconds
-    tokens = sum(len(completion.token_ids) for completion in completions)
-    cut = " (cut off at the length limit)" if any(done.finish_reason == "length" for done in completions) else ""
-    where = f"{llm.device.name} ({llm.backend}, {llm.dtype}, target {llm.device.target})"
-    return Text(f"{tokens} tokens{cut}, {tokens / seconds:.1f} tokens/s on {where}", "dim")
+        return answer_lines(load, lines, results, raw=raw)
 
 
 @app.command()
@@ -201,10 +133,9 @@ def calibrate(
     text_file, output = text_file.expanduser(), output.expanduser()
     text = read_sample(text_file)
     expect_writable(output)
-    if output.exists() and output.samefile(text_file):
-        raise ValueError(f"the output {output} would overwrite TEXT_FILE")
+    _expect_apart(output, "TEXT_FILE", text_file)
 
-    with _show_progress() as screen:
+    with show_progress() as screen:
         llm = LLM(
             model, backend=backend, dtype=dtype, quantization=quantization, max_model_len=max_model_len, max_num_seqs=1
         )
@@ -256,62 +187,12 @@ def main() -> None:
         signal.signal(signal.SIGTERM, previous)
 
 
+def _expect_apart(output: Path, argument: str, source: Path) -> None:
+    if output.exists() and output.samefile(source):
+        raise ValueError(f"the output {output} would overwrite {argument}")
+
+
 def _unwind(number: int, frame: object) -> NoReturn:
     """End as Ctrl-C does, so that a download or a draft is removed. A second signal ends the process at once."""
     signal.signal(number, signal.SIG_DFL)
     sys.exit(128 + number)
-
-
-class _Screen(logging.Handler):
-    """Shows the library's log as a spinner on standard error, until the answers begin on standard output."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.console = Console(stderr=True, soft_wrap=True)
-        self.spinner = self.console.status("Starting")
-        self._last_message = ""
-        self._answering = False
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = printable(record.getMessage())
-        self.spinner.update(Text(message))
-        # A log file gets one line for each stage, without the counts.
-        stage = message.partition(",")[0]
-        if not (self.console.is_terminal or self._answering or stage == self._last_message):
-            self.console.print(Text(stage))
-        self._last_message = stage
-
-    @contextmanager
-    def progress_bar(self, total: int) -> Iterator[Callable[[], None]]:
-        """Replace the spinner. Yields what to call when one more of `total` is done."""
-        self.spinner.stop()
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=self.console) as bar:
-            task = bar.add_task("Generating", total=total)
-            yield lambda: bar.advance(task)
-
-    def on_text(self, index: int, text: str) -> None:
-        self.write(text)
-
-    def write(self, text: str) -> None:
-        self._answering = True
-        self.spinner.stop()
-        if sys.stdout.isatty():
-            encoding = sys.stdout.encoding or "utf-8"
-            text = CONTROL_CHARACTERS.sub("", text).encode(encoding, "replace").decode(encoding)
-        elif isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack some of the characters.
-            sys.stdout.reconfigure(encoding="utf-8")
-        print(text, end="", flush=True)
-
-
-@contextmanager
-def _show_progress() -> Iterator[_Screen]:
-    screen, logger = _Screen(), logging.getLogger("gemel.models")
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(screen)
-    try:
-        with screen.spinner:
-            yield screen
-    finally:
-        logger.removeHandler(screen)
-        logger.setLevel(level)

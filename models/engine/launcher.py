@@ -7,10 +7,10 @@ from itertools import batched
 
 import numpy as np
 
-from ..layers.batch import pack
 from ..limits import Bucket, Limits, Program
 from ..runners.base import Runner
-from ..runners.scoring import Place, pack_places, read_scores
+from .batching import pack
+from .places import Place, pack_places, read_scores
 from .request import Score
 from .scheduler import Chunk
 

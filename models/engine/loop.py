@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..limits import Limits
 from ..memory import SMALLER_CACHE, advising
 from ..runners.base import Runner
-from ..runners.scoring import Place, places_to_score
 from .launcher import Launcher, Read
+from .places import Place, places_to_score
 from .request import Request, Score
 from .scheduler import Chunk, Scheduler
 from .speculation import Drafter

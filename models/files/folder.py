@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checks import first_line
+from ..messages import first_line
 from .text_files import MIB, read_json, read_text
 
 logger = logging.getLogger(__name__)

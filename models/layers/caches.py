@@ -35,8 +35,7 @@ class Cache(NamedTuple):
 
     def attend(self, ops: Ops, q: Array, batch: Batch, **options: Any) -> Array:
         """`paged_attention` over these pages, with its `options`."""
-        ragged = batch.block_table, batch.query_starts, batch.kv_lengths
-        return ops.paged_attention(q, self.keys, self.values, *ragged, **self._scales(), **options)
+        return ops.paged_attention(q, self.keys, self.values, *batch.ragged, **self._scales(), **options)
 
     def sides(self) -> tuple[Array, Array]:
         """The keys and the values, each `[pages, block_size, kv_heads, ...]`."""

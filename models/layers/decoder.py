@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from ...interop.contracts.checks import Array, dtype_name
 from ..config import ModelConfig
-from ..files.checkpoint import NUMPY_DTYPES, Matrix, Weight
-from .base import Attention, Context, Experts, Mlp, describe_norm
+from ..weights import NUMPY_DTYPES, Matrix, Weight
+from .attention import Attention
+from .base import Context, describe_norm
 from .batch import Batch
 from .caches import AnyCache
 from .latent import LatentAttention
+from .mlp import Experts, Mlp
 from .ops import ModelOps
 from .recurrent import Recurrent
 

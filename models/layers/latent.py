@@ -1,4 +1,4 @@
-"""Latent attention, and the indexer that makes it sparse. They are layers as those of `layers.py` are."""
+"""Latent attention, and the indexer that makes it sparse."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...interop.contracts.checks import Array
 from ..config import ModelConfig
-from ..files.checkpoint import Matrix, Weight
+from ..weights import Matrix, Weight
 from .base import Context, Linear, describe_norm
 from .cache_types import record_of
 from .caches import LatentCache
@@ -51,9 +51,8 @@ class Indexer(NamedTuple):
         q, _ = ops.apply_rope(
             ops.linear(q_latent, *self.q).reshape(len(x), index.heads, -1), None, batch.positions, table
         )
-        ragged = batch.block_table, batch.query_starts, batch.kv_lengths
         # A positive factor changes no ranking, so the logits go without theirs.
-        logits = ops.paged_index_logits(q, keys, ops.linear(x, self.head_weights), *ragged, fill=False)
+        logits = ops.paged_index_logits(q, keys, ops.linear(x, self.head_weights), *batch.ragged, fill=False)
         chosen = ops.select_top_k(logits, batch.ends, k=min(index.top_k, logits.shape[1]))
         return ops.positions_to_slots(chosen, batch.block_table, batch.sequences, page_size=keys.shape[1]), keys
 
@@ -131,8 +130,7 @@ class LatentAttention(NamedTuple):
             q, rows = _store(context, self._absorbed(context, q), q, latent, down, cache)
             options = _reading(config, cache)
             if slots is None:
-                ragged = batch.block_table, batch.query_starts, batch.kv_lengths
-                attended = ops.latent_attention(q, rows, *ragged, **options)
+                attended = ops.latent_attention(q, rows, *batch.ragged, **options)
             else:
                 attended = ops.sparse_latent_attention(q, rows, slots, **options)
             attended = self._values(context, attended)

@@ -1,4 +1,4 @@
-"""Layers that keep one state for a sequence in place of its keys. They are layers as those of `layers.py` are.
+"""Layers that keep one state for a sequence in place of its keys.
 
 Each has a stepwise op for a step that only decodes, and one for long sequences. The two take turns on one state.
 Ranks share out the heads of the delta rule. Each runs all of a Mamba layer, whose channels mix before its end.
@@ -11,8 +11,8 @@ import numpy as np
 
 from ...interop.contracts.checks import Array
 from ..config import ModelConfig, Recurrence
-from ..files.checkpoint import Parts, Weight
 from ..sharding import Sharding, Split
+from ..weights import Parts, Weight
 from .base import Context, Linear
 from .batch import Batch
 from .caches import States

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ... import interop
 from ...interop.contracts.checks import Array, dtype_name, expect
-from ..files.checkpoint import NUMPY_DTYPES
 from ..runners.base import Device
+from ..weights import NUMPY_DTYPES
 
 # With safetensors' names for them.
 FLOAT_NAMES = {"float64": "F64", "float32": "F32", "bfloat16": "BF16", "float16": "F16"}

@@ -4,7 +4,6 @@ import difflib
 import functools
 import itertools
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +12,12 @@ from numpy.typing import NDArray
 from ...interop.contracts.checks import Array, dtype_name
 from ..architectures import describe_params
 from ..config import ModelConfig
-from ..files.checkpoint import Parts, Store, Weight, list_weights
+from ..files.store import UNUSED_TENSOR, Store, squeezed
 from ..layers.decoder import Params
+from ..weights import Parts, Weight, list_weights
 from . import arrays
 
 type Weights = Mapping[str, Array] | Iterable[tuple[str, Array]]
-
-# What a checkpoint may hold that no model uses: a saved RoPE buffer, and a module that drafts tokens.
-_UNUSED = re.compile(r"(^|\.)(rotary_emb|mtp)\.")
 
 
 class Part(NamedTuple):
@@ -69,14 +66,14 @@ class NewWeights(Store):
         touched: dict[Weight, list[Part]] = {}
         for name, array in self._arrays.items():
             if name not in places:
-                if _UNUSED.search(name):
+                if UNUSED_TENSOR.search(name):
                     continue
                 close = "".join(f"; the nearest is {each}" for each in difflib.get_close_matches(name, places, 1))
                 raise ValueError(f"{name} is not a weight of this model{close}")
             arrays.expect_readable(name, array)
             part = places[name]
             wanted = part.weight.stored(part.shape).shape
-            if [size for size in array.shape if size != 1] != [size for size in wanted if size != 1]:
+            if squeezed(array.shape) != squeezed(wanted):
                 raise ValueError(f"{name} must have shape {list(wanted)}, got {list(array.shape)}")
             touched.setdefault(part.weight, []).append(part)
         return {weight: sorted(parts, key=lambda part: part.start) for weight, parts in touched.items()}

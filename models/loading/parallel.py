@@ -6,10 +6,10 @@ from dataclasses import replace
 from ..architectures import describe_params
 from ..checks import expect_flag, expect_int
 from ..config import ModelConfig
-from ..files.checkpoint import Weight, list_weights
 from ..quantization.plan import Unit, expect_whole_groups, plan
 from ..quantization.scheme import Quantization
 from ..sharding import Sharding
+from ..weights import Weight, list_weights
 
 # The largest size that a refusal suggests.
 _MOST_SUGGESTED = 128

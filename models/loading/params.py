@@ -14,14 +14,16 @@ import numpy as np
 from ...interop.contracts.checks import Array
 from ..architectures import describe_params
 from ..config import ModelConfig
-from ..files.checkpoint import NUMPY_DTYPES, Checkpoint, Store, Weight, list_weights, map_weights
+from ..files.checkpoint import Checkpoint
 from ..files.folder import Folder
+from ..files.store import Store
 from ..layers.decoder import HEAD, Params, Place
 from ..layers.quantized import Quantized, SideBySide
 from ..quantization.plan import Unit, expect_whole_groups, plan
 from ..quantization.scheme import Quantization
 from ..quantization.sources import decoded, dummy_piece, largest_x_scale, read_piece
 from ..runners.base import Device
+from ..weights import NUMPY_DTYPES, Weight, list_weights, map_weights
 
 logger = logging.getLogger(__name__)
 

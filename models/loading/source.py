@@ -7,7 +7,6 @@ import numpy as np
 
 from ..architectures import read_model_config
 from ..config import ModelConfig
-from ..files.checkpoint import NUMPY_DTYPES
 from ..files.folder import Folder
 from ..layers.cache_types import CacheType
 from ..layers.caches import States
@@ -16,6 +15,7 @@ from ..memory import Footprint, host_bytes
 from ..quantization import read_quantization
 from ..quantization.scheme import Quantization
 from ..runners.base import Device
+from ..weights import NUMPY_DTYPES
 from .parallel import shard_config
 from .params import dummy_params, load_params, weight_bytes
 
@@ -43,9 +43,17 @@ class Source:
 
     def expect_only_pages(self, what: str) -> None:
         """Refuse something that goes back to an earlier token, for a model that has forgotten it."""
-        if self.config.paged_layers < self.config.layers:
+        if self.config.has_states:
             reason = f"the recurrent layers of this {self.config.model_type} keep only their latest state"
             raise ValueError(f"{what} needs a cache of every token, but {reason}")
+
+    def expect_invariant(self) -> None:
+        """Refuse a model that cannot give the same bits in any batch. No scheme or type of cache stands in the way."""
+        refusal = f"batch_invariant is not supported for {self.config.model_type}"
+        if self.config.has_states:
+            raise ValueError(f"{refusal}: its recurrent layers round a prompt's chunks and single tokens differently")
+        if self.config.index:
+            raise ValueError(f"{refusal}: its sparse attention is scheduled by the batch")
 
     def footprint(self, dtype: str, cache_type: CacheType | None) -> Footprint:
         """What it will take of each rank's device."""

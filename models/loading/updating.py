@@ -11,15 +11,13 @@ from numpy.typing import NDArray
 
 from ...interop.contracts.checks import Array
 from ...interop.formats import parse
-from ..files.checkpoint import Weight
 from ..layers.quantized import Quantized, SideBySide
 from ..runners.base import Device, Runner
+from ..weights import Weight
 from . import arrays
 from .new_weights import NewWeights, Part, Weights, describe_places, expect_no_overlap
 from .params import weight_reader
 from .source import Source
-
-__all__ = ["Weights", "update_weights"]
 
 # The size of what is converted at once, unless one row or one expert is larger.
 BLOCK_ELEMENTS = 2**25

@@ -1,8 +1,8 @@
 """AWQ checkpoints: four bits with zero points, packed along the outputs."""
 
-from ..files.checkpoint import Stored
 from ..files.entries import Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import Stored
 from .scheme import Quantization, Repack, Scheme, Tensors, group_granularity, read_skips, words
 
 BITS = 4

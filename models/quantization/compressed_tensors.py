@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..files.checkpoint import Stored
 from ..files.entries import Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import Stored
 from .fp8 import Bytes
 from .modelopt import Nvfp4
 from .patterns import Patterns

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..files.checkpoint import FLOAT_DTYPES, Stored
 from ..files.entries import Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import FLOAT_DTYPES, Stored
 from .scheme import SCALAR, Quantization, Repack, Scheme, Tensors, block_granularity, read_skips
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files.checkpoint import Stored
 from ..files.entries import Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import Stored
 from .patterns import Patterns
 from .scheme import Quantization, Repack, Scheme, Tensors, group_granularity, words
 

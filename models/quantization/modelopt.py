@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..files.checkpoint import Stored
 from ..files.entries import Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import Stored
 from .fp8 import Bytes
 from .scheme import SCALAR, Quantization, Repack, Scheme, Tensors, for_each_row, read_skips
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..files.checkpoint import Stored
 from ..files.entries import Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import Stored
 from .scheme import Quantization, Repack, Scheme, Tensors, read_skips
 
 METHOD = "mxfp4"

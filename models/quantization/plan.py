@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...interop.formats import parse
-from ..files.checkpoint import Matrix, Store, Stored, Weight
+from ..files.store import Store
 from ..layers.quantized import Formats, Quantized, SideBySide
 from ..sharding import Span
+from ..weights import Matrix, Stored, Weight
 from . import mxfp4
 from .fusing import by_rows, fuse, reordered, stack_experts
 from .gptq import Gptq

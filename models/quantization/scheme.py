@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from ...interop.formats import Format, parse
 from ..checks import expect_int
-from ..files.checkpoint import FLOAT_DTYPES, Stored
 from ..files.entries import MAX_WIDTH, Entries
 from ..layers.quantized import Formats, Quantized
+from ..weights import FLOAT_DTYPES, Stored
 from .patterns import Patterns
 
 type Tensors = Mapping[str, NDArray[Any]]  # A module's, by the last part of their names.

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from ...interop.formats import parse
 from ...interop.reference import dequantize
-from ..files.checkpoint import NUMPY_DTYPES, Store
+from ..files.store import Store
 from ..layers.quantized import Quantized
 from ..messages import blame
 from ..runners.base import Device
 from ..sharding import Span
+from ..weights import NUMPY_DTYPES
 from .cutting import around, cut
 from .on_load import OnLoad
 from .plan import Piece

@@ -1,1 +1,1 @@
-"""The programs of a step, and all that knows a framework. Each `jax_` module has a `torch_` twin."""
+"""The programs of a step, and how each framework runs them. Each `jax_` module has a `torch_` twin."""

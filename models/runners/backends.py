@@ -46,13 +46,13 @@ def open_device(backend: str, kernels: str | None = None, ranks: int = 1) -> Dev
                 raise ValueError(f"tensor_parallel_size {ranks} needs the backend's own kernels, got {kernels!r}")
             share_gpu_memory()
     if backend == "torch":
+        from .torch_device import TorchDevice
         from .torch_group import GroupDevice
-        from .torch_runner import TorchDevice
 
         return TorchDevice(bridged) if ranks == 1 else GroupDevice(ranks)
 
+    from .jax_device import JaxDevice
     from .jax_mesh import MeshDevice
-    from .jax_runner import JaxDevice
 
     share_if_mixed()
     return JaxDevice(bridged) if ranks == 1 else MeshDevice(ranks)

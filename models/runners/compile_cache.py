@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from ... import interop, models, pallas_kernels
+from ... import interop, pallas_kernels
 from ...interop import disk_cache, tuning
 from ...interop.contracts.values import checks_are_on
 from ...pallas_kernels.targets import chaining
@@ -65,8 +65,8 @@ def _surroundings(devices: Sequence[Any]) -> list[Any]:
 def _software() -> list[Any] | None:
     """None if the source has changed since it was imported, as by an upgrade."""
     digest = hashlib.sha256()
-    for package in (models, interop, pallas_kernels):
-        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+    for folder in (Path(__file__).parents[1], Path(interop.__file__).parent, Path(pallas_kernels.__file__).parent):
+        for file in sorted(folder.rglob("*.py")):
             digest.update(file.read_bytes())
             if file.stat().st_ctime > backends.IMPORTED_AT:
                 return None

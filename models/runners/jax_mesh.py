@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from numpy.typing import NDArray
 
 from .base import Device
-from .jax_runner import JaxDevice
+from .jax_device import JaxDevice
 from .step import Held
 
 AXIS = "ranks"

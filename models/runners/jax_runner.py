@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import pallas_kernels
-from ...interop.contracts import Ops
-from ..config import ModelConfig
-from ..layers.base import Window
-from ..layers.cache_types import CacheType, Coding
+from ..layers.cache_types import Coding
 from ..layers.caches import AnyCache, States, allocate_caches
 from ..layers.decoder import Params
 from ..layers.ops import ModelOps
-from ..layers.quantized import Formats
 from ..limits import Limits, Program
 from . import compile_cache
-from .base import Device
 from .packing import Packed
 from .step import Held, layout_of, run
 
-jax.tree_util.register_static(ModelConfig)
-jax.tree_util.register_static(ModelOps)
-jax.tree_util.register_static(Formats)
-jax.tree_util.register_static(Window)
+if TYPE_CHECKING:
+    from .jax_device import JaxDevice
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # Leave the products to cuBLAS. Tuning them costs compile time, and scratch copies of the weights.
@@ -48,148 +41,20 @@ INVARIANT_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 COMPILER_THREADS = 8
-# Their kernels take fp8 as bytes. Were the cache held as fp8, XLA would copy it to bytes and back in every step.
-BYTE_TARGETS = ("interpret", "triton")
 _GAPS = 8  # Two steps are in flight, and their copies are freed a little late.
 
 
-def _einsum(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
-    # Left to itself, a GPU rounds float32 operands to TF32.
-    return jnp.einsum(axes, x, weight, precision="highest" if x.dtype == jnp.float32 else "default")
-
-
-def _matmul(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-    product = _einsum("ri,oi->ro", x, weight)
-    return product if bias is None else product + bias[None]
-
-
-def _multiply(x: jax.Array, factor: float) -> jax.Array:
-    # Otherwise the factor itself would be rounded to 16 bits.
-    return (x.astype(jnp.float32) * factor).astype(x.dtype)
-
-
-def _soft_cap(x: jax.Array, cap: float) -> jax.Array:
-    return (cap * jnp.tanh(x.astype(jnp.float32) / cap)).astype(x.dtype)
-
-
-def _sigmoid_gate(x: jax.Array, gate: jax.Array) -> jax.Array:
-    return (x * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
-
-
-def _take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(x, indices, axis=1)
-
-
-def _assign(x: jax.Array, index: Any, values: jax.Array) -> jax.Array:
-    return x.at[index].set(values)
-
-
-def _tally(ids: jax.Array, ends: jax.Array, width: int) -> jax.Array:
-    kept = jnp.where(jnp.arange(ids.shape[1])[None] < ends[:, None], ids, width)
-    return jnp.zeros((len(ids), width), jnp.float32).at[jnp.arange(len(ids))[:, None], kept].add(1.0, mode="drop")
-
-
-def _arange(count: int, like: jax.Array) -> jax.Array:
-    return jnp.arange(count, dtype=jnp.int32)
-
-
-def _row_peaks(x: jax.Array) -> jax.Array:
-    return x.max(1, keepdims=True)
-
-
-def _in_float32(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32)
-
-
-_trace_once = cache(jax.jit)
-
-
-def model_ops(kernels: Ops = pallas_kernels, *, on_gpu: bool, batch_invariant: bool = False) -> ModelOps:
-    """What an architecture calls in this framework."""
-    return ModelOps(
-        kernels,
-        on_gpu,
-        _matmul,
-        _einsum,
-        _multiply,
-        where=jnp.where,
-        hstack=jnp.hstack,
-        take_along_rows=_take_along_rows,
-        trace_once=_trace_once,
-        soft_cap=_soft_cap,
-        sigmoid_gate=_sigmoid_gate,
-        assign=_assign,
-        in_float32=_in_float32,
-        row_peaks=_row_peaks,
-        tally=_tally,
-        arange=_arange,
-        batch_invariant=batch_invariant,
-        barrier=None if on_gpu else jax.lax.optimization_barrier,
-    )
-
-
-class JaxDevice(Device):
-    """JAX's default device, or that of `handle`. If `bridged`, it runs the Triton kernels. See `Device`."""
-
-    kernels: Ops = pallas_kernels
-
-    def __init__(self, bridged: bool = False, handle: Any = None) -> None:
-        try:
-            [self.handle] = jax.device_put(0, handle).devices()
-        except (RuntimeError, AssertionError) as error:  # JAX only asserts when no platform that it was told of exists
-            raise RuntimeError(f"JAX could not start a device; check JAX_PLATFORMS and the driver. {error}") from error
-        self.placement: Any = self.handle
-        self.is_cpu = self.handle.platform == "cpu"
-        self.name = "CPU" if self.is_cpu else self.handle.device_kind
-        self.target = pallas_kernels.current_target()
-        self.holds_fp8_as_bytes = not bridged and self.target in BYTE_TARGETS
-        if bridged:
-            from ... import torch_kernels
-            from ...interop import for_jax
-
-            self.kernels, self.target = for_jax(torch_kernels), torch_kernels.current_target()
-
-    def free_bytes(self) -> int | None:
-        stats = self.handle.memory_stats() or {}
-        return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
-
-    def put(self, array: NDArray[Any]) -> jax.Array:
-        return jax.device_put(array, self.handle).block_until_ready()
-
-    def get(self, array: jax.Array) -> NDArray[Any]:
-        return np.array(array)
-
-    def overwrite(self, old: jax.Array, new: jax.Array) -> jax.Array:
-        return _overwrite(old, new).block_until_ready()
-
-    def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> jax.Array:
-        return _uniform(self.put(np.array(seed, np.int32)), shape, dtype, bound)
-
-    def peaks(self, pages: jax.Array) -> NDArray[np.float32]:
-        return self.get(_peaks(pages))
-
-    def spread(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """A rank's program, as one of all the ranks."""
-        return run
-
-    def runner(
-        self, params: Params, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False
-    ) -> "JaxRunner":
-        ops = model_ops(self.kernels, on_gpu=self.handle.platform == "gpu", batch_invariant=batch_invariant)
-        return JaxRunner(self, ops, params, limits, coding or Coding(CacheType(params.embedding.dtype.name)))
-
-
 class JaxRunner:
-    """See `Runner`. Programs are compiled ahead of time, so no difference in an input can quietly compile again.
+    """Compiles each program ahead of time, so that no difference in an input quietly compiles again. See `Runner`.
 
     XLA patches a step's CUDA graph whenever a buffer moves, and for a small batch that takes the host longer than the
     step takes the GPU. So a step's input and results are donated too, and two tiny programs copy them in and out.
     """
 
-    _held: Held  # With fp8 caches as bytes on the `BYTE_TARGETS`.
+    _held: Held  # With fp8 caches as bytes, if the device `holds_fp8_as_bytes`.
     _fences: list[jax.Array]
 
-    def __init__(self, device: JaxDevice, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+    def __init__(self, device: "JaxDevice", ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
         self.ops = ops
         self.params = params
         self.programs: dict[Program, jax.stages.Compiled] = {}
@@ -217,7 +82,7 @@ class JaxRunner:
             pool.shutdown(cancel_futures=True)
         for program, executable in executables.items():
             padding = layout_of(program).padding()
-            self._copy_in[program] = _overwrite.lower(self._input(program), padding).compile()
+            self._copy_in[program] = overwrite.lower(self._input(program), padding).compile()
             if not self._device.is_cpu:
                 # The first run loads the kernels, and the second records XLA's command buffers.
                 for _ in range(2):
@@ -371,19 +236,9 @@ def _packed_run(
 
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)
-def _overwrite(buffer: jax.Array, values: Any) -> jax.Array:
+def overwrite(buffer: jax.Array, values: Any) -> jax.Array:
+    """`values`, in the memory that `buffer` had."""
     return buffer.at[...].set(values)
 
 
 _copy = jax.jit(jnp.copy)
-
-
-@jax.jit
-def _peaks(pages: jax.Array) -> jax.Array:
-    return jnp.abs(pages).max(axis=(0, 1, 3)).astype(jnp.float32)
-
-
-@partial(jax.jit, static_argnames=("shape", "dtype", "bound"))
-def _uniform(seed: jax.Array, shape: tuple[int, ...], dtype: str, bound: float) -> jax.Array:
-    # Drawn in bfloat16, they would take only 128 values, with a mean below zero.
-    return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -bound, bound).astype(dtype)

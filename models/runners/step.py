@@ -1,15 +1,16 @@
 """All that the device does: a step, and a scoring of some of its rows. Each runner compiles these same functions."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from ...interop.contracts.checks import Array, dtype_name
 from ..layers import decoder
-from ..layers.batch import Batch, batch_layout
+from ..layers.batch import Batch
 from ..layers.caches import AnyCache
 from ..layers.ops import ModelOps
 from ..limits import Bucket, Limits, Program
-from .packing import Layout
+from .packing import Field, Layout
 from .scoring import Rows, score, scoring_layout
 
 
@@ -38,6 +39,29 @@ class Held(NamedTuple):
     def results_of(self, program: Program) -> Array:
         """What the host reads after a program."""
         return self.drawn if isinstance(program, Bucket) else self.scores
+
+
+@cache
+def batch_layout(bucket: Bucket) -> Layout:
+    """Where the fields of a `Batch` lie in a bucket's buffer."""
+    tokens, sequences = (bucket.tokens,), (bucket.sequences,)
+    return Layout(
+        dict.fromkeys(Batch._fields, Field(sequences))
+        | dict.fromkeys(("token_ids", "positions", "sequences", "ends"), Field(tokens))
+        | dict.fromkeys(("drawn_in", "slots"), Field(tokens, -1))
+        | {
+            "block_table": Field((bucket.sequences, bucket.table_width)),
+            "query_starts": Field((bucket.sequences + 1,)),
+            "state_slots": Field(sequences, -1),
+            "temperature": Field(sequences, 0.0),
+            "top_p": Field(sequences, 1.0),
+        }
+    )
+
+
+def unpack(bucket: Bucket, ints: Array, floats: Array) -> Batch:
+    """The `Batch` in a bucket's buffer, given as to `Layout.cut`."""
+    return Batch(**batch_layout(bucket).cut(ints, floats))
 
 
 def layout_of(program: Program) -> Layout:

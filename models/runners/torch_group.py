@@ -16,7 +16,8 @@ from ..layers.cache_types import Coding
 from ..layers.decoder import Params
 from ..limits import Limits
 from .base import Device
-from .torch_runner import EagerRunner, TorchDevice
+from .torch_device import TorchDevice
+from .torch_runner import EagerRunner
 
 # As long as torch waits for NCCL outside a CUDA graph.
 PATIENCE_SECONDS = 600.0

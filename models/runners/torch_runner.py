@@ -5,122 +5,24 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ... import torch_kernels
-from ...interop.contracts import Ops
 from ...interop.contracts.checks import dtype_name
-from ...interop.contracts.values import checks_are_on
-from ..layers.cache_types import CacheType, Coding
+from ..layers.cache_types import Coding
 from ..layers.caches import AnyCache, allocate_caches
 from ..layers.decoder import Params
 from ..layers.ops import ModelOps
 from ..limits import Limits, Program
-from .base import Device
 from .packing import Packed
 from .step import Held, layout_of, run
 
+if TYPE_CHECKING:
+    from .torch_device import TorchDevice
+
 # Between the models of several threads. Waiting for the whole device spoils another's capture, and TF32 is global.
-_ALONE = threading.RLock()
-
-
-def _assign(x: torch.Tensor, index: Any, values: torch.Tensor) -> torch.Tensor:
-    x[index] = values
-    return x
-
-
-def _tally(ids: torch.Tensor, ends: torch.Tensor, width: int) -> torch.Tensor:
-    columns = torch.arange(ids.shape[1], device=ids.device)
-    counted = columns < ends[:, None]
-    # The others add zeros, spread out so that they do not queue at one address.
-    spread = torch.where(counted, ids, columns % width)
-    return ids.new_zeros(len(ids), width, dtype=torch.float32).scatter_add_(1, spread, counted.float())
-
-
-def model_ops(kernels: Ops = torch_kernels, *, on_gpu: bool, batch_invariant: bool = False) -> ModelOps:
-    """What an architecture calls in this framework."""
-    return ModelOps(
-        kernels,
-        on_gpu,
-        matmul=torch.nn.functional.linear,
-        einsum=torch.einsum,
-        multiply=torch.mul,
-        where=torch.where,
-        hstack=torch.hstack,
-        take_along_rows=lambda x, indices: x.gather(1, indices.long()),
-        trace_once=lambda layer: layer,
-        soft_cap=lambda x, cap: (x.float() / cap).tanh_().mul_(cap).to(x.dtype),
-        sigmoid_gate=lambda x, gate: x * gate.sigmoid(),
-        assign=_assign,
-        in_float32=torch.Tensor.float,
-        row_peaks=lambda x: x.amax(1, keepdim=True),
-        tally=_tally,
-        arange=lambda count, like: torch.arange(count, dtype=torch.int32, device=like.device),
-        batch_invariant=batch_invariant,
-    )
-
-
-class TorchDevice(Device):
-    """The current CUDA device, or else the CPU. If `bridged`, it runs the Pallas kernels. See `Device`."""
-
-    kernels: Ops = torch_kernels
-
-    def __init__(self, bridged: bool = False) -> None:
-        self.is_cpu = not torch.cuda.is_available()
-        self.handle = torch.device("cpu") if self.is_cpu else torch.device("cuda", torch.cuda.current_device())
-        self.name = "CPU" if self.is_cpu else torch.cuda.get_device_name(self.handle)
-        self.target = torch_kernels.current_target()
-        self.captures = not bridged
-        if bridged:
-            from ... import pallas_kernels
-            from ...interop import for_torch
-
-            self.kernels, self.target = for_torch(pallas_kernels), pallas_kernels.current_target()
-
-    def free_bytes(self) -> int | None:
-        if self.is_cpu:
-            return None
-        cached = torch.cuda.memory_reserved(self.handle) - torch.cuda.memory_allocated(self.handle)
-        return torch.cuda.mem_get_info(self.handle)[0] + cached
-
-    def put(self, array: NDArray[Any]) -> torch.Tensor:
-        # As bytes, because torch does not know NumPy's bfloat16.
-        return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(self.handle)
-
-    def get(self, array: torch.Tensor) -> NDArray[Any]:
-        return array.flatten().view(torch.uint8).cpu().numpy().view(dtype_name(array)).reshape(array.shape)
-
-    def overwrite(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        # Steps run on a stream of their own.
-        wait = tuple if self.is_cpu else partial(torch.cuda.synchronize, self.handle)
-        with _ALONE, torch.inference_mode():
-            wait()
-            old.copy_(new)
-            wait()
-        return old
-
-    def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> torch.Tensor:
-        values = torch.empty(shape, dtype=getattr(torch, dtype), device=self.handle)
-        return values.uniform_(-bound, bound, generator=torch.Generator(self.handle).manual_seed(seed))
-
-    def peaks(self, pages: torch.Tensor) -> NDArray[np.float32]:
-        return self.get(pages.abs().amax((0, 1, 3)).float())
-
-    def wait(self, event: torch.cuda.Event) -> None:
-        """Return once the GPU has reached an event."""
-        event.synchronize()
-
-    def runner(
-        self, params: Params, limits: Limits, coding: Coding | None = None, *, batch_invariant: bool = False
-    ) -> "EagerRunner":
-        ops = model_ops(self.kernels, on_gpu=not self.is_cpu, batch_invariant=batch_invariant)
-        coding = coding or Coding(CacheType(dtype_name(params.embedding)))
-        captures = not self.is_cpu and self.captures and not checks_are_on()
-        return (GraphRunner if captures else EagerRunner)(self, ops, params, limits, coding)
+ALONE = threading.RLock()
 
 
 class EagerRunner:
@@ -128,12 +30,11 @@ class EagerRunner:
 
     _held: Held
 
-    def __init__(self, device: TorchDevice, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+    def __init__(self, device: "TorchDevice", ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
         self.ops = ops
         self.params = params
         self.programs: dict[Program, Any] = {}
-        self._device = params.embedding.device
-        self._each_rank = device.each_rank
+        self._device = device
         self._limits = limits
         self._coding = coding
         programs: list[Program] = [*limits.buckets, *limits.scorings]
@@ -155,39 +56,41 @@ class EagerRunner:
 
     def release(self) -> None:
         vars(self).pop("_held", None)
-        with _ALONE:
+        with ALONE:
             torch.cuda.empty_cache()
 
     def allocate(self) -> None:
         if not hasattr(self, "_held"):
-            dtype, copy = dtype_name(self.params.embedding), partial(torch.tensor, device=self._device)
-            allocate = partial(
-                allocate_caches, self.params.config, dtype, self._limits, self._coding, self._zeros, copy
-            )
-            caches = self._each_rank(lambda _, rank: allocate(rank))
-            self._held = Held.around(caches, self.params, self._limits, self._zeros)
+            self._held = self._new_held()
 
     def cache_addresses(self) -> list[int]:
         return [array.data_ptr() for cache in self.caches for array in cache if array is not None]
 
+    def _run(self, program: Program) -> None:
+        inputs = self._packed, self._packed.view(torch.float32)
+        with ALONE, torch.no_grad(), torch.autocast(self._device.handle.type, enabled=False), _without_tf32():
+            self._held = run(self.ops, program, self._limits.block_size, self.params, self._held, *inputs)
+
+    def _new_held(self) -> Held:
+        def caches(device: Any, rank: int) -> list[AnyCache]:
+            dtype, copy = dtype_name(self.params.embedding), partial(torch.tensor, device=device.handle)
+            return allocate_caches(self.params.config, dtype, self._limits, self._coding, self._zeros, copy, rank)
+
+        return Held.around(self._device.each_rank(caches), self.params, self._limits, self._zeros)
+
     def _zeros(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         # Buffers made in a caller's inference mode could not be written outside it.
         with torch.inference_mode(False):
-            return torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
-
-    def _run(self, program: Program) -> None:
-        inputs = self._packed, self._packed.view(torch.float32)
-        with _ALONE, torch.no_grad(), torch.autocast(self._device.type, enabled=False), _without_tf32():
-            self._held = run(self.ops, program, self._limits.block_size, self.params, self._held, *inputs)
+            return torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device.handle)
 
 
 class GraphRunner(EagerRunner):
     """Records each eager program once, then replays it between two copies that the host does not wait for."""
 
-    def __init__(self, device: TorchDevice, ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
+    def __init__(self, device: "TorchDevice", ops: ModelOps, params: Params, limits: Limits, coding: Coding) -> None:
         self._wait = device.wait
         # Steps stay in order on a stream of their own, whichever stream the caller is on from call to call.
-        self._stream = torch.cuda.Stream(params.embedding.device)
+        self._stream = torch.cuda.Stream(device.handle)
         super().__init__(device, ops, params, limits, coding)
 
     def __del__(self) -> None:
@@ -200,7 +103,7 @@ class GraphRunner(EagerRunner):
             self._capture(program)
 
     def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device.handle), torch.cuda.stream(self._stream):
             # Pinned blocks come from a pool, which hands none on before its copy has run.
             staged = torch.empty(len(packed), dtype=torch.int32, device="cpu", pin_memory=True)
             staged.numpy()[:] = packed
@@ -222,14 +125,15 @@ class GraphRunner(EagerRunner):
 
     def allocate(self) -> None:
         super().allocate()
-        with _ALONE:
-            torch.cuda.synchronize(self._device)
+        with ALONE:
+            torch.cuda.synchronize(self._device.handle)
 
     def _capture(self, program: Program) -> None:
         graph, padding = torch.cuda.CUDAGraph(), torch.from_numpy(layout_of(program).padding())
         # Graphs never run together and leave their results outside the pool, so they all share one.
         pool = next((earlier.pool() for earlier in self.programs.values()), None)
-        with _ALONE, torch.inference_mode(False), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        handle = self._device.handle
+        with ALONE, torch.inference_mode(False), torch.cuda.device(handle), torch.cuda.stream(self._stream):
             # Triton and cuBLAS do their one-off work in a first run, which must not be recorded.
             self._packed[: len(padding)].copy_(padding)
             self._run(program)

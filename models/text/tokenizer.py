@@ -6,8 +6,8 @@ from typing import Any
 
 import tokenizers
 
-from ..checks import first_line
 from ..files.folder import Folder
+from ..messages import first_line
 
 TOKENIZER_FILE = "tokenizer.json"
 INCOMPLETE = "\ufffd"  # What the first bytes of a character decode to.

@@ -25,7 +25,7 @@ from gemel.models import LLM
 from gemel.models.layers.cache_types import CacheType, Coding
 from gemel.models.limits import Bucket, Limits
 from gemel.models.loading.source import Source
-from gemel.models.runners import jax_mesh, jax_runner, torch_group
+from gemel.models.runners import jax_device, jax_mesh, jax_ops, jax_runner, torch_group
 from gemel.models.runners.step import layout_of
 from gemel.pallas_kernels import targets
 
@@ -184,10 +184,10 @@ def traced_for_hopper(folder, ranks, by_experts):
     joined = partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct((ranks * len(x), *x.shape[1:]), x.dtype))
     hopper = AbstractDevice("NVIDIA H100", 1, "cuda")
     mesh = AbstractMesh((ranks,), (jax_mesh.AXIS,), (AxisType.Auto,), abstract_device=hopper)
-    spread = partial(jax_mesh.over_ranks, mesh=mesh) if ranks > 1 else jax_runner.JaxDevice().spread
+    spread = partial(jax_mesh.over_ranks, mesh=mesh) if ranks > 1 else jax_device.JaxDevice().spread
     arrays = joined(params), held._replace(caches=joined(held.caches)), layout_of(program).padding()
     with targets.use("mosaic_gpu"), use_abstract_mesh(mesh):
-        settings = spread, jax_runner.model_ops(on_gpu=True), program, limits.block_size, ("bfloat16",)
+        settings = spread, jax_ops.model_ops(on_gpu=True), program, limits.block_size, ("bfloat16",)
         yield jax_runner._packed_run.trace(*settings, *arrays)
 
 
