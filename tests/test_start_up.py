@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import weakref
+from pathlib import Path
 
 import jax
 import pytest
@@ -12,7 +13,8 @@ from test_models import compilations
 from test_scheduling import TINY
 from tiny_models import Oracle, greedy, random_prompts, save_model
 
-from gemel.models import LLM, backends, compile_cache, jax_runner
+from gemel.models import LLM
+from gemel.models.runners import backends, compile_cache, jax_runner
 
 ONE_BUCKET = {"dtype": "float32", "max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 1}
 
@@ -95,6 +97,14 @@ def test_the_files_used_longest_ago_are_removed(disk, monkeypatch):
     entries[0].load()
     entries[2].save(compiled)
     assert [entry.load() is not None for entry in entries] == [True, False, True]
+
+
+@pytest.mark.parametrize("module", ["models/layers/attention.py", "models/config.py", "interop/formats.py"])
+def test_other_source_has_another_key(module, monkeypatch):
+    monkeypatch.setattr(backends, "IMPORTED_AT", float("inf"))
+    before, read = compile_cache._software.__wrapped__(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(module))
+    assert compile_cache._software.__wrapped__() != before
 
 
 def test_source_that_changed_after_it_was_imported_keeps_nothing(disk, monkeypatch):

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..checkpoint import Stored
-from ..entries import Entries
-from ..quantized import Formats, Quantized
+from ..files.entries import Entries
+from ..layers.quantized import Formats, Quantized
+from ..weights import Stored
 from .scheme import Quantization, Repack, Scheme, Tensors, read_skips
 
 METHOD = "mxfp4"
