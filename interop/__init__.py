@@ -9,17 +9,17 @@ from .preallocation import share_gpu_memory
 from .rope_table import rope_table
 
 if TYPE_CHECKING:
-    from .dlpack import to_jax, to_torch
-    from .jax_bridge import for_jax
-    from .torch_bridge import for_torch
+    from .bridges.dlpack import to_jax, to_torch
+    from .bridges.jax_bridge import for_jax
+    from .bridges.torch_bridge import for_torch
 
 __all__ = ["LatentConfig", "device_view", "for_jax", "for_torch", "rope_table", "to_jax", "to_torch"]
 
 _NEEDS_BOTH_FRAMEWORKS = {
-    "to_jax": ".dlpack",
-    "to_torch": ".dlpack",
-    "for_jax": ".jax_bridge",
-    "for_torch": ".torch_bridge",
+    "to_jax": ".bridges.dlpack",
+    "to_torch": ".bridges.dlpack",
+    "for_jax": ".bridges.jax_bridge",
+    "for_torch": ".bridges.torch_bridge",
 }
 
 

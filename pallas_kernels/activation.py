@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ..interop import polynomials
+from ..interop.bridges.signatures import runs_in_place
 from ..interop.contracts import activation as contracts
 from ..interop.contracts.activation import Formula
 from ..interop.plans.activation import rows_factor
-from ..interop.signatures import runs_in_place
 from .targets import dispatch
 from .targets.base import Block, Program, Ref, Scalar, Target, divide, iota, output_buffer
 from .targets.triton import bounded

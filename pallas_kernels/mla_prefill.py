@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..interop.contracts import mla_prefill as contracts
-from ..interop.mla_prefill import Context, Heads, Pieces, add_context, attend
+from ..interop.plans.mla_prefill import Context, Heads, Pieces, add_context, attend
 from .attention import ragged_attention
 from .latent_cache.gather import gather_latent_cache
 from .latent_cache.writes import join_heads

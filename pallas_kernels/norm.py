@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from ..interop.bridges.signatures import runs_in_place
 from ..interop.contracts import norm as contracts
-from ..interop.signatures import runs_in_place
 from .targets import dispatch
 from .targets.base import Block, Buffer, Program, Ref, Target, output_buffer, spread
 

@@ -13,7 +13,8 @@ import torch
 from ops.harness import TORCH_DEVICE, numpy_array
 
 from gemel import pallas_kernels, torch_kernels
-from gemel.interop import for_jax, for_torch, reference, signatures, to_jax
+from gemel.interop import for_jax, for_torch, reference, to_jax
+from gemel.interop.bridges import signatures
 from gemel.interop.contracts import CONTRACTS
 from gemel.interop.contracts.checks import Array, Result, Results, updated
 

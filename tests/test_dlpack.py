@@ -15,7 +15,7 @@ import torch
 
 from gemel import torch_kernels
 from gemel.interop import to_jax, to_torch
-from gemel.interop.dlpack import DTYPES
+from gemel.interop.bridges.dlpack import DTYPES
 from gemel.interop.preallocation import share_gpu_memory
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

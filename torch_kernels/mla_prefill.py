@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..interop.contracts import mla_prefill as contracts
-from ..interop.mla_prefill import Attended, Context, Heads, Pieces, add_context, attend
+from ..interop.plans.mla_prefill import Attended, Context, Heads, Pieces, add_context, attend
 from ..interop.replay import replayed
 from .attention import ragged_attention
 from .latent_cache.gather import gather_latent_cache

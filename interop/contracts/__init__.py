@@ -90,4 +90,7 @@ class Ops(Protocol):
     def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
-__all__ = ["COLLECTIVES", "CONTRACTS", "Ops"]
+def expect_torch_backend(backend: Ops) -> None:
+    """Refuse the backends that return new arrays, whose writes a torch program would never see."""
+    if getattr(backend, "__name__", None) in ("gemel.pallas_kernels", "gemel.interop.reference"):
+        raise TypeError("backend must write into torch tensors: pass torch_kernels or for_torch(pallas_kernels)")

@@ -5,8 +5,7 @@ import functools
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 
-from ..contracts import Ops
-from ..signatures import expect_torch_backend
+from ..contracts import Ops, expect_torch_backend
 from .attention import attend, make_mask
 from .experts import run_experts
 

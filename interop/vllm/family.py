@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from ..contracts import Ops
-from ..signatures import expect_torch_backend
+from ..contracts import Ops, expect_torch_backend
 
 
 class Family:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from ...interop.bridges.signatures import runs_in_place
 from ...interop.contracts import gated_norm as contracts
 from ...interop.contracts.gated_norm import GateActivation
-from ...interop.signatures import runs_in_place
 from ..targets import dispatch
 from ..targets.base import Block, Buffer, Program, Ref, Scalar, Target, divide, output_buffer, spread
 from .gates import sigmoid, silu

@@ -9,8 +9,8 @@ from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from gemel import pallas_kernels
-from gemel.interop import mosaic_launch
-from gemel.interop.lowered import NeedsXlaError, Program
+from gemel.interop.bridges import mosaic_launch
+from gemel.interop.bridges.lowered import NeedsXlaError, Program
 from gemel.pallas_kernels import targets
 
 from .harness import NEED_XLA, THOROUGH, arrays_in, as_function, over

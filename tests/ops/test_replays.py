@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from gemel import pallas_kernels, torch_kernels
-from gemel.interop import for_torch, replay, torch_bridge
+from gemel.interop import for_torch, replay
+from gemel.interop.bridges import torch_bridge
 from gemel.torch_kernels import runtime
 
 from .harness import THOROUGH, TORCH_DEVICE, call, converted, expect_contract, over, torch_tensor

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAliasType, cast, get_args, get_origin
 
-from .contracts import CONTRACTS, Ops
-from .contracts.checks import Array, Results
+from ..contracts import CONTRACTS, Ops
+from ..contracts.checks import Array, Results
 
 type Op = Callable[..., Any]
 type Contract = Callable[..., Results]
@@ -54,12 +54,6 @@ def as_returned(results: Results, arrays: Sequence[Array]) -> Any:
     remaining = iter(arrays)
     returned = tuple([None if result is None else next(remaining) for result in results])
     return returned[0] if len(returned) == 1 else returned
-
-
-def expect_torch_backend(backend: Ops) -> None:
-    """Refuse the backends that return new arrays, whose writes a torch program would never see."""
-    if getattr(backend, "__name__", None) in ("gemel.pallas_kernels", "gemel.interop.reference"):
-        raise TypeError("backend must write into torch tensors: pass torch_kernels or for_torch(pallas_kernels)")
 
 
 class _Backend(SimpleNamespace):

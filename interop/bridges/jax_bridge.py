@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
-from .contracts import Ops
-from .contracts.checks import no_gradient
+from ..contracts import Ops
+from ..contracts.checks import no_gradient
 from .sharing import torch_device, torch_view
 from .signatures import Op, Signature, as_returned, bridge_each
 

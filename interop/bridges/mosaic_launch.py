@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .mosaic_compiler import compile_module
-from .replay import STREAM, note_launch
+from ..mosaic_compiler import compile_module
+from ..replay import STREAM, note_launch
 
 
 def launch(module: bytes, buffers: Sequence[torch.Tensor]) -> None:

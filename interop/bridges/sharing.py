@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from .contracts.checks import dtype_name
+from ..contracts.checks import dtype_name
 
 # XLA copies a CPU buffer that is less aligned than this, and Mosaic GPU refuses such a GPU buffer at run time.
 ALIGNMENT = {"cpu": 64, "cuda": 256}

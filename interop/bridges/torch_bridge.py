@@ -14,11 +14,11 @@ import jax
 import torch
 from jax._src.config import trace_context
 
-from .contracts import Ops
-from .contracts.checks import dtype_name, expect_writable
+from ..contracts import Ops
+from ..contracts.checks import dtype_name, expect_writable
+from ..no_gradients import forbid_gradients
+from ..replay import abandon, mark_written, overlap, replayed
 from .lowered import NeedsXlaError, Program
-from .no_gradients import forbid_gradients
-from .replay import abandon, mark_written, overlap, replayed
 from .sharing import ALIGNMENT, dense_copy, expect_tensor, jax_view, obstacle, torch_view
 from .signatures import Op, Signature, as_returned, bridge_each
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .contracts.attention import PAGE_MULTIPLE
-from .contracts.checks import Array, dtype_name
-from .formats import FP8
+from ..contracts.attention import PAGE_MULTIPLE
+from ..contracts.checks import Array, dtype_name
+from ..formats import FP8
 
 type Attended = tuple[Array, Array]
 

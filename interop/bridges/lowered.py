@@ -14,7 +14,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 from torch import Tensor
 
-from . import mosaic_compiler, mosaic_launch
+from .. import mosaic_compiler
+from . import mosaic_launch
 
 _DTYPES = {
     "i1": torch.bool,

@@ -5,8 +5,8 @@ import weakref
 import jax
 import torch
 
+from ..contracts.checks import dtype_name
 from .borrowed import borrow
-from .contracts.checks import dtype_name
 from .sharing import dense_copy, expect_tensor, jax_view, obstacle, torch_view, wait_for_gpu
 
 DTYPES = (
