@@ -13,8 +13,8 @@ def device_view(array: Array) -> Array:
     """An array that its framework takes to be on the GPU, over the same pinned host memory. Nothing is copied.
 
     Args:
-        array: a pinned torch tensor, or a JAX array whose memory kind is
-            "pinned_host". It stays alive as long as the view. Any other array is returned as it is.
+        array: a pinned torch tensor, or a JAX array whose memory kind is "pinned_host", of any shape and dtype. It
+            stays alive as long as the view. Any other array is returned as it is.
     """
     if hasattr(array, "is_pinned"):
         from .pinned_tensors import mapped

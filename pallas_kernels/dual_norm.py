@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from ..interop.contracts import norm as contracts
+from ..interop.contracts import dual_norm as contracts
 from ..interop.contracts.checks import Results
 from ..interop.formats import FP8, parse
 from .cache.codes import as_stored, fp8, held_dtype

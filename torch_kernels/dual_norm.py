@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interop.contracts import norm as contracts
+from ..interop.contracts import dual_norm as contracts
 from ..interop.formats import parse
 from ..interop.replay import replayed
 from .cache.codes import as_operand

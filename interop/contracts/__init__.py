@@ -16,6 +16,7 @@ from . import (
     copies,
     delta_chunks,
     delta_rule,
+    dual_norm,
     gated_norm,
     hadamard,
     index_keys,
@@ -47,6 +48,7 @@ from .checks import Results
 # In the order of the op reference.
 _FAMILIES = (
     norm,
+    dual_norm,
     rope,
     indexed_rope,
     activation,

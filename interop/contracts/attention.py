@@ -21,6 +21,7 @@ from .checks import (
     expect_choice,
     expect_count,
     expect_number,
+    expect_one_number,
     output,
 )
 
@@ -349,8 +350,8 @@ def _results(
 
 
 def _result_dtype(q: Array, out_scale: Array | None, out_dtype: str | None, out: Array | None) -> str:
-    if out_scale is not None and any(size != 1 for size in expect("out_scale", out_scale, None, ("float32",))):
-        raise ValueError(f"out_scale must have one element, got shape {list(out_scale.shape)}")
+    if out_scale is not None:
+        expect_one_number("out_scale", out_scale)
     choices = (FP8,) if out_scale is not None else FLOATS if dtype_name(q) == FP8 else (dtype_name(q),)
     if out_dtype is not None:
         expect_choice("out_dtype", out_dtype, choices)

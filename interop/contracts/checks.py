@@ -43,6 +43,12 @@ def expect(name: str, array: Array, shape: Sequence[int | str] | None, dtypes: S
     return found
 
 
+def expect_one_number(name: str, number: Array) -> None:
+    """Check an array that holds one float32."""
+    if any(size != 1 for size in expect(name, number, None, ("float32",))):
+        raise ValueError(f"{name} must have one element, got shape {list(number.shape)}")
+
+
 def expect_number(name: str, value: float, minimum: float = -math.inf) -> None:
     """Check an option that is compiled into the kernel, and so cannot be an array."""
     if not isinstance(value, numbers.Real):

@@ -20,7 +20,7 @@ The second half takes a sequence's state `S` through its chunks:
 
 from .checks import FLOATS, Array, Results, dtype_name, expect, expect_number, output, updated
 from .convolution import expect_history
-from .delta_rule import Heads, expect_gates, expect_heads
+from .delta_rule import Heads, expect_gates, expect_heads, expect_taps
 from .sequences import expect_sequences
 
 CHUNK = 64
@@ -271,12 +271,9 @@ def _expect_inputs(
 def _expect_convolution(heads: Heads, dtype: str, weight: Array, state: Array) -> None:
     if heads.group > 1:
         raise ValueError(f"with a convolution, q must have the {heads.value_heads} heads of v, got {heads.key_heads}")
-    key_width, _, value_width = heads.widths
-    in_parts = len(expect("conv_weight", weight, None, FLOATS)) == 3 and key_width == value_width
-    channels = sum(heads.widths)
-    taps, *_ = expect("conv_weight", weight, ("taps", 3, key_width) if in_parts else ("taps", channels), FLOATS)
+    taps = expect_taps(weight, heads)
     expect("conv_state", state, None, (dtype,))
-    expect_history("conv_weight", taps, "conv_state", state, channels)
+    expect_history("conv_weight", taps, "conv_state", state, sum(heads.widths))
 
 
 def _expect_checkpoints(

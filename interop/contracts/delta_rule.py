@@ -128,8 +128,7 @@ def delta_step(
     """Run the gated delta rule, or Kimi delta attention, one token after another. It is for decode and speculation.
 
     For each token and value head, the state `S` decays to `S * exp(gate)`, then gains `outer(beta * (v - S @ k), k)`,
-    and the result is `scale * S @ q`. The convolution before that and the gated norm after it may run in the same
-    op.
+    and the result is `scale * S @ q`. The convolution before that and the gated norm after it may run in the same op.
 
     Args:
         q: float `[tokens, key_heads, key_size]`. Or `[tokens, channels]`, packed: all queries, all keys, all values.
@@ -240,6 +239,13 @@ def expect_gates(
             raise ValueError(f"lower_bound must be negative, got {lower_bound}")
 
 
+def expect_taps(weight: Array, heads: Heads) -> int:
+    """Check the weight of a convolution over packed rows, and return how many taps it has."""
+    key_width, _, value_width = heads.widths
+    in_parts = len(expect("conv_weight", weight, None, FLOATS)) == 3 and key_width == value_width
+    return expect("conv_weight", weight, ("taps", 3, key_width) if in_parts else ("taps", sum(heads.widths)), FLOATS)[0]
+
+
 def _expect_convolution(
     q: Array, state: Array, weight: Array | None, bias: Array | None, conv_state: Array | None, drafts: int
 ) -> None:
@@ -247,9 +253,7 @@ def _expect_convolution(
         return
     if weight is None or conv_state is None or len(q.shape) != 2:
         raise ValueError("a convolution needs conv_weight, conv_state and a packed q")
-    channels, widths = q.shape[1], Heads.of(q, state).widths
-    in_parts = len(expect("conv_weight", weight, None, FLOATS)) == 3 and widths[0] == widths[2]
-    taps, *_ = expect("conv_weight", weight, ("taps", 3, widths[0]) if in_parts else ("taps", channels), FLOATS)
+    channels, taps = q.shape[1], expect_taps(weight, Heads.of(q, state))
     expect("conv_state", conv_state, (state.shape[0], "columns", channels), FLOATS)
     expect_history("conv_weight", taps, "conv_state", conv_state, channels, drafts)
     if bias is not None:

@@ -4,8 +4,18 @@ from typing import NamedTuple
 
 from ..formats import FP8
 from .cache import FP8_E5M2, NVFP4_GROUP, SWIZZLE_ROWS
-from .checks import FLOATS, INDICES, Array, Results, dtype_name, expect, expect_count, expect_number, updated
-from .latent_cache import expect_one_number
+from .checks import (
+    FLOATS,
+    INDICES,
+    Array,
+    Results,
+    dtype_name,
+    expect,
+    expect_count,
+    expect_number,
+    expect_one_number,
+    updated,
+)
 from .rope import expect_angles
 
 LEAST_AMAX, LEAST_SCALE = 1e-12, 2.0**-9

@@ -23,6 +23,7 @@ from .checks import (
     expect_choice,
     expect_count,
     expect_number,
+    expect_one_number,
     output,
     updated,
 )
@@ -310,12 +311,6 @@ def _expect_rope(name: str, rope: Array, leading: tuple[int, ...], size: int, dt
 def _expect_width(name: str, width: int) -> None:
     if not 1 <= width <= MAX_WIDTH:
         raise ValueError(f"{name} must make rows of 1 to {MAX_WIDTH} values, got {width}")
-
-
-def expect_one_number(name: str, number: Array) -> None:
-    """Check an array that holds one float32."""
-    if any(size != 1 for size in expect(name, number, None, ("float32",))):
-        raise ValueError(f"{name} must have one element, got shape {list(number.shape)}")
 
 
 def _result_dtype(name: str, factor: Array | None, dtype: str) -> str:

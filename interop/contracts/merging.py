@@ -1,9 +1,7 @@
 """The contract of joining two results of attention."""
 
-import math
-
 from ..formats import FP8
-from .checks import FLOATS, Array, Result, Results, dtype_name, expect, expect_count, output
+from .checks import FLOATS, Array, Results, dtype_name, expect, expect_count, expect_one_number, output
 
 
 def merge_attention(
@@ -48,12 +46,11 @@ def merge_attention(
         expect_count("prefix_tokens", prefix_tokens)
         if prefix_tokens > tokens:
             raise ValueError(f"prefix_tokens must be at most the {tokens} tokens, got {prefix_tokens}")
-    if out_scale is not None and math.prod(expect("out_scale", out_scale, None, ("float32",))) != 1:
-        raise ValueError(f"out_scale must have one element, got shape {list(out_scale.shape)}")
+    if out_scale is not None:
+        expect_one_number("out_scale", out_scale)
     merged = output(out, shape, dtype_name(prefix) if out_scale is None else FP8)
-    if out_lse is not None:
-        return merged, Result(expect("out_lse", out_lse, (heads, tokens), ("float32",)), "float32", "out_lse")
-    return (merged, Result((heads, tokens), "float32")) if return_lse else (merged,)
+    lse = output(out_lse, (heads, tokens), "float32", "out_lse")
+    return (merged, lse) if return_lse or out_lse is not None else (merged,)
 
 
 OPS = (merge_attention,)

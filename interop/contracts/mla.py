@@ -8,7 +8,18 @@ import numbers
 
 from ..formats import FP8
 from ..records import record_named
-from .checks import FLOATS, Array, Result, Results, dtype_name, expect, expect_count, expect_number, output
+from .checks import (
+    FLOATS,
+    Array,
+    Result,
+    Results,
+    dtype_name,
+    expect,
+    expect_count,
+    expect_number,
+    expect_one_number,
+    output,
+)
 
 MAX_VALUE_SIZE, MAX_ROPE_SIZE = 512, 128
 SIZE_MULTIPLE = 16
@@ -70,10 +81,8 @@ def latent_attention(
     expect("kv_lengths", kv_lengths, (sequences,), ("int32",))
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
-    by_head = (q.shape[1], q.shape[0])
-    if out_lse is not None:
-        return attended, Result(expect("out_lse", out_lse, by_head, ("float32",)), "float32", "out_lse")
-    return (attended, Result(by_head, "float32")) if return_lse else (attended,)
+    lse = output(out_lse, (q.shape[1], q.shape[0]), "float32", "out_lse")
+    return (attended, lse) if return_lse or out_lse is not None else (attended,)
 
 
 def sparse_latent_attention(
@@ -207,8 +216,7 @@ def _expect_scale(name: str, scale: Array | None, of: Array) -> None:
         return
     if dtype_name(of) != FP8:
         raise ValueError(f"{name} scales fp8, so it must be None beside {dtype_name(of)}")
-    if any(size != 1 for size in expect(name, scale, None, ("float32",))):
-        raise ValueError(f"{name} must have one element, got shape {list(scale.shape)}")
+    expect_one_number(name, scale)
 
 
 def _expect_lists(prefix: str, slots: Array, counts: Array | None, tokens: int) -> None:

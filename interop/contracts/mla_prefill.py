@@ -3,7 +3,7 @@
 from ..formats import FP8
 from .attention import MAX_HEAD_SIZE, MIN_HEAD_SIZE
 from .cache import FP8_E5M2
-from .checks import FLOATS, Array, Result, Results, dtype_name, expect, expect_count, expect_number
+from .checks import FLOATS, Array, Result, Results, dtype_name, expect, expect_count, expect_number, expect_one_number
 from .latent_cache import expect_latent_cache
 
 CHUNK_ROWS = 8192
@@ -77,8 +77,7 @@ def latent_prefill(
         if cache_scale is not None:
             if dtype_name(cache) not in (FP8, FP8_E5M2):
                 raise ValueError(f"cache_scale scales fp8, so it must be None beside {dtype_name(cache)}")
-            if any(size != 1 for size in expect("cache_scale", cache_scale, None, ("float32",))):
-                raise ValueError(f"cache_scale must have one element, got shape {list(cache_scale.shape)}")
+            expect_one_number("cache_scale", cache_scale)
         expect("block_table", block_table, (bounds - 1, "max_pages"), ("int32",))
         expect("context_starts", context_starts, (bounds,), ("int32",))
         expect_count("context_rows", context_rows)  # type: ignore[arg-type]

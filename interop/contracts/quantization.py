@@ -299,13 +299,11 @@ def _codes_and_scales(
 
 
 def _given_or_new(name: str, given: Array | None, buffer: Array | None, shape: tuple[int, ...], dtype: str) -> Result:
-    if given is None and buffer is None:
-        return Result(shape, dtype)
-    if given is not None and buffer is not None:
+    if given is None:
+        return output(buffer, shape, dtype, f"out_{name}")
+    if buffer is not None:
         raise ValueError(f"out_{name} is for new {name}, so it cannot go with {name}")
-    name, array = (f"out_{name}", buffer) if given is None else (name, given)
-    expect(name, array, shape, (dtype,))
-    return Result(shape, dtype, name)
+    return output(given, shape, dtype, name)
 
 
 OPS = (quantize, norm_and_quantize, activate_and_quantize)

@@ -45,8 +45,8 @@ def quantized_matmul(
         bias: float `[G, outputs]`.
         weight_format: such as "fp8:row", "fp8:128x128", "uint4:128:asymmetric" or "nvfp4". A group's size must be a
             multiple of 16.
-        weight_zeros: uint8, int32 or float, shaped as `weight_scales`, if the format has zero points. Each
-            is between 0 and `2 ** bits`, unless the format is additive.
+        weight_zeros: uint8, int32 or float, shaped as `weight_scales`, if the format has zero points. Each is
+            between 0 and `2 ** bits`, unless the format is additive.
         output_scales: float32 `[G, outputs]` or `[G, 1]`. For nvfp4, 1 over the product of the global scales.
         x_format: fp8 or int8 by "tensor", "row" or a group, or "nvfp4" or "mxfp4".
         x_scales: `[1 or rows, groups across]`, float32 unless the format says otherwise. It comes with `x_format`.
@@ -167,11 +167,8 @@ def expect_scales(
 ) -> None:
     """Check what comes with the codes of weights of `shape`, in arguments whose names start with `name`."""
     *groups, outputs, inputs = shape
-    prefix, blocks, dtype = (
-        name and f"{name}_",
-        (*groups, *form.scales_shape(outputs, inputs)),
-        form.element.scale_dtype,
-    )
+    prefix, dtype = name and f"{name}_", form.element.scale_dtype
+    blocks = (*groups, *form.scales_shape(outputs, inputs))
     expect(f"{prefix}scales", scales, blocks, (dtype,) if dtype else (*FLOATS, FP8))
     if form.has_zeros:
         expect(f"{prefix}zeros", zeros, blocks, FLOATS if "additive" in form.modifiers else ("uint8", "int32", *FLOATS))

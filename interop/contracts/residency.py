@@ -31,6 +31,9 @@ class Reports(NamedTuple):
     totals: Any = None
 
 
+_REPORTS = Reports._fields
+
+
 def resolve_residency(
     positions: Array,
     held: Array,
@@ -176,9 +179,6 @@ def fetch_rows(
     if mask is not None:
         expect("mask", mask, (tokens, k), _INT32)
     return (updated("cache", cache),)
-
-
-_REPORTS = Reports._fields
 
 
 def _expect_table(name: str, table: Array, shape: tuple[int | str, ...]) -> tuple[int, ...]:

@@ -149,7 +149,6 @@ def _expect_norm(q_weight: Array, k_weight: Array, head_size: int, eps: float) -
 
 def expect_angles(positions: Array, table: Array, tokens: int, head_size: int, offset: int = 0) -> None:
     """Check positions, and a table whose rotation fits a head."""
-    """Check the `positions` and `table` of a rotation."""
     expect("positions", positions, (tokens,), INDICES)
     rows, rotary_size = expect("table", table, ("max_positions", "rotary_size"), FLOATS)
     if rows == 0 or rotary_size % 2 or not 0 < rotary_size <= head_size - offset:

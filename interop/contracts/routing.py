@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .checks import FLOATS, INDICES, Array, Result, Results, expect, expect_choice, expect_count, expect_number, output
+from .checks import FLOATS, INDICES, Array, Results, expect, expect_choice, expect_count, expect_number, output
 
 type Scoring = Literal["softmax", "sigmoid", "softplus_sqrt", "none"]
 
@@ -105,8 +105,8 @@ def route(
             raise ValueError("bias does not go with expert_table, which leaves nothing to choose")
 
     shape = (tokens, top_k)
-    results = (output(out, shape, "float32"), _indices("out_ids", out_ids, shape))
-    return results if out_places is None else (*results, _indices("out_places", out_places, shape))
+    results = (output(out, shape, "float32"), output(out_ids, shape, "int32", "out_ids"))
+    return results if out_places is None else (*results, output(out_places, shape, "int32", "out_places"))
 
 
 def _candidates(experts: int, groups: int | None, kept_groups: int | None, *, biased: bool) -> int:
@@ -134,13 +134,6 @@ def _expect_image_ids(image_bias: Array | None, first: int | None, last: int | N
         expect_count("last_image_id", last)
         if not first <= last < 2**31 - 1:
             raise ValueError(f"last_image_id must be from {first} to {2**31 - 2}, got {last}")
-
-
-def _indices(name: str, buffer: Array | None, shape: tuple[int, int]) -> Result:
-    if buffer is None:
-        return Result(shape, "int32")
-    expect(name, buffer, shape, ("int32",))
-    return Result(shape, "int32", name)
 
 
 OPS = (route,)

@@ -34,7 +34,7 @@ def sample(logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds:
     with a logprob of -inf.
 
     Args:
-        logits: float `[rows, vocabulary]`.
+        logits: float `[rows, vocabulary]`, with at most 2**24 columns.
         temperature: float32 `[rows]`. Below 1e-6, the row takes its first-ranked token.
         top_k: int32 `[rows]`. 0 or less keeps all.
         top_p: float32 `[rows]`. 1 or more keeps all.

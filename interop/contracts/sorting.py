@@ -58,9 +58,9 @@ def sort_routes(
         raise ValueError(f"fill must be a Python int that fits int32, got {fill!r}")
     return (
         output(out, (routes,), "int32"),
-        _indices("out_positions", out_positions, (tokens, top_k)),
-        _indices("out_offsets", out_offsets, (experts + 1,)),
-        *([] if out_sorted_experts is None else [_indices("out_sorted_experts", out_sorted_experts, (routes,))]),
+        output(out_positions, (tokens, top_k), "int32", "out_positions"),
+        output(out_offsets, (experts + 1,), "int32", "out_offsets"),
+        *([] if out_sorted_experts is None else [output(out_sorted_experts, (routes,), "int32", "out_sorted_experts")]),
     )
 
 
@@ -117,7 +117,7 @@ def align_routes(
             raise ValueError("out_kept cannot be combined with token_adapters")
     return (
         *_blocks(most_blocks(tokens * top_k, experts, block_size), block_size, out, out_block_experts, out_used, rows),
-        *([] if out_kept is None else [_indices("out_kept", out_kept, (tokens, top_k))]),
+        *([] if out_kept is None else [output(out_kept, (tokens, top_k), "int32", "out_kept")]),
     )
 
 
@@ -195,8 +195,8 @@ def describe_groups(
     _expect_indexable("capacity", (capacity or 0) * experts)
     return (
         output(out, (experts, 3), "int32"),
-        _indices("out_down", out_down, (experts, 3)),
-        _indices("out_starts", out_starts, (entries,)),
+        output(out_down, (experts, 3), "int32", "out_down"),
+        output(out_starts, (entries,), "int32", "out_starts"),
     )
 
 
@@ -225,13 +225,6 @@ def _expect_indexable(name: str, size: int) -> int:
     return size
 
 
-def _indices(name: str, buffer: Array | None, shape: tuple[int, ...]) -> Result:
-    if buffer is None:
-        return Result(shape, "int32")
-    expect(name, buffer, shape, ("int32",))
-    return updated(name, buffer)
-
-
 def _blocks(
     blocks: int,
     block_size: int,
@@ -250,7 +243,7 @@ def _blocks(
     return (
         at_least("out", out, _expect_indexable("block_size", blocks * block_size)),
         at_least("out_block_experts", out_block_experts, blocks),
-        _indices("out_used", out_used, rows or (1,)),
+        output(out_used, rows or (1,), "int32", "out_used"),
     )
 
 

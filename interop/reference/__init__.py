@@ -22,6 +22,7 @@ from .index_keys import *
 from .indexed_rope import *
 from .indexer import *
 from .latent_cache import *
+from .latent_gather import *
 from .mamba import *
 from .matmul import *
 from .merging import *

@@ -23,9 +23,7 @@ def gated_activation(
     out: Array | None = None,
 ) -> Array:
     """See `contracts.activation.gated_activation`."""
-    contract.gated_activation(
-        x, activation=activation, gate=gate, limit=limit, alpha=alpha, beta=beta, counts=counts, out=out
-    )
+    contract.gated_activation(**locals())
     return _counted(rounded(activated(Formula(activation, gate, limit, alpha, beta), x), x.dtype), counts, out)
 
 
@@ -39,7 +37,7 @@ def activate(
     out: Array | None = None,
 ) -> Array:
     """See `contracts.activation.activate`."""
-    contract.activate(x, activation=activation, limit=limit, alpha=alpha, counts=counts, out=out)
+    contract.activate(**locals())
     return _counted(rounded(activated(Formula(activation, None, limit, alpha, 0.0), x), x.dtype), counts, out)
 
 
@@ -59,24 +57,31 @@ def activated(formula: Formula, rows: Array) -> Array:
         return _of_gate(formula, gate) * _of_up(formula, up)
 
 
+def sigmoid(x: Array) -> Array:
+    """The logistic function."""
+    with np.errstate(over="ignore"):
+        share: Array = 1 / (1 + np.exp(-x))
+    return share
+
+
 def _of_gate(formula: Formula, gate: Array) -> Array:
     limit = np.inf if formula.limit is None else formula.limit
     match formula.activation:
         case "silu":
-            return np.minimum(gate, limit) * _sigmoid(formula.alpha * np.minimum(gate, limit))
+            return np.minimum(gate, limit) * sigmoid(formula.alpha * np.minimum(gate, limit))
         case "gelu":
             return gate * np.vectorize(math.erfc, otypes=[float])(-gate / math.sqrt(2)) / 2
         case "gelu_tanh":
             # (1 + tanh(z)) / 2 is sigmoid(2 * z), which does not cancel below zero.
-            return gate * _sigmoid(2 * math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))
+            return gate * sigmoid(2 * math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))
         case "relu2":
             return np.maximum(gate, 0) ** 2
         case "fatrelu":
             return np.where(gate > np.float32(limit), gate, 0)
         case "swiglustep":
-            return np.minimum(gate * _sigmoid(gate), limit)
+            return np.minimum(gate * sigmoid(gate), limit)
         case "situ":
-            return formula.alpha * np.tanh(gate / formula.alpha) * _sigmoid(gate)
+            return formula.alpha * np.tanh(gate / formula.alpha) * sigmoid(gate)
 
 
 def _of_up(formula: Formula, up: Array) -> Array:
@@ -85,10 +90,6 @@ def _of_up(formula: Formula, up: Array) -> Array:
     if formula.activation == "situ":
         return formula.limit * np.tanh(up / formula.limit)
     return np.clip(up, -formula.limit, formula.limit) + formula.beta
-
-
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
 
 
 def _counted(result: Array, counts: Array | None, out: Array | None) -> Array:

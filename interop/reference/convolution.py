@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from ..contracts import convolution as contract
-from .gated_norm import sigmoid
+from .activation import sigmoid
 from .precision import Array, rounded, widened
 from .sequences import sequences_of
 

@@ -96,6 +96,7 @@ def prepare_delta_chunks(
     q, k, v = by_value_head(heads, packed, None, None, normalize)
     gate, beta = activated_gates(gate, beta, a_log, gate_bias, lower_bound)
 
+    scale = _scale(scale, heads.key_size)
     for chunk, (_, rows) in enumerate(_chunks(query_starts)):
         length = len(rows)
         decayed_k[chunk], scores[rows] = 0, 0
@@ -109,9 +110,7 @@ def prepare_delta_chunks(
             decayed_q[rows, head] = queries * np.exp(c)
             w[rows, head], u[rows, head] = inverse @ (keys * np.exp(c)), inverse @ v[rows, head]
             decayed_k[chunk, head, :length], decay[chunk, head] = seen[-1], np.exp(c[-1])
-            scores[rows, head, :length] = np.tril(np.einsum("tk,tsk->ts", queries, seen)) * _scale(
-                scale, heads.key_size
-            )
+            scores[rows, head, :length] = np.tril(np.einsum("tk,tsk->ts", queries, seen)) * scale
     return decayed_q, w, u, decayed_k, scores, decay, conv_state
 
 

@@ -5,8 +5,9 @@ import numpy as np
 from ..contracts import delta_rule as contract
 from ..contracts.delta_rule import L2_EPS, Heads
 from ..contracts.gated_norm import GateActivation
+from .activation import sigmoid
 from .convolution import convolved
-from .gated_norm import gated_rms_norm, sigmoid
+from .gated_norm import gated_rms_norm
 from .precision import Array, rounded, widened
 from .sequences import sequences_of
 

@@ -1,6 +1,6 @@
 """The dual norm, in NumPy."""
 
-from ..contracts import norm as contract
+from ..contracts import dual_norm as contract
 from .norm import rms_norm
 from .precision import Array
 from .quantization import quantize
@@ -18,7 +18,7 @@ def dual_rms_norm(
     second_eps: float | None = None,
     format: str | None = None,
 ) -> tuple[Array, ...]:
-    """See `contracts.norm.dual_rms_norm`."""
+    """See `contracts.dual_norm.dual_rms_norm`."""
     contract.dual_rms_norm(**locals())
     width = len(first_weight)
     first = rms_norm(x[:, :width], first_weight, eps=eps)

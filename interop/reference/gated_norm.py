@@ -1,9 +1,8 @@
 """The gated norm, in NumPy."""
 
-import numpy as np
-
 from ..contracts import gated_norm as contract
 from ..contracts.gated_norm import GateActivation
+from .activation import sigmoid
 from .norm import unit_rms
 from .precision import Array, rounded, widened
 
@@ -28,10 +27,3 @@ def gated_rms_norm(
     before, after = (factor, 1) if gate_first else (1, factor)
     normed = unit_rms((widened(x) * before).reshape(-1, group_size or x.shape[-1]), eps).reshape(x.shape)
     return rounded((normed * widened(weight) + (0 if bias is None else widened(bias))) * after, x.dtype)
-
-
-def sigmoid(x: Array) -> Array:
-    """The logistic function."""
-    with np.errstate(over="ignore"):
-        share: Array = 1 / (1 + np.exp(-x))
-    return share

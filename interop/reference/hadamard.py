@@ -10,7 +10,7 @@ __all__ = ["hadamard_transform"]
 
 def hadamard_transform(x: Array, *, out: Array | None = None) -> Array:
     """See `contracts.hadamard.hadamard_transform`."""
-    contract.hadamard_transform(x, out=out)
+    contract.hadamard_transform(**locals())
     width, values = x.shape[-1], widened(x)
     for bit in range(width.bit_length() - 1):
         low, high = values.reshape(-1, 2, 2**bit).swapaxes(0, 1)

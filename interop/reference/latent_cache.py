@@ -1,9 +1,8 @@
-"""The latent cache's writes and its gather, in NumPy."""
+"""The latent cache's writes, in NumPy."""
 
 import numpy as np
 
 from ..contracts import latent_cache as contract
-from ..contracts import latent_gather
 from ..contracts.checks import FLOATS
 from ..contracts.latent_cache import Scaling
 from ..formats import FP8
@@ -14,7 +13,7 @@ from .norm import unit_rms
 from .precision import Array, rounded, widened
 from .rope import rotated
 
-__all__ = ["gather_latent_cache", "join_heads", "latent_rope_and_cache", "write_latent_cache"]
+__all__ = ["join_heads", "latent_rope_and_cache", "write_latent_cache"]
 
 _F32 = np.float32
 
@@ -119,51 +118,6 @@ def join_heads(
         x, v = x[..., :-value_size], x[..., -value_size:]
     joined = _joined(result(x), result(rope if rope.ndim == 3 else rope[:, None]), rope_size or rope.shape[-1])
     return joined if v is None else (joined, result(v))
-
-
-def gather_latent_cache(
-    cache: Array,
-    block_table: Array,
-    starts: Array,
-    first_positions: Array | None = None,
-    *,
-    rows: int | None = None,
-    dtype: str | None = None,
-    scale: Array | None = None,
-    record: str | None = None,
-    host_cache: Array | None = None,
-    host_rows: Array | None = None,
-    resident_slots: Array | None = None,
-    out: Array | None = None,
-) -> Array:
-    """See `contracts.latent_gather.gather_latent_cache`."""
-    [described] = latent_gather.gather_latent_cache(**locals())
-    assert described is not None
-    result = np.zeros(described.shape, described.dtype) if out is None else out.copy()
-
-    def values(pages: Array) -> Array:
-        if record:
-            pages = records.decode(pages, record_named(record))
-        elif scale is not None:
-            pages = pages.astype(_F32) * scale.item()
-        return rounded(pages, result.dtype).reshape(-1, result.shape[1])
-
-    page_size, bounds = cache.shape[1], [*starts.tolist(), len(result)]
-    resident, spilled = values(cache), None if host_cache is None else values(host_cache[None])
-    for sequence, pages in enumerate(block_table.tolist()):
-        for row in range(max(bounds[sequence], 0), min(bounds[sequence + 1], len(result))):
-            position = row - bounds[sequence] + (0 if first_positions is None else int(first_positions[sequence]))
-            if not 0 <= position < len(pages) * page_size:
-                continue
-            source, slot = resident, pages[position // page_size] * page_size + position % page_size
-            if spilled is not None and host_rows is not None and resident_slots is not None:
-                if not 0 <= slot < len(host_rows):
-                    continue
-                is_resident = resident_slots[slot] >= 0
-                source, slot = (resident, resident_slots[slot]) if is_resident else (spilled, host_rows[slot])
-            if 0 <= slot < len(source):
-                result[row] = source[slot]
-    return result
 
 
 def _joined(plain: Array, rope: Array, size: int) -> Array:

@@ -20,7 +20,7 @@ def skinny_matmul(
     out: Array | None = None,
 ) -> Array:
     """See `contracts.matmul.skinny_matmul`."""
-    contract.skinny_matmul(x, weight, bias, out_dtype=out_dtype, out=out)
+    contract.skinny_matmul(**locals())
     return rounded(linear(x, weight, bias), out_dtype or weight.dtype)
 
 
@@ -34,7 +34,7 @@ def grouped_matmul(
     out: Array | None = None,
 ) -> Array:
     """See `contracts.matmul.grouped_matmul`."""
-    contract.grouped_matmul(x, weight, offsets, bias, out=out)
+    contract.grouped_matmul(**locals())
     result = np.zeros((len(x), weight.shape[1]), x.dtype) if out is None else out.copy()
     for group, (start, end) in enumerate(itertools.pairwise(offsets.clip(0, len(x)))):
         result[start:end] = rounded(linear(x[start:end], weight[group], None if bias is None else bias[group]), x.dtype)

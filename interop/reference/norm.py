@@ -12,7 +12,7 @@ def rms_norm(
     x: Array, weight: Array | None = None, *, eps: float = 1e-6, zero_centered: bool = False, out: Array | None = None
 ) -> Array:
     """See `contracts.norm.rms_norm`."""
-    contract.rms_norm(x, weight, eps=eps, zero_centered=zero_centered, out=out)
+    contract.rms_norm(**locals())
     normed = unit_rms(widened(x), eps)
     if weight is not None:
         gain = 1 + widened(weight) if zero_centered else widened(weight)
@@ -32,7 +32,7 @@ def add_rms_norm(
     out: Array | None = None,
 ) -> tuple[Array, Array]:
     """See `contracts.norm.add_rms_norm`."""
-    contract.add_rms_norm(x, residual, weight, eps=eps, zero_centered=zero_centered, out=out)
+    contract.add_rms_norm(**locals())
     total = rounded(widened(x) + widened(residual), x.dtype)
     return rms_norm(total, weight, eps=eps, zero_centered=zero_centered), total
 

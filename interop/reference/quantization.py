@@ -36,9 +36,8 @@ def quantize(
     results = contract.quantize(**locals())
     form = parse(format)
     codes, found, zeros = _encoded(x, form, results, scales, zeros, _by_row(global_scale, offsets, len(x)), max_amax)
-    return *_stored(
-        codes, found, form, results, _owned(offsets, len(x)), offsets, scale_offsets, out, out_scales
-    ), zeros
+    written = _owned(offsets, len(x))
+    return *_stored(codes, found, form, results, written, offsets, scale_offsets, out, out_scales), zeros
 
 
 def norm_and_quantize(

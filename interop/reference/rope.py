@@ -22,7 +22,7 @@ def apply_rope(
     inverse: bool = False,
 ) -> tuple[Array, Array | None]:
     """See `contracts.rope.apply_rope`."""
-    contract.apply_rope(q, k, positions, table, interleaved=interleaved, offset=offset, inverse=inverse)
+    contract.apply_rope(**locals())
     span = slice(offset, offset + table.shape[1])
 
     def rotate(heads: Array) -> Array:
@@ -47,9 +47,7 @@ def qk_norm_rope(
     interleaved: bool = False,
 ) -> Array:
     """See `contracts.rope.qk_norm_rope`."""
-    contract.qk_norm_rope(
-        qkv, q_weight, k_weight, positions, table, q_heads=q_heads, k_heads=k_heads, eps=eps, interleaved=interleaved
-    )
+    contract.qk_norm_rope(**locals())
     q, k, others = np.split(qkv, [q_heads, q_heads + k_heads], axis=1)
     q, k = (
         rounded(rotated(unit_rms(widened(heads), eps) * widened(weight), positions, table, interleaved), qkv.dtype)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..contracts import routing as contract
 from ..contracts.routing import Scoring
+from .activation import sigmoid
 from .precision import Array, rounded, widened
 
 __all__ = ["route"]
@@ -34,27 +35,7 @@ def route(
     out_places: Array | None = None,
 ) -> tuple[Array, ...]:
     """See `contracts.routing.route`."""
-    contract.route(
-        logits,
-        top_k=top_k,
-        scoring=scoring,
-        logit_scale=logit_scale,
-        bias=bias,
-        groups=groups,
-        kept_groups=kept_groups,
-        renormalize=renormalize,
-        eps=eps,
-        scale=scale,
-        is_padding=is_padding,
-        input_ids=input_ids,
-        expert_table=expert_table,
-        image_bias=image_bias,
-        first_image_id=first_image_id,
-        last_image_id=last_image_id,
-        out=out,
-        out_ids=out_ids,
-        out_places=out_places,
-    )
+    contract.route(**locals())
     tokens, experts = logits.shape
     x = widened(logits) * logit_scale
     # Experts tie where their float32 scores do, as saturated sigmoids all do.
@@ -97,7 +78,7 @@ def _scores(x: Array, scoring: Scoring) -> Array:
             powers = np.exp(x - x.max(1, keepdims=True))
             return powers / powers.sum(1, keepdims=True)
         case "sigmoid":
-            return 1 / (1 + np.exp(-x))
+            return sigmoid(x)
         case "softplus_sqrt":
             return np.sqrt(np.logaddexp(0, x))
         case "none":

@@ -12,7 +12,7 @@ __all__ = ["combine_rows", "gather_rows", "scatter_rows"]
 
 def scatter_rows(x: Array, positions: Array, out: Array, *, offsets: Array | None = None) -> Array:
     """See `contracts.rows.scatter_rows`."""
-    contract.scatter_rows(x, positions, out, offsets=offsets)
+    contract.scatter_rows(**locals())
     out = out.copy()
     for token, choice in np.argwhere(_inside(positions, out, offsets)):
         out[positions[token, choice]] = x[token]
@@ -21,7 +21,7 @@ def scatter_rows(x: Array, positions: Array, out: Array, *, offsets: Array | Non
 
 def gather_rows(x: Array, indices: Array, *, out: Array | None = None) -> Array:
     """See `contracts.rows.gather_rows`."""
-    contract.gather_rows(x, indices, out=out)
+    contract.gather_rows(**locals())
     gathered, inside = np.zeros((len(indices), x.shape[1]), x.dtype), _inside(indices, x)
     gathered[inside] = x[indices[inside]]
     return gathered
@@ -38,7 +38,7 @@ def combine_rows(
     out: Array | None = None,
 ) -> Array:
     """See `contracts.rows.combine_rows`."""
-    contract.combine_rows(y, positions, weights, offsets=offsets, ids=ids, expert_map=expert_map, out=out)
+    contract.combine_rows(**locals())
     kept = np.ones(y.shape[:2], bool) if positions is None else _inside(positions, y, offsets)
     if ids is not None:
         kept &= local_experts(ids, expert_map, INT32_MAX) >= 0

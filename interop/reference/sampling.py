@@ -13,7 +13,7 @@ def sample(
     logits: Array, temperature: Array, top_k: Array, top_p: Array, seeds: Array, steps: Array
 ) -> tuple[Array, Array]:
     """See `contracts.sampling.sample`."""
-    contract.sample(logits, temperature, top_k, top_p, seeds, steps)
+    contract.sample(**locals())
     logits = np.nan_to_num(widened(logits), nan=-np.inf, neginf=-np.inf, posinf=float(np.finfo(np.float32).max))
     tokens = np.zeros(len(logits), np.int32)
     logprobs = np.full(len(logits), -np.inf)

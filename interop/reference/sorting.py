@@ -25,16 +25,7 @@ def sort_routes(
     out_sorted_experts: Array | None = None,
 ) -> tuple[Array, ...]:
     """See `contracts.sorting.sort_routes`."""
-    contract.sort_routes(
-        ids,
-        experts=experts,
-        expert_map=expert_map,
-        fill=fill,
-        out=out,
-        out_positions=out_positions,
-        out_offsets=out_offsets,
-        out_sorted_experts=out_sorted_experts,
-    )
+    contract.sort_routes(**locals())
     chosen = local_experts(ids, expert_map, experts).ravel()
     groups = [np.flatnonzero(chosen == expert) for expert in range(experts)]
     kept = placed = np.concatenate(groups)
@@ -68,19 +59,7 @@ def align_routes(
     out_kept: Array | None = None,
 ) -> tuple[Array, ...]:
     """See `contracts.sorting.align_routes`."""
-    results = contract.align_routes(
-        ids,
-        experts=experts,
-        block_size=block_size,
-        expert_map=expert_map,
-        token_adapters=token_adapters,
-        adapters=adapters,
-        enabled=enabled,
-        out=out,
-        out_block_experts=out_block_experts,
-        out_used=out_used,
-        out_kept=out_kept,
-    )
+    results = contract.align_routes(**locals())
     chosen = local_experts(ids, expert_map, experts)
 
     def aligned(chosen: Array) -> tuple[Array, Array, Array]:
@@ -108,14 +87,7 @@ def align_batches(
     out_used: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """See `contracts.sorting.align_batches`."""
-    results = contract.align_batches(
-        counts,
-        capacity=capacity,
-        block_size=block_size,
-        out=out,
-        out_block_experts=out_block_experts,
-        out_used=out_used,
-    )
+    results = contract.align_batches(**locals())
     groups = [expert * capacity + np.arange(count) for expert, count in enumerate(counts.clip(0, capacity))]
     return _in_blocks(groups, block_size, len(counts) * capacity, results)
 
@@ -133,16 +105,7 @@ def describe_groups(
     out_starts: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """See `contracts.sorting.describe_groups`."""
-    contract.describe_groups(
-        groups,
-        hidden=hidden,
-        inner=inner,
-        gated=gated,
-        capacity=capacity,
-        out=out,
-        out_down=out_down,
-        out_starts=out_starts,
-    )
+    contract.describe_groups(**locals())
     if capacity is None:
         counts = np.diff(groups)
         starts = np.cumsum([0, *(-(-counts // contract.SCALE_ROWS) * contract.SCALE_ROWS)], dtype=np.int32)

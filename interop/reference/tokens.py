@@ -60,7 +60,7 @@ def hash_ngrams(
 
 def penalize_repeats(logits: Array, penalties: Array, seen: Array, also_seen: Array | None = None) -> Array:
     """See `contracts.tokens.penalize_repeats`."""
-    contract.penalize_repeats(logits, penalties, seen, also_seen)
+    contract.penalize_repeats(**locals())
     chosen = seen != 0 if also_seen is None else (seen != 0) | (also_seen != 0)
     values, factors = widened(logits[chosen]), widened(penalties)[chosen.nonzero()[0]]
     penalized = logits.copy()
