@@ -63,7 +63,7 @@ class ActivationOps(Family):
 
     def situ_and_mul(self, out: Tensor, input: Tensor, beta: float = 1.0, linear_beta: float = -1.0) -> None:
         """`beta * tanh(gate / beta) * sigmoid(gate) * up`. A positive `linear_beta` caps `up` the same way."""
-        self._activation(out, input, "first", **_situ(beta, linear_beta))
+        self._activation(out, input, "first", **situ_options(beta, linear_beta))
 
     def gelu_new(self, out: Tensor, input: Tensor) -> None:
         """GELU's tanh form, not gated."""
@@ -85,7 +85,7 @@ class ActivationOps(Family):
         self, out: Tensor, input: Tensor, expert_num_tokens: Tensor, beta: float = 1.0, linear_beta: float = -1.0
     ) -> None:
         """`situ_and_mul` on the first `expert_num_tokens` rows of each expert of `[experts, capacity, 2 * width]`."""
-        self._activation(out, input, "first", counts=expert_num_tokens, **_situ(beta, linear_beta))
+        self._activation(out, input, "first", counts=expert_num_tokens, **situ_options(beta, linear_beta))
 
     def masked_moe_activation(
         self,
@@ -102,7 +102,7 @@ class ActivationOps(Family):
         """The named activation on the first `valid_token_counts` rows of each expert. It ignores others' options."""
         forms: dict[str, tuple[str | None, dict[str, Any]]] = {
             **{name: ("first", {"activation": name}) for name in ("silu", "gelu", "gelu_tanh")},
-            "situ": ("first", _situ(situ_beta, situ_linear_beta)),
+            "situ": ("first", situ_options(situ_beta, situ_linear_beta)),
             "silu_with_clamp": ("first", _clamped(clamp_limit, alpha, beta)),
             "swigluoai_uninterleave": ("first", _clamped(clamp_limit, alpha, beta)),
             "swigluoai": ("interleaved", _clamped(clamp_limit, alpha, 1.0)),
@@ -128,5 +128,6 @@ def _clamped(limit: float, alpha: float, beta: float) -> dict[str, Any]:
     return {"activation": "silu", "limit": None if limit == math.inf else limit, "alpha": alpha, "beta": beta}
 
 
-def _situ(beta: float, linear_beta: float) -> dict[str, Any]:
+def situ_options(beta: float, linear_beta: float) -> dict[str, Any]:
+    """vLLM's two betas, as the options of `gated_activation`."""
     return {"activation": "situ", "alpha": beta, "limit": linear_beta if linear_beta > 0 else None}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..contracts.attention import MAX_SPAN
-from .cache import in_memory_order, nvfp4_views
+from .cache_arguments import in_memory_order, nvfp4_views
 from .family import Family, refuse
 
 REPLACES = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..contracts.checks import FLOATS, dtype_name, expect
-from .family import Family
+from .family import Family, numbers_below
 
 REPLACES = {"causal_conv": ("causal_conv1d_fn", "causal_conv1d_update")}
 
@@ -84,7 +84,7 @@ class ConvolutionOps(Family):
 def _slots(indices: Tensor | None, sequences: int, null: int, like: Tensor) -> Tensor:
     """Without indices, each sequence has the slot of its own number, and none is null."""
     if indices is None:
-        return torch.arange(sequences, dtype=torch.int32, device=like.device)
+        return numbers_below(sequences, like)
     return indices.masked_fill(indices == null, -1)
 
 

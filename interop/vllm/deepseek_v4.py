@@ -8,8 +8,8 @@ from torch import Tensor
 from ..contracts.checks import FLOATS, expect, expect_count
 from ..formats import FP8
 from ..records import RECORDS
+from .cache_arguments import as_e4m3, expect_pages
 from .family import Family, refuse
-from .latent_rows import as_e4m3, expect_pages
 
 REPLACES = {
     "latent_rope_and_cache": (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..contracts import delta_chunks as contracts
 from ..contracts.checks import FLOATS, INDICES, expect
-from .family import Family
+from .family import Family, numbers_below
 
 REPLACES = {
     "chunked_delta_rule": ("chunk_gated_delta_rule",),
@@ -48,7 +48,7 @@ class DeltaChunkOps(Family):
         else:
             expect("initial_state", initial_state, shape, FLOATS)
             state = initial_state.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        slots, kept = _each_sequence(shape[0], q), {}
+        slots, kept = numbers_below(shape[0], q), {}
         if (checkpoint_state is None) != (checkpoint_offsets is None):
             raise ValueError("checkpoint_state and checkpoint_offsets must be given together")
         if checkpoint_offsets is not None:
@@ -167,10 +167,10 @@ class DeltaChunkOps(Family):
                 if given is not None:
                     expect(name, given, shape, ("float32",))
             state = u.new_empty(shape, dtype=torch.float32) if final_state is None else final_state
-            slots = _each_sequence(sequences, u)
+            slots = numbers_below(sequences, u)
         options: dict[str, Any] = {"scale": scale, "has_state": has_initial_state, "out": out}
         if checkpoint_state is not None:
-            rows = _each_sequence(sequences, u) if checkpoint_state_indices is None else checkpoint_state_indices
+            rows = numbers_below(sequences, u) if checkpoint_state_indices is None else checkpoint_state_indices
             options |= {"checkpoint_offsets": checkpoint_offsets, "checkpoint_slots": rows}
             options["checkpoints"] = None if checkpoint_state.is_set_to(state) else checkpoint_state
         arrays = (qg, w, u, kg_t.mT, aqk, decay, state, slots, cu_seqlens)
@@ -178,10 +178,6 @@ class DeltaChunkOps(Family):
             contracts.walk_delta_chunks(*arrays, **options)  # A bad call must leave `final_state` as it is.
             state[...] = 0 if initial_state is None else initial_state
         self.backend.walk_delta_chunks(*arrays, **options)
-
-
-def _each_sequence(sequences: int, like: Tensor) -> Tensor:
-    return torch.arange(sequences, dtype=torch.int32, device=like.device)
 
 
 def _unbatched(**tensors: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..contracts.checks import FLOATS, dtype_name, expect
-from .family import Family
+from .family import Family, numbers_below
 from .operands import shaped
 
 REPLACES = {
@@ -177,19 +177,19 @@ class DeltaStepOps(Family):
         expect("conv_state", conv_state, ("slots", 3 * heads * size, "columns"), FLOATS)
         expect("state_indices", state_indices, (tokens,), ("int32",))
         expect("out", out, raw_g.shape, (dtype_name(x),))
+        gate_bias = shaped("dt_bias", dt_bias, (heads, size), FLOATS)
+        norm_gate = None if output_gate is None else shaped("output_gate", output_gate, (tokens, heads, size), FLOATS)
         self.backend.delta_step(
             *(x, None, None, raw_g[0], raw_beta[0], state, state_indices),
             a_log=A_log,
-            gate_bias=shaped("dt_bias", dt_bias, (heads, size), FLOATS),
+            gate_bias=gate_bias,
             lower_bound=lower_bound,
             normalize=True,
             first_slot=1,
             conv_weight=weight.transpose(0, 1),
             conv_bias=bias,
             conv_state=conv_state.mT,
-            norm_gate=None
-            if output_gate is None
-            else shaped("output_gate", output_gate, (tokens, heads, size), FLOATS),
+            norm_gate=norm_gate,
             norm_weight=norm_weight,
             norm_activation="sigmoid",
             norm_eps=norm_eps,
@@ -239,7 +239,7 @@ def _a_slot_for_each_token(
     The sequences' first states are copied after those, and are named by a column that no token reaches.
     """
     batch, length = v.shape[:2]
-    numbers = torch.arange(batch if starts is None else len(starts) - 1, dtype=torch.int32, device=v.device)
+    numbers = numbers_below(batch if starts is None else len(starts) - 1, v)
     sources, is_live = numbers, numbers < len(state)
     if indices is not None:
         sources = indices
@@ -249,6 +249,6 @@ def _a_slot_for_each_token(
         is_live = (sources > 0) & (sources < len(state))
     states = torch.cat([state.new_zeros(batch * length, *state.shape[1:]), state[sources * is_live]])
     firsts = numbers * length if starts is None else starts[:-1]
-    targets = firsts[:, None] + torch.arange(length, dtype=torch.int32, device=v.device)
+    targets = firsts[:, None] + numbers_below(length, v)
     slots = torch.cat([targets, torch.where(is_live, batch * length + numbers, -1)[:, None]], 1)
     return states, slots, torch.full_like(numbers, length + 1)

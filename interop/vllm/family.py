@@ -1,8 +1,14 @@
 """What the families of vLLM's names have in common."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from ..contracts import Ops, expect_torch_backend
+
+# Ampere. Where a card has no unit for a type, the kernels convert it.
+LEAST_CAPABILITY = 80
 
 
 class Family:
@@ -34,3 +40,15 @@ def merge_leading(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
     if all(min(t.shape[:2]) <= 1 or t.stride(0) == t.shape[1] * t.stride(1) for t in tensors):
         return [tuple(t.view(t.shape[0] * t.shape[1], *t.shape[2:]) for t in tensors)]
     return [tuple(t[index] for t in tensors) for index in range(len(tensors[0]))]
+
+
+def tensor_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+    """A tensor over memory that it does not own, which kernels on the device of `like` can reach."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, span * dtype.itemsize)
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+
+
+def numbers_below(count: int, like: Tensor) -> Tensor:
+    """int32 from 0, on the device of `like`."""
+    return torch.arange(count, dtype=torch.int32, device=like.device)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from .activation import situ_options
 from .family import Family
 from .quantizer_arguments import (
-    as_bytes,
     as_column,
     as_matrix,
     by_expert,
+    bytes_of_words,
     element_of,
     group_of,
     one_number,
@@ -145,9 +146,7 @@ class FusedQuantizationOps(Family):
         self.backend.activate_and_quantize(
             as_matrix(input),
             format=f"fp8:{group_of(group_size, out)}:min_amax=1e-30",
-            activation="situ",
-            alpha=beta,
-            limit=linear_beta if linear_beta > 0 else None,
+            **situ_options(beta, linear_beta),
             out=output_matrix("out", out),
             out_scales=output_matrix("scale", scale),
             **counted,
@@ -174,31 +173,7 @@ class FusedQuantizationOps(Family):
             limit=clamp_limit,
             counts=counts,
             out=y_q,
-            out_scales=as_bytes(y_s) if packed else y_s,
-        )
-
-    def _norm(
-        self,
-        result: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        scales: Tensor,
-        epsilon: float,
-        scale_ub: Tensor | None,
-        residual: Tensor | None,
-        granularity: str,
-    ) -> None:
-        element = element_of("result", result)
-        self.backend.norm_and_quantize(
-            x,
-            weight,
-            format=f"{element}:{granularity}:{_FLOORS[element]}",
-            residual=None if residual is None else output_matrix("residual", residual),
-            eps=epsilon,
-            round_twice=True,
-            max_amax=upper_bound(scale_ub, element),
-            out=output_matrix("result", result),
-            out_scales=scales,
+            out_scales=bytes_of_words(y_s) if packed else y_s,
         )
 
     def silu_and_mul_nvfp4_quant(
@@ -239,3 +214,27 @@ class FusedQuantizationOps(Family):
         """`mxfp4_experts_quant` of `silu_and_mul`."""
         offsets = input_offset_by_experts[: n_experts + 1], output_scale_offset_by_experts[: n_experts + 1]
         self.backend.activate_and_quantize(input, **by_expert(output, output_scale, *offsets))
+
+    def _norm(
+        self,
+        result: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        scales: Tensor,
+        epsilon: float,
+        scale_ub: Tensor | None,
+        residual: Tensor | None,
+        granularity: str,
+    ) -> None:
+        element = element_of("result", result)
+        self.backend.norm_and_quantize(
+            x,
+            weight,
+            format=f"{element}:{granularity}:{_FLOORS[element]}",
+            residual=None if residual is None else output_matrix("residual", residual),
+            eps=epsilon,
+            round_twice=True,
+            max_amax=upper_bound(scale_ub, element),
+            out=output_matrix("result", result),
+            out_scales=scales,
+        )

@@ -5,9 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ..contracts.checks import FLOATS, INDICES, dtype_name, expect
-from .cache import BYTES
+from .cache_arguments import BYTES, as_e4m3, expect_pages, expect_row, record_cache
 from .family import Family
-from .latent_rows import as_e4m3, expect_pages, expect_row, record_cache
 
 REPLACES = {
     "latent_rope_and_cache": (

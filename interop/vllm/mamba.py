@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..contracts.checks import FLOATS, INDICES, expect
-from .family import Family
+from .family import Family, numbers_below
 
 REPLACES = {
     "selective_scan": ("selective_scan_fwd",),
@@ -52,14 +52,14 @@ class MambaOps(Family):
         for name, tensor in (("B", B), ("C", C)):
             expect(name, tensor, (*shape[:-2], "groups", "state_size", shape[-1]), FLOATS)
         if query_start_loc is None:
-            starts = _range(len(u) + 1, u) * shape[-1]
+            starts = numbers_below(len(u) + 1, u) * shape[-1]
         else:
             expect("query_start_loc", starts := query_start_loc, ("sequences + 1",), ("int32",))
         sequences = len(starts) - 1
 
         places = {}
         if block_idx_first_scheduled_token is None:
-            slots = _range(sequences, u) if cache_indices is None else cache_indices
+            slots = numbers_below(sequences, u) if cache_indices is None else cache_indices
             expect("cache_indices", slots, (sequences,), ("int32",))
         else:
             expect("cache_indices", cache_indices, (sequences, "blocks"), ("int32",))
@@ -87,7 +87,7 @@ class MambaOps(Family):
             gate=None if z is None else tokens_first(z), dt_bias=delta_bias, softplus=delta_softplus,
             **places, **dict(zip(("out", "out_ungated"), results, strict=False)),
         )  # fmt: skip
-        owner = torch.searchsorted(starts[1:].contiguous(), _range(len(x), u), right=True)
+        owner = torch.searchsorted(starts[1:].contiguous(), numbers_below(len(x), u), right=True)
         is_live = (torch.nn.functional.pad(slots, (0, 1), value=-1)[owner] >= 0).view(*shape[:-2], 1, shape[-1])
         for tensor, result in zip(overwritten, results, strict=True):
             torch.where(is_live, result.view(*shape[:-2], shape[-1], shape[-2]).mT, tensor, out=tensor)
@@ -135,7 +135,7 @@ class MambaOps(Family):
             expect(name, indices, (sequences, "columns"), ("int32",))
             return indices.masked_fill(indices == null_block_id, -1)
 
-        sources = table("state_batch_indices", state_batch_indices, _range(sequences, x)[:, None])
+        sources = table("state_batch_indices", state_batch_indices, numbers_below(sequences, x)[:, None])
         targets = table("dst_state_batch_indices", dst_state_batch_indices, sources)
         if num_accepted_tokens is None:
             source, targets, accepted = sources[:, :1], targets[:, :1], None
@@ -209,7 +209,7 @@ class MambaOps(Family):
         is_exact = initial_states is None or initial_states.dtype == dtype
         states = x.new_empty((sequences + chunks, *shape), dtype=dtype if is_exact else torch.float32)
         states[:sequences] = 0 if initial_states is None else initial_states
-        slots = _range(len(states), x)
+        slots = numbers_below(len(states), x)
         self.backend.chunked_scan(
             x, dt, A, B, C, states, slots[:sequences], query_starts=cu_seqlens,
             checkpoint_ends=cu_chunk_seqlens[1:] if chunks else None,
@@ -223,10 +223,6 @@ class MambaOps(Family):
         return None
 
 
-def _range(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, dtype=torch.int32, device=like.device)
-
-
 def _is_broadcast(tensor: Tensor, axis: int) -> bool:
     """Whether it is, along `axis` and all after it."""
     return tensor.ndim > axis and not any(tensor.stride()[axis:])
@@ -236,7 +232,7 @@ def _in_column(name: str, table: Tensor, columns: Tensor | None) -> Tensor:
     """An entry of each row."""
     expect(name, columns, (len(table),), INDICES)
     assert columns is not None
-    return _entries(table, _range(len(table), table), columns)
+    return _entries(table, numbers_below(len(table), table), columns)
 
 
 def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -249,7 +245,7 @@ def _after_blocks(table: Tensor, starts: Tensor, block_size: int) -> tuple[Tenso
     """Checkpoints after each block of a sequence but its last, counted from its first token and its first column."""
     if block_size < 1:
         raise ValueError(f"block_size must be positive, got {block_size}")
-    ends, limits = starts[:-1, None] + (_range(table.shape[1], table) + 1) * block_size, starts[1:, None]
+    ends, limits = starts[:-1, None] + (numbers_below(table.shape[1], table) + 1) * block_size, starts[1:, None]
     return torch.minimum(ends, limits).flatten(), table.masked_fill(ends >= limits, -1).flatten()
 
 
@@ -258,7 +254,7 @@ def _after_pieces(table: Tensor, first_columns: Tensor, starts: Tensor, lasts: T
     expect("cu_chunk_seqlen", starts, ("pieces + 1",), ("int32",))
     expect("last_chunk_indices", lasts, (len(table),), ("int32",))
     assert lasts is not None
-    piece = _range(len(starts) - 1, table)
+    piece = numbers_below(len(starts) - 1, table)
     owner = torch.searchsorted(lasts.contiguous(), piece).clamp(max=len(table) - 1)
     first_piece = torch.nn.functional.pad(lasts + 1, (1, 0))[owner]
     slots = _entries(table, owner, first_columns[owner] + piece - first_piece)

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from ..contracts.checks import FLOATS, dtype_name, expect, expect_choice, expect_count
 from ..formats import FP8
-from .cache import FP8_DTYPES, PLAIN_DTYPES
+from .cache_arguments import FP8_DTYPES, PLAIN_DTYPES, as_bytes, as_e4m3, typed_cache
 from .family import Family, split_heads
-from .latent_rows import as_bytes, as_e4m3, typed_cache
 
 REPLACES = {"indexed_rope_and_cache": ("fused_minimax_m3_qknorm_rope_kv_insert",)}
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..contracts import Ops
 from ..contracts.checks import expect
-from .family import Family
+from .family import LEAST_CAPABILITY, Family
 from .older_forms import also_as
 from .quantizer_arguments import (
-    as_bytes,
     as_column,
     as_matrix,
     by_expert,
+    bytes_of_words,
     element_of,
     first_rows,
     group_of,
@@ -130,7 +130,9 @@ class QuantizationOps(Family):
         if (rows > 1 and down != 1) or (rows and words > 1 and across != padded):
             raise ValueError(f"output_s_packed must have strides [1, {padded}], got {[down, across]}")
         codes = output_matrix("output_q", output_q)
-        self.backend.quantize(x, format=f"{format}:packed", out=codes[:rows], out_scales=as_bytes(output_s_packed))
+        self.backend.quantize(
+            x, format=f"{format}:packed", out=codes[:rows], out_scales=bytes_of_words(output_s_packed)
+        )
         if padded > rows:
             output_s_packed.as_strided((words - 1, padded), (padded, 1))[:, rows:].zero_()
             codes[rows:padded].zero_()
@@ -202,7 +204,7 @@ class QuantizationOps(Family):
 
     def mxfp4_experts_quant_supported(self, cuda_device_capability: int) -> bool:
         """True from Ampere on, since the codes are made without an fp4 unit."""
-        return cuda_device_capability >= 80
+        return cuda_device_capability >= LEAST_CAPABILITY
 
 
 def _grouped(input: Tensor, codes: Tensor, group_size: int, eps: float, least: float, most: float) -> str:

@@ -29,31 +29,37 @@ def first_rows(name: str, tensor: Tensor, x: Tensor) -> Tensor:
 
 
 def as_column(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """An output with an entry for each row of `x`, as `[rows, 1]`."""
     return first_rows(name, tensor[..., None], x)
 
 
 def one_number(name: str, tensor: Tensor) -> Tensor:
+    """A tensor of one element, as `[1, 1]`."""
     if tensor.numel() != 1:
         raise ValueError(f"{name} must have one element, got shape {list(tensor.shape)}")
     return tensor.view(1, 1)
 
 
-def as_bytes(words: Tensor) -> Tensor:
+def bytes_of_words(words: Tensor) -> Tensor:
+    """int32 of any strides, as uint8 `[..., 4]`."""
     return words.unsqueeze(-1).view(torch.uint8)
 
 
 def element_of(name: str, codes: Tensor) -> str:
+    """The part of a format that a buffer for codes implies."""
     expect(name, codes, None, (FP8, "int8"))
     return "fp8" if dtype_name(codes) == FP8 else "int8"
 
 
 def upper_bound(scale_ub: Tensor | None, element: str) -> Tensor | None:
+    """`scale_ub` as `[1]`."""
     if scale_ub is not None and element != "fp8":
         raise ValueError("scale_ub is only for fp8 codes")
     return None if scale_ub is None else one_number("scale_ub", scale_ub)[0]
 
 
 def group_of(group_size: int, matrix: Tensor) -> str:
+    """The part of a format that says how a row shares its scales."""
     if group_size <= 0 or matrix.shape[-1] % group_size:
         raise ValueError(f"group_size must be positive and divide the width, {matrix.shape[-1]}, got {group_size}")
     return str(group_size)

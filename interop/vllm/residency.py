@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ..contracts.checks import dtype_name, expect
 from ..pinned_tensors import mapped
-from .family import Family
-from .latent_rows import tensor_at
+from .family import Family, tensor_at
 
 REPLACES = {
     "resolve_residency": ("hisparse_resolve_residency",),

@@ -5,12 +5,10 @@ from torch import Tensor
 
 from ..contracts.checks import FLOATS, dtype_name, expect
 from ..formats import FP8
-from .family import Family
+from .family import LEAST_CAPABILITY, Family, numbers_below
 from .operands import EIGHT_BITS, Arguments, by_row, given, granularity, into, rows_of, shaped, unswizzled
 
 _BLOCK = 128
-# Ampere. Where a card has no unit for a type, the kernels decode it.
-_LEAST_CAPABILITY = 80
 
 
 class ScaledProductOps(Family):
@@ -79,7 +77,7 @@ class ScaledProductOps(Family):
             if down > 1:
                 # A bias belongs to a weight, so each token gets its own view of the one weight.
                 weights |= {name: weights[name].expand(rows, -1, -1) for name in ("weight", "weight_scales")}
-                weights["offsets"] = torch.arange(rows + 1, dtype=torch.int32, device=in_b.device)
+                weights["offsets"] = numbers_below(rows + 1, in_b)
         x = by_row("scale_b", in_b, shaped("scale_b", scale_b, (1,), ("float32",)))
         self.backend.quantized_matmul(**x, **weights, weight_format="fp8:tensor", **into("out_c", out_c, rows, outputs))
 
@@ -137,19 +135,19 @@ class ScaledProductOps(Family):
 
     def cutlass_scaled_mm_supports_fp8(self, cuda_device_capability: int) -> bool:
         """Whether Gemel runs the product on such a card. Before Ada, it decodes fp8 to 16 bits."""
-        return cuda_device_capability >= _LEAST_CAPABILITY
+        return cuda_device_capability >= LEAST_CAPABILITY
 
     def cutlass_scaled_mm_supports_block_fp8(self, cuda_device_capability: int) -> bool:
         """Whether Gemel runs the product on such a card."""
-        return cuda_device_capability >= _LEAST_CAPABILITY
+        return cuda_device_capability >= LEAST_CAPABILITY
 
     def cutlass_scaled_mm_supports_fp4(self, cuda_device_capability: int) -> bool:
         """Whether Gemel runs the product on such a card. On all of them, it decodes fp4 to 16 bits."""
-        return cuda_device_capability >= _LEAST_CAPABILITY
+        return cuda_device_capability >= LEAST_CAPABILITY
 
     def cutlass_group_gemm_supported(self, cuda_device_capability: int) -> bool:
         """Whether Gemel runs the grouped products on such a card."""
-        return cuda_device_capability >= _LEAST_CAPABILITY
+        return cuda_device_capability >= LEAST_CAPABILITY
 
 
 def _expect_pair(a: Tensor, b: Tensor, dtypes: tuple[str, ...]) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..contracts import rows, sorting
 from ..contracts.checks import INDICES, dtype_name, expect, expect_count, expect_writable
-from .family import Family
+from .family import Family, numbers_below
 
 _PERMUTES = ("moe_permute", "moe_permute_with_scratch")
 REPLACES = {
@@ -345,7 +345,7 @@ class SortingOps(Family):
         _leading("expert_first_token_offset", wide_offsets, experts + 1)
         if expert_map is None and experts < all_experts:
             # The other experts' routes go last in order of id, as they do with a map.
-            expert_map = torch.arange(all_experts, dtype=torch.int32, device=ids.device)
+            expert_map = numbers_below(all_experts, ids)
             expert_map[experts:] = -1
         options = {} if order is None else {"out": order, "fill": None}
         return self.backend.sort_routes(

@@ -10,7 +10,7 @@ import torch
 from ops.harness import TORCH_DEVICE
 
 from gemel import torch_kernels
-from gemel.interop.vllm import VllmOps, cache
+from gemel.interop.vllm import VllmOps, copies
 
 from .harness import backend_calls, expect_refusal, integers, normal, recorded_call, recordings
 
@@ -173,10 +173,10 @@ def test_swap_blocks_batch_copies_ranges_both_ways(ops):
 
 
 def test_swap_blocks_batch_queues_on_the_current_stream_and_reports_a_failure():
-    assert cache._cuda_memcpy_async().argtypes[0] is ctypes.c_void_p
+    assert copies._cuda_memcpy_async().argtypes[0] is ctypes.c_void_p
     memcpy = mock.Mock(side_effect=[0, 1])
     with (
-        mock.patch.object(cache, "_cuda_memcpy_async", lambda: memcpy),
+        mock.patch.object(copies, "_cuda_memcpy_async", lambda: memcpy),
         mock.patch.multiple(torch.cuda, is_initialized=lambda: True, current_stream=lambda: mock.Mock(cuda_stream=9)),
         pytest.raises(RuntimeError, match="6 bytes from 0x8 to 0x10 gave CUDA error 1"),
     ):

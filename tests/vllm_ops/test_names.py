@@ -98,6 +98,12 @@ def test_every_name_has_a_schema_and_is_listed():
     assert methods - with_no_kernel == {name for names in REPLACES.values() for name in names}
 
 
+def test_no_family_hides_anothers_method():
+    """They share one class, private helpers included."""
+    names = [name for family in VllmOps.__mro__ for name in vars(family) if not name.startswith("__")]
+    assert sorted(names) == sorted(set(names))
+
+
 @each_recording
 def test_a_name_is_listed_under_the_ops_that_it_calls(path):
     name, arguments = recorded_call(path.stem)

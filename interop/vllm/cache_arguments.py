@@ -1,15 +1,19 @@
-"""How vLLM's arguments describe a latent cache and its rows."""
+"""How vLLM's arguments describe a cache: its format by name, and its layout by strides."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..contracts.cache import FP8_E5M2, NVFP4_GROUP, Layout
 from ..contracts.checks import FLOATS, INDICES, dtype_name, expect, expect_choice
+from ..formats import FP8
 from ..records import RECORDS
-from .cache import BYTES, FP8_DTYPES, PLAIN_DTYPES
 
+BYTES = ("uint8", FP8, FP8_E5M2)
+PLAIN_DTYPES = ("auto", "float16", "bfloat16")
+FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+NVFP4_DTYPES = ("nvfp4", "nvfp4_4over6")
 RECORD_DTYPES = {"fp8_ds_mla": "fp8_g128", "nvfp4_ds_mla": "fp4_g16"}
 
 
@@ -63,8 +67,29 @@ def with_slots(slot_mapping: Tensor, **tensors: Tensor) -> list[Tensor]:
     return [tensor[:slots] for tensor in tensors.values()]
 
 
-def tensor_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
-    """A tensor over memory that it does not own, which kernels on the device of `like` can reach."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    storage = torch._C._construct_storage_from_data_pointer(address, like.device, span * dtype.itemsize)
-    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+def nvfp4_views(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and the scales in one of vLLM's NVFP4 caches, both with axes `[pages, page_size, heads, ...]`.
+
+    The cache's own axes only give its sizes. A page has all its codes and then all its scales, each ordered by head
+    first if the cache's strides are.
+    """
+    pages, page_size, heads, width = expect("an NVFP4 cache", cache, ("pages", "page_size", "heads", "bytes"), BYTES)
+    groups, extra = divmod(width, NVFP4_GROUP // 2 + 1)
+    by_head = cache.stride(2) > cache.stride(1)
+    if extra or not (cache.transpose(1, 2) if by_head else cache)[:1].is_contiguous():
+        found = f"shape {list(cache.shape)} and strides {list(cache.stride())}"
+        raise ValueError(f"an NVFP4 cache must have dense pages with 9 bytes for each 16 values, got {found}")
+
+    def region(start: int, size: int) -> Tensor:
+        strides = (size, page_size * size) if by_head else (heads * size, size)
+        offset = cache.storage_offset() + page_size * heads * start
+        return cache.as_strided((pages, page_size, heads, size), (cache.stride(0), *strides, 1), offset)
+
+    return region(0, width - groups).view(torch.uint8), region(width - groups, groups).view(torch.float8_e4m3fn)
+
+
+def in_memory_order(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, Layout]:
+    """View vLLM's caches with their axes in the order of memory, where a bridge can share them without a copy."""
+    if k_cache.ndim == v_cache.ndim == 4 and k_cache.stride(2) > k_cache.stride(1):
+        return k_cache.transpose(1, 2), v_cache.transpose(1, 2), "HND"
+    return k_cache, v_cache, "NHD"
