@@ -103,15 +103,43 @@ def _index(name: str, size: Size, *, padded: bool = True) -> Rule:
     return Rule(name, judge)
 
 
-def _written(name: str, size: Size) -> tuple[Rule, Rule]:
-    """Two writers of one place would race."""
+def _sorted_index(name: str, size: Size) -> Rule:
+    """An index that a sort may have made. Those pad with the number of routes, which is the array's length."""
 
-    def judge(values: Integers, _: Call) -> Verdict:
-        is_repeat = values >= 0
-        is_repeat.flat[np.unique(values, return_index=True)[1]] = False
-        return is_repeat, "unlike every earlier entry, since it is written to"
+    def judge(values: Integers, call: Call) -> Verdict:
+        bound, unit = size(call)
+        return values > bound, f"below the {bound} {unit}, or for padding negative or {bound}"
+
+    return Rule(name, judge)
+
+
+def _repeats(values: Integers, is_written: NDArray[np.bool_]) -> Verdict:
+    """Two writers of one place would race."""
+    is_repeat = is_written.copy()
+    is_repeat.flat[np.unique(values, return_index=True)[1]] = False
+    return is_repeat, "unlike every earlier entry, since it is written to"
+
+
+def _written(name: str, size: Size) -> tuple[Rule, Rule]:
+    """The slots of a cache. With two axes, each row is for a layer of its own."""
+
+    def judge(values: Integers, call: Call) -> Verdict:
+        layer_starts = size(call)[0] * np.arange(len(values))[:, None] if values.ndim > 1 else 0
+        return _repeats(np.where(values >= 0, values + layer_starts, -1), values >= 0)
 
     return _index(name, size), Rule(name, judge)
+
+
+def _beside(array: str, *rules: Rule) -> tuple[Rule, ...]:
+    """Rules for indices that are not read unless `array` is given."""
+
+    def guarded(rule: Rule) -> Rule:
+        def judge(values: Integers, call: Call) -> Verdict:
+            return (np.zeros(values.shape, bool), "") if getattr(call, array) is None else rule.judge(values, call)
+
+        return Rule(rule.name, judge)
+
+    return tuple(map(guarded, rules))
 
 
 def _count(name: str, size: Size) -> Rule:
@@ -170,9 +198,12 @@ def _paged(cache: str) -> tuple[Rule, ...]:
 
 def _recurrent(rows: str, state: str = "state") -> tuple[Rule, ...]:
     """In speculation, the columns past a sequence's tokens are not written, and may repeat."""
-    within, distinct = _written("slots", _axis(state, "slots"))
-    first = Rule("slots", lambda values, call: distinct.judge(values[:, :1] if values.ndim > 1 else values, call))
-    return *_starts("query_starts", rows), within, first
+
+    def judge(values: Integers, call: Call) -> Verdict:
+        first = values[:, :1] if values.ndim > 1 else values
+        return _repeats(first, first >= getattr(call, "first_slot", 0))
+
+    return *_starts("query_starts", rows), _index("slots", _axis(state, "slots")), Rule("slots", judge)
 
 
 def _mamba(*written: str) -> tuple[Rule, ...]:
@@ -193,8 +224,16 @@ def _group_ends(values: Integers, call: Call) -> Verdict:
     return (values < 0) | (call.offsets + values > rows), f"from 0 to what its offset leaves of the {rows} rows of x"
 
 
+def _checkpoint_rows(call: Call) -> tuple[int, str]:
+    return (_axis("state", "slots") if call.checkpoints is None else _axis("checkpoints", "rows"))(call)
+
+
+def _scattered(values: Integers, call: Call) -> Verdict:
+    return _repeats(values, (values >= 0) & (values != call.out.shape[0]))
+
+
 _POSITIONS = _index("positions", _axis("table", "rows"), padded=False)
-_CHECKPOINTS = _index("checkpoint_slots", _axis("checkpoints", "rows"))
+_CHECKPOINTS = _index("checkpoint_slots", _checkpoint_rows)
 _MASKED = (_count("counts", _axis("x", "rows to an expert", -2)),)
 _ROUTES = (_index("ids", _experts(_option("experts"))), _index("expert_map", _option("experts")))
 
@@ -204,8 +243,8 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "rope_and_cache": (_POSITIONS, *_written("slots", _slots("k_cache"))),
     "indexed_rope_and_cache": (
         _POSITIONS,
-        *_written("slots", _axis("kv_cache", "slots", 0, 2)),
-        *_written("index_slots", _slots("index_cache")),
+        *_beside("kv_cache", *_written("slots", _axis("kv_cache", "slots", 0, 2))),
+        *_beside("index_cache", *_written("index_slots", _slots("index_cache"))),
     ),
     "gated_activation": _MASKED,
     "activate": _MASKED,
@@ -216,7 +255,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _run_ends("source_offsets", "source"),
         _run_ends("destination_offsets", "destination"),
     ),
-    "write_latent_cache": _written("slots", _slots("cache")),
+    "write_latent_cache": _written("slots", _axis("cache", "slots", -3, -2)),
     "latent_rope_and_cache": (_POSITIONS, *_written("slots", _slots("cache"))),
     "gather_latent_cache": (
         _rising("starts"),
@@ -255,7 +294,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "selective_step": _mamba("destinations"),
     "chunked_scan": _mamba("destinations", "checkpoint_slots"),
     "resolve_residency": (_index("states", _axis("held", "rows")),),
-    "forget_rows": (_index("states", _axis("held", "rows")),),
+    "forget_rows": (_index("states", _axis("held", "rows", -2)),),
     "fetch_rows": (
         _index("rows", _axis("source", "rows")),
         _index("slots", _slots("cache")),
@@ -265,14 +304,18 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "sort_routes": _ROUTES,
     "align_routes": _ROUTES,
     "align_batches": (_count("counts", lambda call: (call.capacity, "rows of capacity")),),
-    "scatter_rows": (_rising("offsets"), *_written("positions", _axis("out", "rows"))),
-    "gather_rows": (_index("indices", _axis("x", "rows")),),
-    "combine_rows": (_rising("offsets"), _index("positions", _axis("y", "rows"))),
+    "scatter_rows": (
+        _rising("offsets"),
+        _sorted_index("positions", _axis("out", "rows")),
+        Rule("positions", _scattered),
+    ),
+    "gather_rows": (_sorted_index("indices", _axis("x", "rows")),),
+    "combine_rows": (_rising("offsets"), _sorted_index("positions", _axis("y", "rows"))),
     "grouped_matmul": _starts("offsets", "x"),
     "fused_experts": (_index("ids", _experts(_axis("w1", "experts"))), _index("expert_map", _axis("w1", "experts"))),
     "quantize": _starts("offsets", "x"),
     "activate_and_quantize": _starts("offsets", "x"),
-    "gather_columns": (_index("indices", _axis("x", "columns", -1)),),
+    "gather_columns": (_sorted_index("indices", _axis("x", "columns", -1)),),
     "quantized_matmul": (
         _count("offsets", _axis("x", "rows")),
         Rule("counts", _group_ends),

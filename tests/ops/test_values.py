@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 from cases import CASES
 from cases.data import F32
+from gemel.interop import reference
 from gemel.interop.contracts import CONTRACTS, values
 from gemel.pallas_kernels import debugging as pallas_debugging
 from gemel.torch_kernels import debugging as torch_debugging
@@ -62,6 +64,36 @@ def copy(sources, destinations, counts):
     return "copy_pages", {"source": np.zeros((4, 8), F32), "destination": np.zeros((6, 8), F32)} | runs
 
 
+def write_layers(*slots):
+    latent, cache = np.zeros((len(slots), 2, 8), F32), np.zeros((len(slots), 3, 16, 8), F32)
+    return "write_latent_cache", {"latent": latent, "k_rope": None, "cache": cache, "slots": ints(*slots)}
+
+
+def forget_in_layers(state):
+    held = np.zeros((2, 5, 4), np.int32)
+    return "forget_rows", {"rows": ints(0), "requests": ints(0), "held": held, "states": ints(state)}
+
+
+def delta(op, *slots, **options):
+    q, gate, state = (np.zeros(shape, F32) for shape in ((len(slots), 1, 8), (len(slots), 1), (3, 1, 8, 8)))
+    return op, {"q": q, "k": q, "v": q, "gate": gate, "beta": gate, "state": state, "slots": ints(*slots)} | options
+
+
+def checkpoint(row, **options):
+    return delta("chunked_delta_rule", 0, checkpoint_offsets=ints(64), checkpoint_slots=ints(row), **options)
+
+
+def rotate_with_no_cache():
+    qkv, weight, table = (np.zeros(shape, F32) for shape in ((1, 3, 8), 8, (5, 8)))
+    arguments = {"qkv": qkv, "q_weight": weight, "k_weight": weight, "positions": ints(0), "table": table}
+    return "indexed_rope_and_cache", arguments | {"q_heads": 1, "kv_heads": 1, "slots": ints(9), "index_slots": ints(9)}
+
+
+def scatter(*positions):
+    x, out = np.zeros((len(positions), 8), F32), np.zeros((3, 8), F32)
+    return "scatter_rows", {"x": x, "positions": ints(*positions)[:, None], "out": out}
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -76,6 +108,12 @@ def copy(sources, destinations, counts):
         experts(5, expert_map=ints(-1, -1, 0, 1, 2, 3)),
         rotate(0, 4),
         copy([2], [4], [2]),
+        write_layers([47, 0], [47, 0]),
+        forget_in_layers(4),
+        delta("delta_step", 0, 2, 0, first_slot=1),
+        checkpoint(2),
+        checkpoint(6, checkpoints=np.zeros((7, 1, 8, 8), F32)),
+        rotate_with_no_cache(),
     ],
 )
 def test_the_last_good_value_passes(call):
@@ -102,11 +140,43 @@ def test_the_last_good_value_passes(call):
         (rotate(0, 5), "positions[1] must be from 0 and below the 5 rows of table, got 5"),
         (rotate(-1), "positions[0] must be from 0"),
         (copy([3], [0], [2]), "source_offsets[0] must be the start of a run within the 4 pages of source, got 3"),
+        (write_layers([0, 1], [48, 0]), "slots[1, 0] must be below the 48 slots of cache"),
+        (write_layers([0, 1], [5, 5]), "slots[1, 1] must be unlike every earlier entry"),
+        (forget_in_layers(5), "states[0] must be below the 5 rows of held"),
+        (delta("delta_step", 0, 1, 1, first_slot=1), "slots[2] must be unlike every earlier entry"),
+        (delta("delta_step", 0, 2, 0), "slots[2] must be unlike every earlier entry"),
+        (checkpoint(3), "checkpoint_slots[0] must be below the 3 slots of state"),
+        (scatter(0, 4, 3), "positions[1, 0] must be below the 3 rows of out, or for padding negative or 3, got 4"),
+        (scatter(3, 2, 2), "positions[2, 0] must be unlike every earlier entry"),
     ],
 )
 def test_the_first_bad_value_is_named(call, message):
     with pytest.raises(ValueError, match=re.escape(f"{call[0]}: {message}")):
         check(*call)
+
+
+def test_what_a_sort_gives_may_be_passed_on():
+    ids, rows = ints([1, -1], [-1, 0]), np.zeros((4, 4), F32)
+    _, positions, _ = reference.sort_routes(ids, experts=2)
+    routes, *_ = reference.align_routes(ids, experts=2, block_size=2)
+    assert positions.tolist() == [[1, 4], [4, 0]] and routes[:4].tolist() == [3, 4, 0, 4]
+    check("scatter_rows", {"x": rows[:2], "positions": positions, "out": rows})
+    check("combine_rows", {"y": rows, "positions": positions})
+    check("gather_rows", {"x": rows, "indices": routes})
+    check("gather_columns", {"x": rows, "indices": routes})
+
+
+@pytest.mark.parametrize("op", values.RULES)
+def test_no_rule_breaks_on_any_form_of_call(op):
+    """`check` stops at the first bad entry, and many cases have one, so each rule is asked alone."""
+    for case in SMALL:
+        if case.op == op:
+            (bound := inspect.signature(CONTRACTS[op]).bind(**case.build(0))).apply_defaults()
+            indices = {name: np.int64(array) for name, array in values.indices_of(op, bound.arguments).items()}
+            call = SimpleNamespace(**values.outline(bound.arguments) | indices)
+            for name, judge in values.RULES[op]:
+                if name in indices:
+                    assert judge(indices[name], call)[0].ndim == indices[name].ndim
 
 
 @pytest.mark.parametrize("op", values.RULES)
