@@ -16,7 +16,7 @@ def rope_table(
     rotary_size: int,
     max_positions: int,
     *,
-    base: float = 10000.0,
+    base: float | None = None,
     scaling: Mapping[str, Any] | None = None,
     rows: int | None = None,
 ) -> Floats:
@@ -25,7 +25,7 @@ def rope_table(
     Args:
         rotary_size: how many elements of a head are rotated. The kind "proportional" takes the whole head size.
         max_positions: the model's `max_position_embeddings`.
-        base: the model's `rope_theta`.
+        base: the model's `rope_theta`. None is the one in `scaling`, or else 10000.
         scaling: the model's `rope_scaling` or `rope_parameters`. Its `rope_type` (or `type`) is "default", "linear",
             "dynamic", "llama3", "yarn", "longrope" or "proportional". A list of linear factors stacks their tables.
         rows: how many positions to tabulate. None means all that the scaling covers. A table never changes with a
@@ -39,10 +39,11 @@ def rope_table(
             raise ValueError(f"{name} must be a positive integer, got {size!r}")
     if rotary_size % 2:
         raise ValueError(f"rotary_size must be even, got {rotary_size}")
+    options = scaling or {}
+    base = options.get("rope_theta", 10000.0) if base is None else base
     if not (isinstance(base, numbers.Real) and 1 < base < math.inf):
         raise ValueError(f"the RoPE base must be a number above 1, got {base!r}")
 
-    options = scaling or {}
     kind = rope_kind(options)
     if kind == "linear" and isinstance(factors := options.get("factor"), list | tuple):
         parts = ({**options, "factor": factor} for factor in factors)

@@ -99,3 +99,10 @@ def test_llama3_with_equal_factors_is_a_step():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         rope_table(**{"rotary_size": 32, "max_positions": 8, **arguments})
+
+
+def test_a_configs_parameters_bring_their_base():
+    parameters = {"rope_type": "default", "rope_theta": 100.0}
+    np.testing.assert_allclose(rope_table(4, 2, scaling=parameters)[1, 2:], np.sin([1, 0.1]), rtol=1e-6)
+    np.testing.assert_allclose(rope_table(4, 2, base=25, scaling=parameters)[1, 2:], np.sin([1, 0.2]), rtol=1e-6)
+    np.testing.assert_allclose(rope_table(4, 2)[1, 2:], np.sin([1, 0.01]), rtol=1e-6)
