@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +40,7 @@ def rope_table(
     if rotary_size % 2:
         raise ValueError(f"rotary_size must be even, got {rotary_size}")
     options = scaling or {}
-    base = options.get("rope_theta", 10000.0) if base is None else base
+    base = cast(float, options.get("rope_theta", 10000.0)) if base is None else base
     if not (isinstance(base, numbers.Real) and 1 < base < math.inf):
         raise ValueError(f"the RoPE base must be a number above 1, got {base!r}")
 
