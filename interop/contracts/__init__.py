@@ -16,6 +16,7 @@ from . import (
     copies,
     delta_chunks,
     delta_rule,
+    dual_norm,
     gated_norm,
     hadamard,
     index_keys,
@@ -47,6 +48,7 @@ from .checks import Results
 # In the order of the op reference.
 _FAMILIES = (
     norm,
+    dual_norm,
     rope,
     indexed_rope,
     activation,
@@ -90,4 +92,7 @@ class Ops(Protocol):
     def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
-__all__ = ["COLLECTIVES", "CONTRACTS", "Ops"]
+def expect_torch_backend(backend: Ops) -> None:
+    """Refuse the backends that return new arrays, whose writes a torch program would never see."""
+    if getattr(backend, "__name__", None) in ("gemel.pallas_kernels", "gemel.interop.reference"):
+        raise TypeError("backend must write into torch tensors: pass torch_kernels or for_torch(pallas_kernels)")
