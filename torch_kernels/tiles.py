@@ -44,6 +44,12 @@ def at(array: Strided, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def clipped(count: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """From 0 to `most`. A bound on one side only would let sums and products of a wild count wrap."""
+    return tl.minimum(tl.maximum(count, 0), most)
+
+
+@triton.jit
 def widened(x: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
     """As float32. Triton would spend three instructions on a pair of bfloat16, where two will do."""
     if HAS_PTX and x.dtype == tl.bfloat16:

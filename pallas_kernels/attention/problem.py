@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from ...interop.contracts.attention import Options, Tables
@@ -33,6 +34,10 @@ class Problem:
     scale: float
     negated: bool
     zero_padding: bool
+
+    def start_of(self, query_starts: Ref, sequence: Scalar) -> Array:
+        """A sequence's first token, kept inside the tokens so that its packed row cannot wrap."""
+        return jnp.clip(query_starts[sequence], 0, self.tokens)
 
 
 class Refs(NamedTuple):

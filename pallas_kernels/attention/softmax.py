@@ -55,7 +55,7 @@ class Softmax(NamedTuple):
         """Write the result. Programs that differ only in their columns write the same log-sum-exp."""
         end_row, tables = work.end_row, refs.tables
         if not problem.zero_padding and problem.plan.splits == 1:
-            end_row = jnp.minimum(end_row, refs.query_starts[problem.sequences] * problem.plan.group)
+            end_row = jnp.minimum(end_row, problem.start_of(refs.query_starts, problem.sequences) * problem.plan.group)
         factor = jnp.where(self.total == 0, 0, 1 / self.total)
         if tables.v_scale is not None:
             factor *= entry_of(tables.v_scale, problem.table_shapes.v_scale, work.sequence.index, work.kv_head)

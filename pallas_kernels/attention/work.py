@@ -1,5 +1,6 @@
 """Finding a program's queries, and the keys that they see."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -167,23 +168,23 @@ def _find_share(problem: Problem, refs: Refs, program: Array, split: Scalar) -> 
 
 def _find_rows(problem: Problem, refs: Refs, tile: Array) -> tuple[Sequence, Array]:
     """A tile's sequence, and its first packed row."""
-    plan, query_starts = problem.plan, refs.query_starts
+    plan, start_of = problem.plan, functools.partial(problem.start_of, refs.query_starts)
 
     def first_tile(sequence: Array) -> Array:
-        return divide(query_starts[sequence] * plan.group + sequence * plan.slack, plan.rows)
+        return divide(start_of(sequence) * plan.group + sequence * plan.slack, plan.rows)
 
     found = last_reached(lambda sequence: first_tile(sequence) <= tile, problem.sequences)
     real, index = found < problem.sequences, jnp.minimum(found, max(problem.sequences - 1, 0))
     following = jnp.minimum(found + 1, problem.sequences)
-    stop = jnp.minimum(jnp.where(real, query_starts[following], problem.tokens), problem.tokens)
+    stop = jnp.where(real, start_of(following), problem.tokens)
     if problem.max_pages is None:
         first_key = jnp.clip(refs.kv_bounds[index], 0, problem.max_keys)
         first_entry, skew = divide(first_key, problem.page_size), lax.rem(first_key, problem.page_size)
         length = skew + jnp.where(real, jnp.clip(refs.kv_bounds[following], first_key, problem.max_keys) - first_key, 0)
-        sequence = Sequence(index, real, query_starts[found], stop, first_entry, skew, length)
+        sequence = Sequence(index, real, start_of(found), stop, first_entry, skew, length)
     else:
-        length = jnp.where(real, jnp.minimum(refs.kv_bounds[index], problem.max_keys), 0)
-        sequence = Sequence(index, real, query_starts[found], stop, index * problem.max_pages, 0, length)
+        length = jnp.where(real, jnp.clip(refs.kv_bounds[index], 0, problem.max_keys), 0)
+        sequence = Sequence(index, real, start_of(found), stop, index * problem.max_pages, 0, length)
     return sequence, jnp.maximum(sequence.start * plan.group + (tile - first_tile(found)) * plan.rows, 0)
 
 

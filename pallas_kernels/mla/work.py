@@ -98,7 +98,8 @@ class Work(NamedTuple):
         """Write some columns of the result."""
         problem, end_row = self.problem, self.end_row
         if not problem.zero_padding:
-            end_row = jnp.minimum(end_row, self.refs.query_starts[problem.sequences] * problem.plan.group)
+            used = problem.start_of(self.refs.query_starts, problem.sequences)
+            end_row = jnp.minimum(end_row, used * problem.plan.group)
         attended = sums * spread(factors, sums)
 
         def store(ref: Ref) -> None:

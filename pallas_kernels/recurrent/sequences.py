@@ -44,7 +44,8 @@ class Sequences(NamedTuple):
             length = self.tokens // max(self.sequences, 1)
             return jnp.int32(sequence * length), jnp.int32((sequence + 1) * length)
         first, end = self.query_starts[sequence], self.query_starts[jnp.minimum(sequence + 1, self.sequences)]
-        return jnp.maximum(first, 0), jnp.where(sequence < self.sequences, jnp.minimum(end, self.tokens), self.tokens)
+        end = jnp.where(sequence < self.sequences, end, self.tokens)
+        return jnp.clip(first, 0, self.tokens), jnp.clip(end, 0, self.tokens)
 
     def slot_of(self, sequence: Scalar, column: Scalar = 0) -> Array:
         """The slot in one of its columns, or -1 if there is no such column or slot."""

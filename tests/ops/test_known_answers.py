@@ -74,6 +74,27 @@ def test_equal_scores_average_the_visible_values(answer):
     assert_allclose(lse, [[-np.inf, math.log(2), math.log(3)]], rtol=1e-6)
 
 
+WILD_STARTS = pytest.mark.parametrize("starts", [(-(2**31), 2, 2**31 - 1), (0, 2, 2**30), (-1, 2, 5)], ids=str)
+
+
+@WILD_STARTS
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_takes_a_start_outside_the_rows_as_their_nearer_end(backend, starts):
+    q, k = np.zeros((4, 4, 16), np.float32), np.zeros((4, 1, 16), np.float32)
+    arguments = {"q": q, "k": k, "v": k + floats(1, 3, 5, 9)[:, None, None], "key_starts": ints(0, 2, 4)}
+    [attended] = run(backend, "ragged_attention", arguments | {"query_starts": ints(*starts)})
+    assert_allclose(attended.reshape(4, -1).T, np.tile([1, 2, 5, 7], (64, 1)), rtol=1e-6)
+
+
+@WILD_STARTS
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_so_does_a_convolution(backend, starts):
+    arguments = {"x": floats([1], [3], [5], [9]), "weight": floats([1], [1]), "state": floats([[10]], [[20]])}
+    arguments |= {"slots": ints(0, 1), "query_starts": ints(*starts), "activation": None}
+    convolved, state = run(backend, "causal_conv", arguments)
+    assert (convolved.ravel().tolist(), state.ravel().tolist()) == ([11, 4, 25, 14], [3, 9])
+
+
 def mean_positions(answer, queries, length, **options):
     """With equal scores and each value its key's position, a query gets the weighted mean of the positions it sees."""
     k, v = np.zeros((length, 1, 16), np.float32), np.arange(length, dtype=np.float32)[:, None, None]

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...interop.contracts.attention import MAX_SPAN
 from ..runtime import Strided
-from ..tiles import at
+from ..tiles import at, clipped
 from .balance import MAX_SPLITS
 from .problem import Call
 
@@ -77,14 +77,14 @@ def find_share(
         leads = program < PROBLEM.leading * PROBLEM.kv_heads
         entry = tl.load(schedule + tokens + program // PROBLEM.kv_heads, leads, tile * MAX_SPLITS)
         tile, split = entry // MAX_SPLITS, entry % MAX_SPLITS
-    sequence = _find_sequence(query_starts, sequences, tile, GROUP, ROWS, PROBLEM.slack)
+    sequence = _find_sequence(query_starts, sequences, tokens, tile, PROBLEM)
     real = sequence < sequences
-    start = tl.maximum(tl.load(at(query_starts, (sequence,))), 0)
-    queries = tl.minimum(tl.load(at(query_starts, (sequence + 1,)), real, tokens), tokens) - start
-    first_key, length = 0, tl.minimum(tl.load(at(kv_bounds, (sequence,)), real, 0), max_keys)
+    start = clipped(tl.load(at(query_starts, (sequence,))), tokens)
+    queries = clipped(tl.load(at(query_starts, (sequence + 1,)), real, tokens), tokens) - start
+    first_key, length = 0, clipped(tl.load(at(kv_bounds, (sequence,)), real, 0), max_keys)
     if PROBLEM.page_size == 0:
-        first_key = tl.maximum(length, 0)
-        length = tl.maximum(tl.minimum(tl.load(at(kv_bounds, (sequence + 1,)), real, 0), max_keys), 0) - first_key
+        first_key = length
+        length = clipped(tl.load(at(kv_bounds, (sequence + 1,)), real, 0), max_keys) - first_key
     first_row = (tile - (start * GROUP + sequence * PROBLEM.slack) // ROWS) * ROWS
     idle = (first_row < 0) | (first_row >= queries * GROUP)
     if schedule is not None:
@@ -95,13 +95,14 @@ def find_share(
 
 @triton.jit
 def _find_sequence(
-    query_starts: Strided, sequences: int, tile: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr, SLACK: tl.constexpr
+    query_starts: Strided, sequences: int, tokens: int, tile: tl.tensor, PROBLEM: tl.constexpr
 ) -> tl.tensor:
     """The last sequence that starts at or before `tile`."""
     low, high = sequences * 0, sequences
     while low < high:
         middle = (low + high + 1) // 2
-        started = (tl.load(at(query_starts, (middle,))) * GROUP + middle * SLACK) // ROWS <= tile
+        start = clipped(tl.load(at(query_starts, (middle,))), tokens)
+        started = (start * PROBLEM.group + middle * PROBLEM.slack) // PROBLEM.rows <= tile
         low, high = tl.where(started, middle, low), tl.where(started, high, middle - 1)
     return low
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..attention.work import Share
 from ..runtime import Strided
-from ..tiles import at
+from ..tiles import at, clipped
 from .problem import Source
 
 
@@ -40,14 +40,9 @@ def find_stretches(share: Share, counts: tl.tuple, KEYS: tl.constexpr) -> tl.tup
     stretches: tl.tuple = ()
     for i in tl.static_range(len(counts)):
         blocks = tl.cdiv(counts[i], KEYS)
-        stretches += ((_clipped(begin, blocks), _clipped(begin + each, blocks), counts[i]),)
+        stretches += ((clipped(begin, blocks), clipped(begin + each, blocks), counts[i]),)
         begin -= blocks
     return stretches
-
-
-@triton.jit
-def _clipped(block: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(block, 0), blocks)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..runtime import Strided
-from ..tiles import at
+from ..tiles import at, clipped
 
 # The starts that a search compares at once.
 _SEARCHED = tl.constexpr(256)
@@ -21,8 +21,8 @@ def rows_of(query_starts: Strided | None, sequence: tl.tensor, sequences: int, t
         first = sequence * (tokens // sequences)
         end = first + tokens // sequences
     else:
-        first = tl.maximum(tl.load(at(query_starts, (sequence,))), 0)
-        end = tl.minimum(tl.load(at(query_starts, (sequence + 1,)), sequence < sequences, tokens), tokens)
+        first = clipped(tl.load(at(query_starts, (sequence,))), tokens)
+        end = clipped(tl.load(at(query_starts, (sequence + 1,)), sequence < sequences, tokens), tokens)
     return first, end
 
 
