@@ -60,13 +60,15 @@ def rule(
 ):
     """The seed rotates the `lengths`. The second sequence is new, and the fourth and fifth have no slot.
 
-    Slots that are not read hold NaN. Checkpoints are `kept` "apart" or "in_state".
+    Padding rows, and slots that are not read, hold NaN. Checkpoints are `kept` "apart" or "in_state".
     """
     count, shape = len(lengths), (heads[1], *sizes[::-1])
 
     def build(seed):
         rng = np.random.default_rng(seed)
         arguments = inputs(rng, sum(lengths) + padding, heads, sizes, dtype, kind, by_channel, alike)
+        for name in ("q", "k", "v", "gate", "beta"):
+            arguments[name][sum(lengths) :] = np.nan
         slots, spare = 1 + rng.permutation(2 * count).astype(np.int32).reshape(2, count)
         states, has_state, own = poison((2 * count + 2, *shape), state), np.arange(count) != 1, np.roll(lengths, seed)
         states[slots[has_state]] = normal(rng, (has_state.sum(), *shape), state, 0.3)

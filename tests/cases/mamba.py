@@ -161,6 +161,7 @@ CASES = [
     edited("wide_out", step([1, 1, 1], (20,), 5, 1, BF16, ragged=False, gated=True, moved=True), wide_out),
     step([2, 3, 1], (2, 3), 4, 2, F32, columns=3, **EVERYTHING),
     edited("tiny", step([1, 2], (2, 16), 32, 1, F32, by_head=True, state_dtype=F16, random=True), tiny_updates),
+    step([2, 1], (2, 8), 16, 1, F16, by_head=True),
     step([], (2, 8), 16, 1, F32, by_head=True),
     thorough(with_out(chunks([70, 3, 0, 2], (2, 16), 16, 1, BF16, every=50, **EVERYTHING))),
     chunks([5, 11, 150], (4, 5), 24, 2, F32, packed=True, limits=(0.05, 0.3)),

@@ -46,6 +46,14 @@ def matrix(rng, shape, dtype):
     return x.astype(dtype)
 
 
+def spoil_unused_rows(x, offsets=None, counts=None, rows_per_count=1, **_):
+    if offsets is not None:
+        x[: max(offsets[0], 0)] = x[offsets[-1] :] = np.nan
+    if counts is not None:
+        for rows, count in zip(x.reshape(len(counts), *x.shape[-2:]), counts.tolist(), strict=True):
+            rows[max(count, 0) * rows_per_count :] = np.nan
+
+
 def quantizer(op, format, shape, dtype=BF16, *, static=False, buffers=False, arrays=None, **options):
     """`shape` is that of what is quantized. `arrays` are further arguments, as lists."""
     form = parse(format)
@@ -56,6 +64,7 @@ def quantizer(op, format, shape, dtype=BF16, *, static=False, buffers=False, arr
         arguments = {"x": matrix(rng, (*shape[:-1], parts * shape[-1]), dtype), "format": format, **options}
         for name, values in (arrays or {}).items():
             arguments[name] = np.array(values, F32 if isinstance(values[0], float) else np.int32)
+        spoil_unused_rows(**arguments)
         if op == "norm_and_quantize":
             arguments["weight"] = normal(rng, shape[-1:], dtype)
             if options.get("residual"):

@@ -7,7 +7,7 @@ from gemel.interop.formats import FP8, parse
 from .case import BadCall, Case, Huge, Sweep, batch_invariant, edited, label, on_gpu, thorough, with_out, zeros
 from .codes import encoded
 from .compare import rounded_once, summed, summed_in_fp8, summed_twice
-from .data import BF16, F16, F32, INT32_MAX, normal
+from .data import BF16, F16, F32, INT32_MAX, normal, poison
 
 
 def product(rows, outputs, inputs, weight_format, x=BF16, *, groups=0, to=None, extras=(), **storage):
@@ -44,12 +44,18 @@ def product(rows, outputs, inputs, weight_format, x=BF16, *, groups=0, to=None, 
 
 
 def grouped(sizes, *arguments, gap=None, **options):
-    """Rows in groups of `sizes`. With a `gap` after each, they have counts."""
+    """Rows in groups of `sizes`. With a `gap` after each, they have counts. Rows of no group hold NaN."""
 
     def cut(arguments):
         starts = np.cumsum([1, *(size + (gap or 0) for size in sizes)], dtype=np.int32)
         arguments["offsets"] = starts if gap is None else starts[:-1]
         arguments["counts"] = None if gap is None else np.array(sizes, np.int32)
+        unused = np.ones(rows, bool)
+        for start, size in zip(starts, sizes, strict=False):
+            unused[start : start + size] = False
+        for array in map(arguments.get, ("x", "x_scales")):
+            if array is not None and len(array) == rows:
+                array[unused] = poison(array.shape[1:], array.dtype)
 
     rows = sum(sizes) + len(sizes) * (gap or 0) + 2
     return edited("offsets" if gap is None else "counts", product(rows, *arguments, groups=len(sizes), **options), cut)

@@ -37,6 +37,14 @@ def allocated_by_triton(function, *tensors):
     return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
 
+def launched_by_triton(function, *tensors):
+    """Each kernel's grid."""
+    hopper = runtime.Device(capability=90, processors=132)
+    with mock.patch.object(runtime, "_INTERPRETER", hopper), mock.patch.object(runtime, "interpret") as interpret:
+        function(*tensors)
+    return [launch.args[1] for launch in interpret.call_args_list]
+
+
 def allocated(backend, op, shapes, **options):
     """The same for an op whose arrays have these pairs of a shape and a dtype."""
     if backend == "jax":

@@ -5,6 +5,8 @@ import pytest
 
 from cases import CASES
 from cases.case import edited
+from cases.data import F16
+from cases.rows import unpermute
 
 from .harness import BACKENDS, expect_reference, over, run
 
@@ -26,11 +28,13 @@ POWERS = {
     "paged_attention": {"q": 8, "k_cache": 8, "scale": -16},
     "ragged_attention": {"q": 8, "k": 8, "scale": -16},
     "latent_attention": {"q": 13, "q_rope": 13, "scale": -13},
+    "sparse_latent_attention": {"q": 13, "scale": -13},
     "latent_prefill": {"q": 13, "scale": -13},
     "index_logits": {"q": 8, "k": 8, "scale": -16},
     "paged_index_logits": {"q": 8, "cache": 8, "scale": -16},
     # A wider state. The chunked forms round it to float16 for their products, as their contracts say.
     "selective_scan": {"x": 9, "b": 9, "state": 18, "c": -10},
+    "selective_step": {"x": 9, "b": 9, "state": 18, "c": -10},
     "delta_step": {"v": 9, "state": 18, "scale": -10},
 }
 
@@ -52,6 +56,20 @@ def cancelling(arguments):
     x[:, :half], x[:, half : 2 * half], x[:, 2 * half :], arguments["weight"][:] = 256, -256, 0, 256
 
 
+def cancelling_taps(arguments):
+    """Likewise among the taps."""
+    arguments["x"][:], arguments["state"][:], arguments["weight"][:] = 512, 512, 0
+    arguments["weight"][0], arguments["weight"][1] = 256, -256
+
+
+def cancelling_routes(arguments):
+    """Likewise among the routes of a token."""
+    y, weights = arguments["y"], arguments["weights"]
+    arguments["positions"][:] = np.flatnonzero(np.isfinite(y).all(1))[0]
+    y[np.isfinite(y)], weights[:] = 512, 0
+    weights[:, :2] = 256, -256
+
+
 def takes_the_powers(case, names):
     """Whether they are all float16, but for a state, which must be wider."""
     arrays = {name: array for name, array in case.build(0).items() if name in names and hasattr(array, "dtype")}
@@ -67,6 +85,8 @@ def of_op(op, names, edit):
 
 LOUD = [case for op, powers in POWERS.items() for case in of_op(op, powers, scaled(powers))]
 LOUD += [case for op in ("skinny_matmul", "grouped_matmul") for case in of_op(op, ("x", "weight"), cancelling)]
+LOUD += of_op("causal_conv", ("x",), cancelling_taps)
+LOUD += [edited("loud", unpermute(3, 4, 16, F16), cancelling_routes)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
