@@ -4,6 +4,7 @@ import inspect
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental.mosaic.gpu import dialect_lowering
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
@@ -12,6 +13,7 @@ from jaxlib.mlir import ir
 from cases import CASES
 from cases.attention import attention
 from cases.data import BF16, F32
+from cases.indices import INDEXED
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop.contracts import CONTRACTS
 from gemel.pallas_kernels import targets
@@ -83,13 +85,32 @@ def test_pallas_lowers_to_a_kernel_unless_there_are_no_tokens(case, target):
     assert (custom_call in lowered_text(case, target)) == has_tokens(case)
 
 
-@pytest.mark.parametrize("simulator", ["tpu_simulator", "triton_simulator"])
+def saw_a_race(capfd):
+    """The TPU simulator prints a race and carries on."""
+    jax.effects_barrier()
+    return "RACE DETECTED" in capfd.readouterr().out
+
+
 @over(THOROUGH)
-def test_pallas_in_a_simulator(case, simulator, capfd):
-    with targets.use(simulator):
+def test_pallas_in_the_tpu_simulator(case, capfd):
+    with targets.use("tpu_simulator"):
         check(case, pallas_kernels, jax_array)
-    # The TPU simulator prints a race and carries on.
-    assert "RACE DETECTED" not in capfd.readouterr().out
+    assert not saw_a_race(capfd)
+
+
+def test_a_race_would_be_noticed(capfd):
+    """Every token is written to one slot."""
+    rows, cache = np.ones((64, 1, 128), F32), np.zeros((1, 16, 1, 128), F32)
+    with targets.use("tpu_simulator"):
+        pallas_kernels.write_cache(rows, rows, cache, cache, np.zeros(64, np.int32))
+    assert saw_a_race(capfd)
+
+
+@over(case for case in THOROUGH if case not in INDEXED)
+def test_pallas_in_the_gpu_simulator(case):
+    """`test_bounds.py` simulates the others."""
+    with targets.use("triton_simulator"):
+        check(case, pallas_kernels, jax_array)
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from cases import SWEEPS
+from cases.indices import INDEXED, indices_in
 from gemel import pallas_kernels, torch_kernels
 from gemel.interop import for_torch, reference
 from gemel.torch_kernels import runtime
@@ -27,6 +28,8 @@ from .harness import (
     run,
     torch_tensor,
 )
+
+CAPTURED = list(dict.fromkeys([*THOROUGH, *INDEXED]))
 
 
 @contextlib.contextmanager
@@ -77,24 +80,28 @@ def test_torch_compile_takes_the_whole_op_once_for_any_data(case):
 
 
 @pytest.mark.gpu
-@over(THOROUGH)
+@over(CAPTURED)
 def test_a_cuda_graph_replays_on_other_data_and_lengths(case):
     check_graph(case, torch_kernels)
 
 
 @pytest.mark.gpu
-@over(case for case in THOROUGH if case.op not in NEED_XLA)
+@over(case for case in CAPTURED if case.op not in NEED_XLA)
 def test_a_cuda_graph_captures_pallas(case):
     check_graph(case, for_torch(pallas_kernels))
 
 
 def check_graph(case, ops):
-    given = converted(case.build(0), torch_tensor)
+    given = converted(arguments := case.build(0), torch_tensor)
+    # As an engine captures. Some cases have the same lengths for every seed.
+    for name in indices_in(arguments):
+        given[name].zero_()
     call(ops, case.op, given)  # Kernels cannot load during a capture.
     graph = torch.cuda.CUDAGraph()
     # XLA's threads share this process, and must not void the capture.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         results = call(ops, case.op, given)
+    graph.replay()
     for arguments in map(case.build, (1, 2)):
         for name, array in arrays_in(arguments).items():
             given[name].copy_(torch_tensor(array))
