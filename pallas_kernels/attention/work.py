@@ -163,7 +163,9 @@ def _find_share(problem: Problem, refs: Refs, program: Array, split: Scalar) -> 
     sequence, first_row = _find_rows(problem, refs, divide(entry, MAX_SPLITS))
     splits = refs.schedule[jnp.clip(sequence.start, 0, problem.tokens - 1)]
     first_row = jnp.where(leads | (splits == 0), first_row, sequence.stop * plan.group)
-    return sequence, first_row, lax.rem(entry, MAX_SPLITS), jnp.maximum(splits, 1)
+    splits = jnp.maximum(splits, 1)
+    # If the starts do not rise, the entry may have been meant for a sequence with more splits.
+    return sequence, first_row, jnp.minimum(lax.rem(entry, MAX_SPLITS), splits - 1), splits
 
 
 def _find_rows(problem: Problem, refs: Refs, tile: Array) -> tuple[Sequence, Array]:

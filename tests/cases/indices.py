@@ -34,6 +34,8 @@ def with_every_index(op):
 
 
 INDEXED = {case: names for op in CONTRACTS for case, names in with_every_index(op)}
+# Attention's schedule reads the starts too, and need not agree with the kernel about those that do not rise.
+INDEXED[next(case for case in CASES if str(case).startswith("latent_attention-balanced"))] = ["query_starts"]
 
 
 def far(array, rng):
