@@ -28,7 +28,14 @@ MARGIN = 2**16
 # Linux's, which Python names only from 3.13. The gaps between rows are never touched.
 MAP_NORESERVE = 0x4000
 # For Hopper's own bodies, which small cases may not reach.
-REAL = {case.op: case for case in reversed(CASES) if case.gpu and case.op in values.RULES}
+ON_HOPPER = (
+    "paged_attention-decode",
+    "paged_attention-long_prefill",
+    "ragged_attention-long",
+    "latent_attention-uneven",
+)
+ON_HOPPER += ("sparse_latent_attention-decode", "chunked_delta_rule", "chunked_scan", "grouped_matmul")
+REAL = [next(case for case in CASES if case.gpu and str(case).startswith(name)) for name in ON_HOPPER]
 
 
 def test_every_index_that_has_a_rule_is_spoiled():
@@ -70,7 +77,7 @@ def check_margins(ops, op, arguments):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ops", [torch_kernels, for_torch(pallas_kernels)], ids=["triton", "pallas"])
-@over([*INDEXED, *REAL.values()])
+@over([*INDEXED, *REAL])
 def test_compiled_kernels_with_wild_indices(case, ops):
     """A far access faults, and a near write shows in the margins."""
     for arguments in spoiled(case, INDEXED.get(case) or indices_in(case.build(0)), 3):
