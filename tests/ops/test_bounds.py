@@ -1,5 +1,6 @@
 """Whatever its indices and lengths hold, and however long its rows are, a kernel stays inside its arrays."""
 
+import functools
 import mmap
 
 import jax
@@ -36,6 +37,7 @@ ON_HOPPER = (
 )
 ON_HOPPER += ("sparse_latent_attention-decode", "chunked_delta_rule", "chunked_scan", "grouped_matmul")
 REAL = [next(case for case in CASES if case.gpu and str(case).startswith(name)) for name in ON_HOPPER]
+RECORDS = next(case for case in CASES if case.op == "latent_attention" and "fp8_g128" in case.name and not case.gpu)
 
 
 def test_every_index_that_has_a_rule_is_spoiled():
@@ -84,27 +86,25 @@ def test_compiled_kernels_with_wild_indices(case, ops):
         check_margins(ops, case.op, arguments)
 
 
-def with_far_rows(array):
-    """The later half of its rows lie past element 2^31, at a stride that fits in 32 bits."""
+def with_far_rows(axis, array):
+    """The later half of that axis lies past element 2^31, at a stride that fits in 32 bits."""
     tensor = torch_tensor(array)
-    if not array.ndim or len(array) < 3:
+    if array.ndim <= axis or (length := array.shape[axis]) < 3:
         return tensor
-    stride = 2**31 // max(len(array) // 2, 2) + array.size
-    size = len(array) * stride * array.itemsize
+    strides = list(tensor.stride())
+    strides[axis] = 2**31 // max(length // 2, 2) + array.size
+    size = length * strides[axis] * array.itemsize
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return (
-        torch.frombuffer(memory, dtype=tensor.dtype)
-        .as_strided(array.shape, (stride, *tensor.stride()[1:]))
-        .copy_(tensor)
-    )
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(array.shape, strides).copy_(tensor)
 
 
 @pytest.mark.no_gpu
-@over({case.op: case for case in reversed(THOROUGH)}.values())
-def test_triton_with_every_array_past_2_to_the_31(case):
+@pytest.mark.parametrize("axis", [0, 1])
+@over([*{case.op: case for case in reversed(THOROUGH)}.values(), RECORDS])
+def test_triton_with_every_array_past_2_to_the_31(case, axis):
     with guarded_triton():
-        check(case, torch_kernels, with_far_rows)
+        check(case, torch_kernels, functools.partial(with_far_rows, axis))
 
 
 @triton.jit

@@ -200,8 +200,8 @@ def look_up(
         if PROBLEM.keys % PAGE_SIZE != 0:
             offset += start % PAGE_SIZE
         first, entry = start // PAGE_SIZE, offset // PAGE_SIZE
-        pointers = at(call.block_table, (share.sequence, first)) + entry * call.block_table.strides[1]
-        return tl.load(pointers, entry < tl.cdiv(span.seen_by_any, PAGE_SIZE) - first, 0).to(tl.uint32)
+        entries = Strided(at(call.block_table, (share.sequence, first)), (call.block_table.strides[1],))
+        return tl.load(at(entries, (entry,)), entry < tl.cdiv(span.seen_by_any, PAGE_SIZE) - first, 0).to(tl.uint32)
 
 
 @triton.jit

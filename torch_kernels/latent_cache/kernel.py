@@ -227,7 +227,8 @@ def _rotated(
 @triton.jit
 def _angles(table: Strided, position: tl.tensor, pair: tl.tensor, inside: tl.tensor, PAIRS: tl.constexpr) -> tl.tuple:
     cosines, inside = tl.broadcast(at(table, (position, pair)), inside)
-    return tl.load(cosines, inside).to(tl.float32), tl.load(cosines + PAIRS * table.strides[1], inside).to(tl.float32)
+    sines = cosines + PAIRS * tl.cast(table.strides[1], tl.int64)
+    return tl.load(cosines, inside).to(tl.float32), tl.load(sines, inside).to(tl.float32)
 
 
 @triton.jit

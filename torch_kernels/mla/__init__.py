@@ -235,4 +235,5 @@ def _is_aligned(cache: Tensor, record: Record | None) -> bool:
     """Whether every row starts at a multiple of 16 bytes. Rows with their scales apart also need dense pages."""
     page, row, element = cache.stride()
     fits = row == record.size if record and record.has_scales_apart else row * cache.itemsize % 16 == 0
+    fits &= row * cache.shape[1] < 2**31  # Such kernels reach a page's rows by 32-bit offsets.
     return fits and element == 1 and cache.data_ptr() % 16 == page * cache.itemsize % 16 == 0
