@@ -13,7 +13,7 @@ import typer
 from gemel.interop import tuning
 from gemel.interop.preallocation import share_gpu_memory
 
-from . import decode_step, peer, report, run, tune, warm_up
+from . import decode_step, peer, report, run, tune, warmup
 from .families import ROWS, held_out
 from .workers import Workers
 
@@ -37,7 +37,7 @@ def main(
         return
     chosen = _pattern(only)
     rows = [row for row in ROWS if chosen(f"{row.family}: {row.name}")]
-    others = [f"mla: {warm_up.NAME}", *(f"model: {name}" for name in decode_step.GROUPS)]
+    others = [f"mla: {warmup.NAME}", *(f"model: {name}" for name in decode_step.GROUPS)]
     if not rows and not any(map(chosen, others)):
         raise typer.BadParameter(f"no row matches {only!r}", param_hint="--only")
     results = report.Results.of_card(_card())
@@ -53,7 +53,7 @@ def main(
         results.add(row)
 
     # The steps go first, while this process holds none of the card's memory.
-    for step in itertools.chain(decode_step.race_steps(chosen, vllm), warm_up.race_warm_ups(chosen)):
+    for step in itertools.chain(decode_step.race_steps(chosen, vllm), warmup.race_warmups(chosen)):
         record(step)
     failed = []
     with Workers(jobs, vllm) as workers:

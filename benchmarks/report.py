@@ -12,7 +12,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from gemel.interop.tuning import file_stem
 
-from . import decode_step, warm_up
+from . import decode_step, warmup
 from .families import ROWS
 from .goals import BANDWIDTH, GOALS, WORST, Goal, Record
 from .race import BASELINES
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 # Each row's group, by its name.
-GROUPS = {row.name: row.group for row in ROWS} | decode_step.GROUPS | {warm_up.NAME: warm_up.GROUP}
+GROUPS = {row.name: row.group for row in ROWS} | decode_step.GROUPS | {warmup.NAME: warmup.GROUP}
 BACKENDS = {"pallas": "Pallas", "triton": "Triton"}
 _NEARLY_LEVEL = 0.97
 _COLUMNS = {**BACKENDS, "vllm": "vLLM", "xla": "XLA", "torch.compile": "torch.compile"}
@@ -181,7 +181,7 @@ def warm_ups(results: Results) -> list[str]:
     def figure(seconds: float, label: str) -> str:
         return f"{seconds:.1f} s{' (missed)' * (seconds > MAX_WARM_UP_SECONDS)} on {label}"
 
-    times = [row["us"] for row in results.rows if row["group"] == warm_up.GROUP]
+    times = [row["us"] for row in results.rows if row["group"] == warmup.GROUP]
     figures = [" and ".join(figure(us[name] / 1e6, label) for name, label in BACKENDS.items()) for us in times]
     return [f"A cold warm-up of latent attention takes {each}; the limit is {MAX_WARM_UP_SECONDS}." for each in figures]
 
@@ -263,7 +263,7 @@ def chart(results: Results) -> Figure:
 
 def _groups(results: Results) -> list[str]:
     """Those with a target first."""
-    measured = [row["group"] for row in results.rows if "speedup" not in row and row["group"] != warm_up.GROUP]
+    measured = [row["group"] for row in results.rows if "speedup" not in row and row["group"] != warmup.GROUP]
     return [group for group in dict.fromkeys([*TARGETS, *measured]) if group in measured]
 
 

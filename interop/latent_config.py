@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LatentConfig:
-    """What a backend's `warm_up` needs to know of `latent_prefill` and `latent_attention`. It holds no length.
+    """What a backend's `warmup` needs to know of `latent_prefill` and `latent_attention`. It holds no length.
 
     Prefill is compiled for queries in `dtype` and in fp8, and so is decode over a plain fp8 cache.
 

@@ -49,10 +49,10 @@ from .sorting.groups import *
 from .sorting.routes import *
 from .targets import current_target as current_target
 from .tokens import *
-from .warming import warm_up as warm_up
+from .warming import warmup as warmup
 
 if not TYPE_CHECKING:  # Type checkers follow the imports.
-    __all__ = [*CONTRACTS, *COLLECTIVES, "current_target", "warm_up"]
+    __all__ = [*CONTRACTS, *COLLECTIVES, "current_target", "warmup"]
 
 share_if_mixed()
 if values.checks_are_on():

@@ -15,7 +15,7 @@ _OPS: dict[str, Callable[..., object]] = {"latent_prefill": latent_prefill, "lat
 _WARM: set[tuple[str, Call]] = set()
 
 
-def warm_up(config: LatentConfig) -> None:
+def warmup(config: LatentConfig) -> None:
     """Compile what `config` describes for the default device, with no array. Nothing is compiled twice in a process.
 
     It serves calls made outside any `jax.jit`, on arrays that are not committed to a device. An op inside a jitted

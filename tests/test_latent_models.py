@@ -196,7 +196,7 @@ def rounding_rows(oracle, row_bytes, record):
         cache = np.zeros((1, len(rows), row_bytes), "uint8" if record else FP8)
         cache = reference.write_latent_cache(rows, None, cache, np.arange(len(rows)), record=record)
         place = np.zeros((1, 1), np.int32), np.zeros(1, np.int32)
-        rows = reference.gather_latent_cache(cache, *place, rows=len(rows), dtype="float32", record=record)
+        rows = reference.gather_latent_cache(cache, *place, rows=len(rows), out_dtype="float32", record=record)
         return type(attention).expand_kv(attention, *torch.from_numpy(rows)[None, None].split([512, 64], 3))
 
     for layer in oracle.model.model.layers:

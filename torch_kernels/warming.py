@@ -14,7 +14,7 @@ _OPS: dict[str, Callable[..., object]] = {"latent_prefill": latent_prefill, "lat
 _WARM: set[tuple[torch.device, Call]] = set()
 
 
-def warm_up(config: LatentConfig) -> None:
+def warmup(config: LatentConfig) -> None:
     """Compile and load what `config` describes on the current GPU. Nothing is compiled twice in a process.
 
     It runs empty batches on scratch tensors, with a cache of a few pages. Triton also compiles for how tensors are

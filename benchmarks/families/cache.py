@@ -128,8 +128,8 @@ def transposed_write(model: str, tokens: int, heads: int, size: int) -> Row:
     )
 
 
-def plain_convert_cache(f: Framework, cache: Array, dtype: str, scale: float) -> Array:
-    return _stored(f, cache, getattr(f.xp, dtype), scale)
+def plain_convert_cache(f: Framework, cache: Array, out_dtype: str, scale: float) -> Array:
+    return _stored(f, cache, getattr(f.xp, out_dtype), scale)
 
 
 def plain_copy_pages(
@@ -138,8 +138,8 @@ def plain_copy_pages(
     return f.put(destination, destination_offsets, source[source_offsets])
 
 
-def vllm_convert_cache(cache: Tensor, dtype: str, scale: float) -> Call:
-    codes = torch.empty_like(cache, dtype=getattr(torch, dtype))
+def vllm_convert_cache(cache: Tensor, out_dtype: str, scale: float) -> Call:
+    codes = torch.empty_like(cache, dtype=getattr(torch, out_dtype))
     arguments = (codes.view(torch.uint8), cache, scale, "fp8")
     return lambda: torch.ops._C_cache_ops.convert_fp8(*arguments) or codes
 
@@ -159,7 +159,7 @@ def converted(model: str, pages: int, heads: int, size: int) -> Row:
         3 * pages * PAGE_SIZE * heads * size,
         plain_convert_cache,
         vllm_convert_cache,
-        options={"dtype": FP8, "scale": 2.0**-5},
+        options={"out_dtype": FP8, "scale": 2.0**-5},
     )
 
 

@@ -9,24 +9,24 @@ from .checks import FLOATS, INDICES, Array, Results, dtype_name, expect, expect_
 _FP8_DTYPES = (FP8, FP8_E5M2)
 
 
-def convert_cache(cache: Array, *, dtype: str, scale: float = 1.0, out: Array | None = None) -> Results:
+def convert_cache(cache: Array, *, out_dtype: str, scale: float = 1.0, out: Array | None = None) -> Results:
     """Turn floats into fp8 codes as `write_cache` does, or codes back into floats.
 
     Args:
         cache: float, float8_e4m3fn or float8_e5m2, of any shape.
-        dtype: the name of the result's: one of those fp8 types for floats, and a float type for codes.
+        out_dtype: the name of the result's: one of those fp8 types for floats, and a float type for codes.
         scale: what a code is multiplied by to give its value. It is positive, and is rounded to float32.
         out: overwritten with the result.
 
     Returns:
-        The saturated codes of `cache / scale`, or `cache * scale`, rounded to float32 and then to `dtype`.
+        The saturated codes of `cache / scale`, or `cache * scale`, rounded to float32 and then to `out_dtype`.
     """
     shape = expect("cache", cache, None, (*FLOATS, *_FP8_DTYPES))
-    expect_choice("dtype", dtype, _FP8_DTYPES if dtype_name(cache) in FLOATS else FLOATS)
+    expect_choice("out_dtype", out_dtype, _FP8_DTYPES if dtype_name(cache) in FLOATS else FLOATS)
     expect_number("scale", scale)
     if not 2.0**-100 <= scale <= 2.0**100:
         raise ValueError(f"scale must be from 2**-100 to 2**100, got {scale}")
-    return (output(out, shape, dtype),)
+    return (output(out, shape, out_dtype),)
 
 
 def copy_pages(

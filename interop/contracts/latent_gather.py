@@ -16,7 +16,7 @@ def gather_latent_cache(
     first_positions: Array | None = None,
     *,
     rows: int | None = None,
-    dtype: str | None = None,
+    out_dtype: str | None = None,
     scale: Array | None = None,
     record: str | None = None,
     host_cache: Array | None = None,
@@ -36,8 +36,8 @@ def gather_latent_cache(
         starts: ascending int `[sequences + 1]`. With one entry fewer, the last sequence runs to the result's end.
         first_positions: int `[sequences]`, in tokens. None is 0.
         rows: the length of the result. It is needed without `out`.
-        dtype: that of the result: a float, or the cache's own to copy its codes. None is that of `out`, else that of a
-            float cache, else bfloat16.
+        out_dtype: that of the result: a float, or the cache's own to copy its codes. None is that of `out`, else that
+            of a float cache, else bfloat16.
         scale: one float32, by which decoded fp8 is multiplied. None is 1.
         record: as in `write_latent_cache`.
         host_cache: `[host_size, cache.shape[2]]` in the dtype of `cache`: further rows. For those in pinned memory,
@@ -71,13 +71,13 @@ def gather_latent_cache(
     dtypes = FLOATS if decodes or own in FLOATS else (own,) if own in _COPIED else (*FLOATS, own)
     if out is not None:
         found, _ = expect("out", out, ("rows", width), dtypes)
-        rows, dtype = found if rows is None else rows, dtype or dtype_name(out)
+        rows, out_dtype = found if rows is None else rows, out_dtype or dtype_name(out)
     if rows is None:
         raise ValueError("rows must be given, unless out is")
     expect_count("rows", rows)
-    dtype = dtype or (own if own in FLOATS else "bfloat16")
-    expect_choice("dtype", dtype, dtypes)
-    return (output(out, (rows, width), dtype),)
+    out_dtype = out_dtype or (own if own in FLOATS else "bfloat16")
+    expect_choice("out_dtype", out_dtype, dtypes)
+    return (output(out, (rows, width), out_dtype),)
 
 
 OPS = (gather_latent_cache,)

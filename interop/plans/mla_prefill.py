@@ -71,7 +71,7 @@ def add_context(
     chunks = -(-rows // chunk_rows)
     # Unpaged attention copies its keys unless they come in whole pages.
     size = min(-(-rows // (PAGE_MULTIPLE * chunks)) * PAGE_MULTIPLE, chunk_rows)
-    options = {"rows": size, "dtype": dtype_name(heads.key_weight), "scale": context.scale, "record": record}
+    options = {"rows": size, "out_dtype": dtype_name(heads.key_weight), "scale": context.scale, "record": record}
 
     def add_chunk(chunk: Array, attended: Attended) -> Attended:
         ahead = context.starts.clip(max=rows) - chunk * size

@@ -10,12 +10,12 @@ from .precision import Array, rounded
 __all__ = ["convert_cache", "copy_pages"]
 
 
-def convert_cache(cache: Array, *, dtype: str, scale: float = 1.0, out: Array | None = None) -> Array:
+def convert_cache(cache: Array, *, out_dtype: str, scale: float = 1.0, out: Array | None = None) -> Array:
     """See `contracts.copies.convert_cache`."""
     contract.convert_cache(**locals())
-    if dtype in FLOATS:
-        return rounded(np.asarray(cache.astype(np.float32) * np.float32(scale)), dtype)
-    codes, _ = encoded(cache.reshape(-1, 1, 1), dtype, np.array(scale, np.float32))
+    if out_dtype in FLOATS:
+        return rounded(np.asarray(cache.astype(np.float32) * np.float32(scale)), out_dtype)
+    codes, _ = encoded(cache.reshape(-1, 1, 1), out_dtype, np.array(scale, np.float32))
     return codes.reshape(cache.shape)
 
 

@@ -17,7 +17,7 @@ def gather_latent_cache(
     first_positions: Array | None = None,
     *,
     rows: int | None = None,
-    dtype: str | None = None,
+    out_dtype: str | None = None,
     scale: Array | None = None,
     record: str | None = None,
     host_cache: Array | None = None,

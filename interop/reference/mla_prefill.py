@@ -35,7 +35,7 @@ def latent_prefill(
     dtype, rows, key_starts = dtype_name(latent), np.hstack([latent, k_rope]), query_starts
     if context_rows and context_starts is not None:
         starts = np.minimum(context_starts, context_rows)
-        options = {"rows": context_rows, "dtype": dtype, "scale": cache_scale, "record": record}
+        options = {"rows": context_rows, "out_dtype": dtype, "scale": cache_scale, "record": record}
         context = gather_latent_cache(cache, block_table, starts, **options)  # type: ignore[arg-type]
         pairs = zip(np.split(context, starts)[1:-1], np.split(rows, query_starts)[1:-1], strict=True)
         rows, key_starts = np.vstack([rows[:0], *(part for pair in pairs for part in pair)]), starts + query_starts

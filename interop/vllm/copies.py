@@ -32,7 +32,7 @@ class CopyOps(Family):
         else:
             expect("dst_cache", dst_cache, shape, FLOATS)
             src_cache = src_cache.view(torch.float8_e4m3fn)
-        self.backend.convert_cache(src_cache, dtype=dtype_name(dst_cache), scale=scale, out=dst_cache)
+        self.backend.convert_cache(src_cache, out_dtype=dtype_name(dst_cache), scale=scale, out=dst_cache)
 
     def swap_blocks(self, src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:
         """Copy block `a` of the memory of `src` over block `b` of that of `dst`, for each row `(a, b)` in order.

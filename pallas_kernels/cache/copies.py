@@ -24,10 +24,10 @@ _CONVERTED_COLUMNS = 1024
 _COUNTED_PROGRAMS = 8
 
 
-def convert_cache(cache: Array, *, dtype: str, scale: float = 1.0, out: Array | None = None) -> Array:
+def convert_cache(cache: Array, *, out_dtype: str, scale: float = 1.0, out: Array | None = None) -> Array:
     """Turn a float `cache` into the fp8 codes of `cache / scale`, or codes into floats. Overwrites only `out`."""
     results = contracts.convert_cache(**locals())
-    return dispatch(_convert_cache, results, cache, out, dtype=dtype, scale=float(np.float32(scale)))
+    return dispatch(_convert_cache, results, cache, out, dtype=out_dtype, scale=float(np.float32(scale)))
 
 
 def copy_pages(

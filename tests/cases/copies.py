@@ -24,7 +24,7 @@ def convert(shape, source, dtype, scale=1.0):
         else:
             cache = spread_out(rng, shape, source)
             cache.flat[:5] = -0.0, np.inf, -np.inf, np.nan, -np.nan
-        return {"cache": cache, "dtype": dtype, "scale": scale}
+        return {"cache": cache, "out_dtype": dtype, "scale": scale}
 
     compare = same_values if source in (E4M3, E5M2) else same_bits
     return Case("convert_cache", label(shape, source, dtype, scale=scale), build, (compare,))
@@ -100,7 +100,7 @@ SWEEPS = [
 
 CONVERT, COPY = convert((4, 8), F32, E4M3), copy(2, (4, 8), F32)
 BAD_CALLS = [
-    BadCall(CONVERT, {"dtype": F16}, ValueError, "dtype must be one of float8_e4m3fn, float8_e5m2"),
+    BadCall(CONVERT, {"out_dtype": F16}, ValueError, "out_dtype must be one of float8_e4m3fn, float8_e5m2"),
     BadCall(CONVERT, {"cache": zeros(4, 8, dtype="uint8")}, TypeError, "cache must be float32 or"),
     BadCall(CONVERT, {"scale": 0.0}, ValueError, "scale must be from 2**-100 to 2**100"),
     BadCall(CONVERT, {"out": zeros(8, 4, dtype=E4M3)}, ValueError, "out must have shape [4, 8]"),

@@ -72,21 +72,21 @@ MANY = tuple(int(length) for length in np.random.default_rng(0).integers(0, 30, 
 CASES = [
     gather(RAGGED, BF16, offsets=True),
     with_out(gather(RAGGED, F32, width=21, page_size=3)),
-    gather((9,), F16, width=64, page_size=1, spare=None, dtype=F32),
+    gather((9,), F16, width=64, page_size=1, spare=None, out_dtype=F32),
     gather((1, 0) * 35, BF16, width=8),
     gather(RAGGED, BF16, spare=-4),
     with_out(edited("astray", gather((9, 4, 3), BF16, offsets=True), astray)),
-    thorough(gather(RAGGED, FP8, scaled=True, offsets=True, dtype=F16)),
+    thorough(gather(RAGGED, FP8, scaled=True, offsets=True, out_dtype=F16)),
     gather(RAGGED, E5M2, host=True),
-    gather(RAGGED, FP8, dtype=FP8),
-    with_out(gather((3, 2), "uint8", width=656, dtype="uint8")),
-    gather((3, 2), "int16", dtype="int16"),
+    gather(RAGGED, FP8, out_dtype=FP8),
+    with_out(gather((3, 2), "uint8", width=656, out_dtype="uint8")),
+    gather((3, 2), "int16", out_dtype="int16"),
     thorough(with_out(gather((5, 2), "fp8_g128", offsets=True, spare=None, host=True))),
     thorough(gather((3, 2), "fp8_g64", offsets=True)),
     gather((3, 2), "fp4_g16"),
-    gather((3, 2), "fp8_g128_unrounded", dtype=F32),
+    gather((3, 2), "fp8_g128_unrounded", out_dtype=F32),
     gather((3, 2), "fp8_g128_float16"),
-    gather((3, 2), "fp8_g32", dtype=F16),
+    gather((3, 2), "fp8_g32", out_dtype=F16),
     on_gpu(gather(MANY, BF16, width=576, page_size=64, offsets=True)),
     on_gpu(gather((3000,), FP8, width=576, page_size=64, scaled=True)),
     *(on_gpu(gather((2000, 1, 900), record, page_size=64, offsets=True)) for record in RECORDS),
@@ -102,10 +102,10 @@ BAD_CALLS = [
     BadCall(PLAIN, {"starts": IDS}, ValueError, "starts must have 3 or 2 entries"),
     BadCall(PLAIN, {"first_positions": IDS}, ValueError, "first_positions must have shape [2]"),
     BadCall(PLAIN, {"rows": None}, ValueError, "rows must be given"),
-    BadCall(PLAIN, {"dtype": FP8}, ValueError, "dtype must be one of float32"),
+    BadCall(PLAIN, {"out_dtype": FP8}, ValueError, "out_dtype must be one of float32"),
     BadCall(PLAIN, {"out": zeros(7, 9)}, ValueError, "out must have shape [rows, 8]"),
     BadCall(PLAIN, {"host_rows": IDS}, TypeError, "host_cache must be an array"),
-    BadCall(RECORD, {"record": None}, ValueError, "dtype must be one of uint8"),
+    BadCall(RECORD, {"record": None}, ValueError, "out_dtype must be one of uint8"),
     BadCall(
         RECORD,
         {"host_cache": zeros(4, 584, dtype="uint8"), "host_rows": IDS, "resident_slots": IDS},
@@ -118,7 +118,7 @@ BAD_CALLS = [
 def draw_gather_latent_cache(draw):
     form = draw.one_of(BF16, F16, F32, E4M3, E5M2, *RECORDS)
     options = {"width": draw.size(130), "page_size": draw.size(9), "spare": draw.maybe(draw.padding())}
-    options |= draw.flags("offsets") | draw.some(dtype=draw.dtype())
+    options |= draw.flags("offsets") | draw.some(out_dtype=draw.dtype())
     options |= draw.flags("scaled") if form in (E4M3, E5M2) else {}
     # This record's scales lie apart from its rows.
     options |= draw.flags("host") if form != "fp8_g64" else {}

@@ -23,9 +23,9 @@ _MAX_SHARES = 2**15
 
 
 @replayed
-def convert_cache(cache: Tensor, *, dtype: str, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
+def convert_cache(cache: Tensor, *, out_dtype: str, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
     """Turn a float `cache` into the fp8 codes of `cache / scale`, or codes into floats. Overwrites only `out`."""
-    [result] = contracts.convert_cache(cache, dtype=dtype, scale=scale, out=out)
+    [result] = contracts.convert_cache(cache, out_dtype=out_dtype, scale=scale, out=out)
     out = allocate(result, out, cache)
     _convert_cache(cache, out, float(scale))
     return out

@@ -29,7 +29,7 @@ def gather_latent_cache(
     first_positions: Tensor | None = None,
     *,
     rows: int | None = None,
-    dtype: str | None = None,
+    out_dtype: str | None = None,
     scale: Tensor | None = None,
     record: str | None = None,
     host_cache: Tensor | None = None,
@@ -39,7 +39,7 @@ def gather_latent_cache(
 ) -> Tensor:
     """Decode or copy each sequence's rows of `cache` `[pages, page_size, width]` to `[rows, width]`, or over `out`."""
     [gathered] = contracts.gather_latent_cache(
-        cache, block_table, starts, first_positions, rows=rows, dtype=dtype, scale=scale, record=record,
+        cache, block_table, starts, first_positions, rows=rows, out_dtype=out_dtype, scale=scale, record=record,
         host_cache=host_cache, host_rows=host_rows, resident_slots=resident_slots, out=out,
     )  # fmt: skip
     keeps, out = out is not None, allocate(gathered, out, cache)

@@ -1,4 +1,4 @@
-"""`warm_up` compiles once for each key, and leaves nothing for a first call."""
+"""`warmup` compiles once for each key, and leaves nothing for a first call."""
 
 import contextlib
 import dataclasses
@@ -63,14 +63,14 @@ def real_arguments(arrays, options):
 def test_each_key_compiles_once_and_no_first_call_does(backend, compilations):
     ops, convert = BACKENDS[backend]
     with compilations() as cold:
-        ops.warm_up(CONFIG)
+        ops.warmup(CONFIG)
     assert len(cold) == len(calls_of(CONFIG)) if backend == "jax" else cold
 
     calls = [(op, real_arguments(arrays, options)) for op, arrays, options in calls_of(CONFIG)]
     given = [converted(arguments, convert) for _, arguments in calls]
     with compilations() as later:
-        ops.warm_up(dataclasses.replace(CONFIG))
-        ops.warm_up(dataclasses.replace(CONFIG, prefill_batches=()))
+        ops.warmup(dataclasses.replace(CONFIG))
+        ops.warmup(dataclasses.replace(CONFIG, prefill_batches=()))
         results = [call(ops, op, arguments)[0] for (op, _), arguments in zip(calls, given, strict=True)]
     assert not later
     for (op, arguments), result in zip(calls, results, strict=True):
@@ -102,4 +102,4 @@ def test_a_bad_config_is_refused_when_it_is_made(changes, message):
 @pytest.mark.parametrize("backend", [pallas_kernels, torch_kernels])
 def test_only_a_config_is_taken(backend):
     with pytest.raises(TypeError, match="LatentConfig, got dict"):
-        backend.warm_up({"heads": 16})
+        backend.warmup({"heads": 16})

@@ -1,4 +1,4 @@
-"""How long a cold `warm_up` of latent attention takes, in a process that has compiled nothing."""
+"""How long a cold `warmup` of latent attention takes, in a process that has compiled nothing."""
 
 import os
 import tempfile
@@ -29,7 +29,7 @@ CONFIG = LatentConfig(
 )
 
 
-def race_warm_ups(chosen: Callable[[str], object]) -> Iterator[dict[str, Any]]:
+def race_warmups(chosen: Callable[[str], object]) -> Iterator[dict[str, Any]]:
     """The one row, if it is chosen."""
     if chosen(f"mla: {NAME}"):
         us = {backend: round(in_new_process(measure, backend) * 1e6) for backend in ("pallas", "triton")}
@@ -51,10 +51,10 @@ def measure(backend: str) -> float:
     os.environ[disk_cache.FOLDER_VARIABLE] = ""
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         start = time.perf_counter()
-        kernels.warm_up(CONFIG)
+        kernels.warmup(CONFIG)
         warm = time.perf_counter()
         with forbid_compiling():
-            kernels.warm_up(CONFIG)
+            kernels.warmup(CONFIG)
             for op, arguments in calls:
                 getattr(kernels, op)(**arguments)
     return warm - start
