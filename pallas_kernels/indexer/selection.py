@@ -170,7 +170,8 @@ def _sift(window: _Window, begin: Scalar, stop: Array) -> Array:
         chosen = [lax.bitcast_convert_type(bits, jnp.float32) > floor for bits in window.within(tile, step, -1)]
         before, total = threads.sum_of_earlier(SUMS + 32 * (step & 1), threads.count_true(chosen))
         entries = [(bits, window.first_column(step) + i) for i, bits in enumerate(tile)]
-        threads.append(2 * jnp.minimum(listed + before, LISTED), entries, chosen)
+        has_room = listed + before < LISTED
+        threads.append(2 * (listed + before), entries, [flag & has_room for flag in chosen])
         return listed + total, following
 
     return threads.agreed(VERDICT + 3, lax.fori_loop(begin, stop, sift_tile, (threads.zeros(), tile))[0])

@@ -264,7 +264,9 @@ class _Group(NamedTuple):
 
         def play_round(state: tuple[Array, Array]) -> tuple[Array, Array]:
             def unsettled(item: Array, inside: Array) -> tuple[Array, Array, Array]:
-                [key], [first] = (threads.load(start + item, 1) for start in (plan.keys, plan.firsts))
+                [key] = threads.load(plan.keys + item, 1)
+                # An idle thread keeps off the last item's first, which its owner may be writing.
+                [first] = threads.load(jnp.where(inside, plan.firsts + item, plan.keys), 1)
                 hashed = lax.shift_right_logical(key * (GOLDEN * (2 * turn + 1)), 32 - plan.bucket_bits)
                 return key, plan.buckets + hashed, inside & (key >= 0) & (first < 0)
 

@@ -156,7 +156,8 @@ def _sift(
         entries: tl.tuple = ()
         for i in tl.static_range(len(tile)):
             entries += (tile[i], first_column(window, step, PLAN) + i)
-        append_shared(shared, 2 * tl.minimum(listed + before, _LISTED), entries, chosen)
+        has_room = listed + before < _LISTED
+        append_shared(shared, 2 * (listed + before), entries, [flag & has_room for flag in chosen])
         listed, tile = listed + total, following
     return agreed(shared, _VERDICT + 3, listed)
 

@@ -225,10 +225,9 @@ def _find_firsts(shared: tl.tensor, base: tl.tensor, PLAN: tl.constexpr) -> None
 @triton.jit
 def _unsettled(shared: tl.tensor, item: tl.tensor, items: int, turn: int, PLAN: tl.constexpr) -> tl.tuple:
     """An item's key, its bucket in this round, and whether it is still looking."""
-    key, first = (
-        _word(shared, PLAN.keys + tl.minimum(item, items - 1)),
-        _word(shared, PLAN.firsts + tl.minimum(item, items - 1)),
-    )
+    key = _word(shared, PLAN.keys + tl.minimum(item, items - 1))
+    # An idle thread keeps off the last item's first, which its owner may be writing.
+    first = _word(shared, tl.where(item < items, PLAN.firsts + item, PLAN.keys))
     hashed = (key * (_GOLDEN * (2 * turn + 1))).to(tl.uint32) >> 32 - PLAN.bucket_bits
     return key, PLAN.buckets + hashed.to(tl.int32), (item < items) & (key >= 0) & (first < 0)
 
