@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .tools import reports_flushed
+
 SIZE = 128
 
 
@@ -18,7 +20,7 @@ def pallas_overrun(x, out):
 
 def pallas_race(x, out, word):
     warpgroup = jax.lax.axis_index("warpgroup")
-    word[0] = x[warpgroup]
+    word[0] = x[0] + warpgroup  # Equal values would not be reported.
     out[warpgroup] = word[x[1] - SIZE]
 
 
@@ -48,8 +50,8 @@ def main(tool, backend):
     else:
         kernel = triton_overrun if tool == "memcheck" else triton_race
         kernel[(1,)](torch.full((SIZE,), SIZE, dtype=torch.int32, device="cuda"))
-        torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with reports_flushed():
+        main(*sys.argv[1:])

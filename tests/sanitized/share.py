@@ -2,8 +2,16 @@
 
 import pytest
 
+from .tools import reports_flushed
+
 # In these, every array is an allocation of its own, so that its end is an edge.
 TESTS = {"test_pallas", "test_pallas_as_on_older_gpus", "test_triton_on_dense_tensors"}
+
+
+@pytest.fixture(autouse=True)
+def flushed():
+    with reports_flushed():
+        yield
 
 
 def pytest_addoption(parser):

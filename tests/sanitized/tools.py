@@ -1,7 +1,10 @@
 """How each tool is started, and how its logs are read."""
 
+import contextlib
 import re
 from typing import NamedTuple
+
+import torch
 
 
 class Tool(NamedTuple):
@@ -23,12 +26,20 @@ MEMCHECK = Tool(
     "memcheck",
     # Both frameworks probe the driver with calls that may fail.
     ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
-    # Inside a framework's pool, every address would be valid.
-    {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
+    # Inside a framework's pool, every address would be valid. So it seems to be with XLA's "platform" allocator.
+    {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
     r"Invalid __global__ read",
 )
 RACECHECK = Tool("racecheck", ["--racecheck-num-workers", "1"], {}, r"Race reported")
 TOOLS = {tool.name: tool for tool in (MEMCHECK, RACECHECK)}
+
+
+@contextlib.contextmanager
+def reports_flushed():
+    """Racecheck writes what it has found when torch waits for a stream, but not when JAX does."""
+    one = torch.ones(1, device="cuda")
+    yield
+    one.sum().item()
 
 
 def is_clean(log):
