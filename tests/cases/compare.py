@@ -16,6 +16,7 @@ def within(atol, rtol):
     """Close, with the same NaNs and infinities. Poison that the reference leaves alone must keep its bits."""
 
     def compare(got, want):
+        assert not np.isinf(atol), "a tolerance that follows an infinite result would pass anything"
         np.testing.assert_allclose(got.astype(np.float32), want.astype(np.float32), atol=atol, rtol=rtol)
         untouched = is_poison(want)
         same_bits(got[untouched], want[untouched])

@@ -6,6 +6,7 @@ import pytest
 from cases import CASES
 from cases.case import edited
 from cases.data import F16
+from cases.mamba import scan
 from cases.rows import unpermute
 
 from .harness import BACKENDS, expect_reference, over, run
@@ -33,7 +34,6 @@ POWERS = {
     "index_logits": {"q": 8, "k": 8, "scale": -16},
     "paged_index_logits": {"q": 8, "cache": 8, "scale": -16},
     # A wider state. The chunked forms round it to float16 for their products, as their contracts say.
-    "selective_scan": {"x": 9, "b": 9, "state": 18, "c": -10},
     "selective_step": {"x": 9, "b": 9, "state": 18, "c": -10},
     "delta_step": {"v": 9, "state": 18, "scale": -10},
 }
@@ -45,7 +45,10 @@ def scaled(powers):
             if name == "scale":
                 arguments[name] = (arguments.get(name) or arguments["q"].shape[-1] ** -0.5) * 2.0**power
             elif (array := arguments.get(name)) is not None:
-                np.multiply(array, 2.0**power, out=array, where=np.isfinite(array), dtype=np.float32)
+                finite = np.isfinite(array)
+                # Some arguments are loud already. Two of them must still have a sum.
+                room = 15 - np.frexp(abs(array[finite]).max())[1] if array.dtype == "f2" else power
+                np.multiply(array, 2.0 ** min(power, room), out=array, where=finite, dtype=np.float32)
 
     return edit
 
@@ -85,6 +88,8 @@ def of_op(op, names, edit):
 
 LOUD = [case for op, powers in POWERS.items() for case in of_op(op, powers, scaled(powers))]
 LOUD += [case for op in ("skinny_matmul", "grouped_matmul") for case in of_op(op, ("x", "weight"), cancelling)]
+# The table's float16 scan has `b` and `c` packed into `x`, where they would be scaled with it.
+LOUD += [edited("loud", scan([3, 6], (2, 5), 8, 1, F16), scaled(POWERS["selective_step"]))]
 LOUD += of_op("causal_conv", ("x",), cancelling_taps)
 LOUD += [edited("loud", unpermute(3, 4, 16, F16), cancelling_routes)]
 
@@ -92,4 +97,6 @@ LOUD += [edited("loud", unpermute(3, 4, 16, F16), cancelling_routes)]
 @pytest.mark.parametrize("backend", BACKENDS)
 @over(LOUD)
 def test_only_results_need_to_be_in_range(case, backend):
-    expect_reference(case, case.build(0), run(backend, case.op, case.build(0)))
+    results = run(backend, case.op, case.build(0))
+    assert not any(np.isinf(each).any() for each in results if each is not None and each.dtype == "f2")
+    expect_reference(case, case.build(0), results)

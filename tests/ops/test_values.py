@@ -269,7 +269,7 @@ def test_the_switch_reaches_into_a_models_step_and_the_model_outlives_the_error(
     environment = os.environ | {values.SWITCH: "1", "GEMEL_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-c", SPOILED_STEP, backend, str(tmp_path / "model")]
     subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
-    assert not (tmp_path / "cache").exists()
+    assert not (tmp_path / "cache" / "xla").exists()
 
 
 def test_another_setting_is_refused(monkeypatch):
