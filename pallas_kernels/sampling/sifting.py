@@ -59,7 +59,10 @@ def sift(target: Target, logits: Array, temperature: Array, plan: Sift) -> list[
             p.store(ref.at[:, :columns], tiles[0])
             p.store(ref.at[:, columns:], tiles[1])
         peak = p.reduce("max", best)
-        masses = total * weight(best, peak), tempered * weight(best, peak, coldness)
+        # The maximum keeps a product from fusing with the sum's first addition, after which lanes would disagree.
+        masses = [
+            jnp.maximum(each, 0) for each in (total * weight(best, peak), tempered * weight(best, peak, coldness))
+        ]
         for field, value in enumerate((peak, p.reduce("max", third), *(p.reduce("sum", each) for each in masses))):
             summaries[(row * plan.parts + part) * SUMMARY + field] = value
 
