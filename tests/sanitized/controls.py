@@ -9,6 +9,9 @@ import triton
 import triton.language as tl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from gemel.interop.contracts.checks import Result
+from gemel.pallas_kernels.targets import dispatch
+
 from .tools import reports_flushed
 
 SIZE = 128
@@ -36,17 +39,23 @@ def triton_race(x):
     tl.store(x + lane, tl.inline_asm_elementwise(code, "=r,r", [lane], tl.int32, False, 1))
 
 
-def in_pallas(tool):
+def in_pallas(x, tool):
+    """Launched as an op is. By JAX's own launch, racecheck reads the kernel's name from freed memory, and may crash."""
+
+    def wrong(target, x):
+        if tool == "memcheck":
+            return plgpu.kernel(pallas_overrun, out_type=out)(x)
+        threads = {"num_threads": 2, "thread_name": "warpgroup"}
+        return plgpu.kernel(pallas_race, out_type=out, scratch_types=[plgpu.SMEM((1,), jnp.int32)], **threads)(x)
+
     out = jax.ShapeDtypeStruct((SIZE,), jnp.int32)
-    if tool == "memcheck":
-        return plgpu.kernel(pallas_overrun, out_type=out)
-    word = plgpu.SMEM((1,), jnp.int32)
-    return plgpu.kernel(pallas_race, out_type=out, scratch_types=[word], num_threads=2, thread_name="warpgroup")
+    return dispatch(wrong, (Result((SIZE,), "int32"),), x)
 
 
 def main(tool, backend):
     if backend == "jax":
-        jax.jit(in_pallas(tool))(jnp.full(SIZE, SIZE)).block_until_ready()
+        # These kernels do not wait for the one before them.
+        in_pallas(jnp.full(SIZE, SIZE).block_until_ready(), tool).block_until_ready()
     else:
         kernel = triton_overrun if tool == "memcheck" else triton_race
         kernel[(1,)](torch.full((SIZE,), SIZE, dtype=torch.int32, device="cuda"))

@@ -26,7 +26,7 @@ MEMCHECK = Tool(
     "memcheck",
     # Both frameworks probe the driver with calls that may fail.
     ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
-    # Inside a framework's pool, every address would be valid. So it seems to be with XLA's "platform" allocator.
+    # Inside a framework's pool, every address would be valid. With XLA's "platform" allocator, the control is missed.
     {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
     r"Invalid __global__ read",
 )
@@ -37,9 +37,9 @@ TOOLS = {tool.name: tool for tool in (MEMCHECK, RACECHECK)}
 @contextlib.contextmanager
 def reports_flushed():
     """Racecheck writes what it has found when torch waits for a stream, but not when JAX does."""
-    one = torch.ones(1, device="cuda")
+    torch.ones(1, device="cuda").sum().item()
     yield
-    one.sum().item()
+    torch.ones(1, device="cuda").sum().item()
 
 
 def is_clean(log):
