@@ -23,6 +23,10 @@ def has_gpu():
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the costly tests on fewer cases, as CI does")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; deselected where there is none")
     config.addinivalue_line("markers", "no_gpu: stands in for hardware on a CPU; deselected where there is a GPU")
@@ -31,8 +35,13 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     unfit = "no_gpu" if has_gpu() else "gpu"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
-    items[:] = [item for item in items if not item.get_closest_marker(unfit)]
+    kept = [item for item in items if not item.get_closest_marker(unfit)]
+    if config.getoption("quick"):
+        from quick import thinned
+
+        kept = thinned(kept)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.fixture(scope="module", autouse=True)
