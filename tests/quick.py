@@ -5,7 +5,7 @@ import re
 
 from cases.case import Case
 
-# The tables' and the drawn cases' comparisons with the reference are not among these.
+# The tests that give every case to each backend once are not among these.
 COSTLY = re.compile(
     r"""
     ops/test_(absent_hardware|bounds|compilers|equivalence|gradients|lowered|replays)\.py

@@ -1,4 +1,4 @@
-"""`--quick` loses no op, backend or target, and no comparison of a table's case with the reference."""
+"""`--quick` loses no op, backend or target, and still gives each backend every case of the tables."""
 
 from types import SimpleNamespace
 
