@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,15 @@ COMPILER_THREADS = 8
 _GAPS = 8  # Two steps are in flight, and their copies are freed a little late.
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FlatParams:
+    """`Params` as a list, so that JAX does not walk through every layer's tree at each step."""
+
+    arrays: list[Any]
+    tree: Any = field(metadata={"static": True})
+
+
 class JaxRunner:
     """Compiles each program ahead of time, so that no difference in an input quietly compiles again. See `Runner`.
 
@@ -67,6 +77,14 @@ class JaxRunner:
         self._held, self._has_failed = self._new_held(), False
         results = self._held.drawn, self._held.scores
         self._copy_out = {each.shape: _copy.lower(each).compile() for each in results}
+
+    @property
+    def params(self) -> Params:
+        return self._params.tree.unflatten(self._params.arrays)
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._params = FlatParams(*jax.tree.flatten(params))
 
     @property
     def caches(self) -> list[AnyCache]:
@@ -122,7 +140,7 @@ class JaxRunner:
 
     def _run(self, executable: jax.stages.Compiled, program: Program, packed: Packed) -> jax.Array:
         staged = self._copy_in[program](self._input(program), packed)
-        self._held, self._inputs[program] = executable(self.params, self._held, staged)
+        self._held, self._inputs[program] = executable(self._params, self._held, staged)
         results = self._held.results_of(program)
         return self._copy_out[results.shape](results)
 
@@ -134,7 +152,7 @@ class JaxRunner:
         platform = self._device.handle.platform
         pinned = INVARIANT_OPTIONS.get(platform, {}) if self.ops.batch_invariant else {}
         options = COMPILER_OPTIONS.get(platform, {}) | pinned
-        arguments = {program: (self.params, self._held, self._input(program)) for program in programs}
+        arguments = {program: (self._params, self._held, self._input(program)) for program in programs}
         settings = {program: (program, self._limits.block_size, self._dtypes) for program in programs}
         entries = {
             program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, each[1:])
@@ -221,7 +239,7 @@ def _packed_run(
     program: Program,
     block_size: int,
     dtypes: tuple[str, ...],
-    params: Params,
+    params: FlatParams,
     held: Held,
     packed: jax.Array,
 ) -> tuple[Held, jax.Array]:
@@ -232,7 +250,7 @@ def _packed_run(
             lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held
         ), packed
 
-    return spread(on_rank)(params, held, packed)
+    return spread(on_rank)(params.tree.unflatten(params.arrays), held, packed)
 
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)

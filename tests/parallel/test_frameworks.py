@@ -185,7 +185,8 @@ def traced_for_hopper(folder, ranks, by_experts):
     hopper = AbstractDevice("NVIDIA H100", 1, "cuda")
     mesh = AbstractMesh((ranks,), (jax_mesh.AXIS,), (AxisType.Auto,), abstract_device=hopper)
     spread = partial(jax_mesh.over_ranks, mesh=mesh) if ranks > 1 else jax_device.JaxDevice().spread
-    arrays = joined(params), held._replace(caches=joined(held.caches)), layout_of(program).padding()
+    flat = jax_runner.FlatParams(*jax.tree.flatten(joined(params)))
+    arrays = flat, held._replace(caches=joined(held.caches)), layout_of(program).padding()
     with targets.use("mosaic_gpu"), use_abstract_mesh(mesh):
         settings = spread, jax_ops.model_ops(on_gpu=True), program, limits.block_size, ("bfloat16",)
         yield jax_runner._packed_run.trace(*settings, *arrays)
