@@ -17,7 +17,7 @@ from ..layers.decoder import Params
 from ..limits import Limits
 from .base import Device
 from .jax_ops import model_ops
-from .jax_runner import JaxRunner, overwrite
+from .jax_runner import JaxRunner
 
 # Their kernels take fp8 as bytes. Were the cache held as fp8, XLA would copy it to bytes and back in every step.
 BYTE_TARGETS = ("interpret", "triton")
@@ -55,7 +55,7 @@ class JaxDevice(Device):
         return np.array(array)
 
     def overwrite(self, old: jax.Array, new: jax.Array) -> jax.Array:
-        return overwrite(old, new).block_until_ready()
+        return _overwrite(old, new).block_until_ready()
 
     def uniform(self, shape: tuple[int, ...], dtype: str, bound: float, seed: int) -> jax.Array:
         return _uniform(self.put(np.array(seed, np.int32)), shape, dtype, bound)
@@ -73,6 +73,11 @@ class JaxDevice(Device):
         ops = model_ops(self.kernels, on_gpu=self.handle.platform == "gpu", batch_invariant=batch_invariant)
         coding = coding or Coding(CacheType(dtype_name(params.embedding)))
         return JaxRunner(self, ops, params, limits, coding)
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _overwrite(buffer: jax.Array, values: jax.Array) -> jax.Array:
+    return buffer.at[...].set(values)
 
 
 @jax.jit

@@ -57,8 +57,8 @@ class FlatParams:
 class JaxRunner:
     """Compiles each program ahead of time, so that no difference in an input quietly compiles again. See `Runner`.
 
-    XLA patches a step's CUDA graph whenever a buffer moves, and for a small batch that takes the host longer than the
-    step takes the GPU. So a step's input and results are donated too, and two tiny programs copy them in and out.
+    A step is one call, since each costs the host as much as a few layers cost the GPU. XLA patches those nodes of its
+    graph whose buffers have moved. So all that lasts is donated, and the input and the results meet one node each.
     """
 
     _held: Held  # With fp8 caches as bytes, if the device `holds_fp8_as_bytes`.
@@ -72,11 +72,7 @@ class JaxRunner:
         self._limits = limits
         self._coding = coding
         self._dtypes = tuple(dtype for _, dtype in coding.type.token_arrays(params.config))
-        self._copy_in: dict[Program, jax.stages.Compiled] = {}
-        self._inputs: dict[Program, jax.Array] = {}
         self._held, self._has_failed = self._new_held(), False
-        results = self._held.drawn, self._held.scores
-        self._copy_out = {each.shape: _copy.lower(each).compile() for each in results}
 
     @property
     def params(self) -> Params:
@@ -99,20 +95,18 @@ class JaxRunner:
         finally:
             pool.shutdown(cancel_futures=True)
         for program, executable in executables.items():
-            padding = layout_of(program).padding()
-            self._copy_in[program] = overwrite.lower(self._input(program), padding).compile()
             if not self._device.is_cpu:
                 # The first run loads the kernels, and the second records XLA's command buffers.
                 for _ in range(2):
                     with self._noting_failure():
-                        self._run(executable, program, padding).block_until_ready()
+                        self._run(executable, layout_of(program).padding()).block_until_ready()
             self.programs[program] = executable
         self._leave_gaps()
 
     def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
         self._recover()
         with self._noting_failure():
-            results = self._run(self.programs[program], program, packed)
+            results = self._run(self.programs[program], packed)
             results.copy_to_host_async()
 
         def read() -> Packed:
@@ -130,19 +124,15 @@ class JaxRunner:
 
     def allocate(self) -> None:
         self.release()  # There may be no room for a second set.
-        if self._has_failed:
-            self._inputs.clear()
         self._held, self._has_failed = self._new_held(), False
 
     def cache_addresses(self) -> list[int]:
         arrays = jax.tree.leaves(jax.block_until_ready(self._held.caches))
         return [shard.data.unsafe_buffer_pointer() for array in arrays for shard in array.addressable_shards]
 
-    def _run(self, executable: jax.stages.Compiled, program: Program, packed: Packed) -> jax.Array:
-        staged = self._copy_in[program](self._input(program), packed)
-        self._held, self._inputs[program] = executable(self._params, self._held, staged)
-        results = self._held.results_of(program)
-        return self._copy_out[results.shape](results)
+    def _run(self, executable: jax.stages.Compiled, packed: Packed) -> jax.Array:
+        self._held, results = executable(self._params, self._held, packed)
+        return results
 
     def _executables(self, programs: Sequence[Program], pool: ThreadPoolExecutor) -> dict[Program, jax.stages.Compiled]:
         """From the disk, or else compiled and put there. A bridge's kernels exist only in the process that traced.
@@ -155,7 +145,7 @@ class JaxRunner:
         arguments = {program: (self._params, self._held, self._input(program)) for program in programs}
         settings = {program: (program, self._limits.block_size, self._dtypes) for program in programs}
         entries = {
-            program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, each[1:])
+            program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, (self._held, 0))
             for program, each in arguments.items()
             if self.ops.kernels is pallas_kernels and self._held.drawn.is_fully_addressable
         }
@@ -183,10 +173,8 @@ class JaxRunner:
         blocks = [self._device.put(np.zeros(size, np.int32)) for size in sizes for _ in range(2 * _GAPS)]
         self._fences = blocks[1::2]
 
-    def _input(self, program: Program) -> jax.Array:
-        if program not in self._inputs or self._inputs[program].is_deleted():
-            self._inputs[program] = self._device.put(layout_of(program).padding())
-        return self._inputs[program]
+    def _input(self, program: Program) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((layout_of(program).size,), jnp.int32, sharding=self._held.drawn.sharding)
 
     def _new_held(self) -> Held:
         def caches(device: Any, rank: int) -> list[AnyCache]:
@@ -232,7 +220,7 @@ def _viewed(caches: list[AnyCache], dtypes: Sequence[str]) -> list[AnyCache]:
     ]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), donate_argnames=("held", "packed"), keep_unused=True)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), donate_argnames="held", keep_unused=True)
 def _packed_run(
     spread: Callable[[Callable[..., Any]], Callable[..., Any]],
     ops: ModelOps,
@@ -244,19 +232,11 @@ def _packed_run(
     packed: jax.Array,
 ) -> tuple[Held, jax.Array]:
     def on_rank(params: Params, held: Held, packed: jax.Array) -> tuple[Held, jax.Array]:
+        # XLA would drop a plain copy, and have every kernel read the input where it lies.
+        packed = jax.lax.optimization_barrier(jnp.append(packed, 0))[:-1]
         viewed = held._replace(caches=_viewed(held.caches, dtypes))
         after = run(ops, program, block_size, params, viewed, packed, packed.view(jnp.float32))
-        return jax.tree.map(
-            lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held
-        ), packed
+        after = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held)
+        return after, after.results_of(program)
 
     return spread(on_rank)(params.tree.unflatten(params.arrays), held, packed)
-
-
-@partial(jax.jit, donate_argnums=0, keep_unused=True)
-def overwrite(buffer: jax.Array, values: Any) -> jax.Array:
-    """`values`, in the memory that `buffer` had."""
-    return buffer.at[...].set(values)
-
-
-_copy = jax.jit(jnp.copy)
