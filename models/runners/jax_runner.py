@@ -42,7 +42,7 @@ INVARIANT_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 COMPILER_THREADS = 8
-_GAPS = 8  # Two steps are in flight, and their copies are freed a little late.
+_GAPS = 8  # Two steps are in flight, and their inputs and results are freed a little late.
 
 
 @jax.tree_util.register_dataclass
@@ -57,8 +57,8 @@ class FlatParams:
 class JaxRunner:
     """Compiles each program ahead of time, so that no difference in an input quietly compiles again. See `Runner`.
 
-    A step is one call, since each costs the host as much as a few layers cost the GPU. XLA patches those nodes of its
-    graph whose buffers have moved. So all that lasts is donated, and the input and the results meet one node each.
+    For a small batch the host is the bound, so a step is a single call. XLA patches each node of its CUDA graph whose
+    buffers have moved. So all that lasts is donated, and only one copy reads the input.
     """
 
     _held: Held  # With fp8 caches as bytes, if the device `holds_fp8_as_bytes`.
@@ -144,8 +144,9 @@ class JaxRunner:
         options = COMPILER_OPTIONS.get(platform, {}) | pinned
         arguments = {program: (self._params, self._held, self._input(program)) for program in programs}
         settings = {program: (program, self._limits.block_size, self._dtypes) for program in programs}
+        results = self._held, self._held.drawn
         entries = {
-            program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, (self._held, 0))
+            program: compile_cache.Entry((settings[program], self.ops.batch_invariant), each, results)
             for program, each in arguments.items()
             if self.ops.kernels is pallas_kernels and self._held.drawn.is_fully_addressable
         }
@@ -164,9 +165,9 @@ class JaxRunner:
         return {program: found.get(program) or compiling[program].result() for program in programs}
 
     def _leave_gaps(self) -> None:
-        """Free some blocks the size of each copy that comes and goes, between others that stay.
+        """Free some blocks the size of each input and result, between others that stay.
 
-        XLA's allocator takes the tightest gap. Without these, the copies would push the step's scratch memory about.
+        XLA's allocator takes the tightest gap. Without these, they would push the step's scratch memory about.
         """
         self._fences = []
         sizes = {self._held.drawn.size, self._held.scores.size, *(layout_of(each).size for each in self.programs)}
@@ -233,7 +234,7 @@ def _packed_run(
 ) -> tuple[Held, jax.Array]:
     def on_rank(params: Params, held: Held, packed: jax.Array) -> tuple[Held, jax.Array]:
         # XLA would drop a plain copy, and have every kernel read the input where it lies.
-        packed = jax.lax.optimization_barrier(jnp.append(packed, 0))[:-1]
+        packed = jax.lax.optimization_barrier(jnp.append(packed, np.int32(0)))[:-1]
         viewed = held._replace(caches=_viewed(held.caches, dtypes))
         after = run(ops, program, block_size, params, viewed, packed, packed.view(jnp.float32))
         after = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.view(old.dtype), after, held)
