@@ -24,13 +24,8 @@ class Tool(NamedTuple):
 
 MEMCHECK = Tool(
     "memcheck",
-    [
-        *("--padding", "1024", "--destroy-on-device-error", "kernel"),
-        # Both frameworks probe the driver with calls that may fail.
-        *("--report-api-errors", "no"),
-        # This judges XLA's allocator and no kernel. Only later releases do it by default.
-        *("--track-stream-ordered-races", "no"),
-    ],
+    # Both frameworks probe the driver with calls that may fail.
+    ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
     # Inside a framework's pool, every address would be valid. With XLA's "platform" allocator, the control is missed.
     {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
     r"Invalid __global__ read",
