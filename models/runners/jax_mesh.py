@@ -57,7 +57,7 @@ class MeshDevice(JaxDevice):
 
 
 def over_ranks(run: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
-    """A rank's function from `(params, held, packed)` to `(held, packed)`, as one of the whole mesh."""
+    """A rank's function from `(params, held, packed)` to `(held, results)`, as one of the whole mesh."""
     own, common = jax.P(AXIS), jax.P()
     held = Held(*[common] * len(Held._fields))._replace(caches=own)  # type: ignore[arg-type]
     # The jit keeps constants inside: XLA crashes on an empty one that is passed in, such as a whole slice's indices.
