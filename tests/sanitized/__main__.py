@@ -34,7 +34,7 @@ def control(tool, backend):
 
 
 def share(tool, index, count, for_pytest):
-    plugin = ["-p", "tests.sanitized.share", "--share", str(index), str(count)]
+    plugin = ["-p", "tests.sanitized.share", "--share", str(index), str(count), *tool.for_pytest]
     status, output, log = run(tool, ["-m", "pytest", "-q", "tests/ops/test_results.py", *plugin, *for_pytest])
     print(output, log, sep="", flush=True)
     # With `-k`, a share may be empty.

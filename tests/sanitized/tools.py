@@ -13,6 +13,7 @@ class Tool(NamedTuple):
     environment: dict[str, str]
     # Matches the report of what `controls.py` does wrong.
     control_report: str
+    for_pytest: tuple[str, ...] = ()
 
     def command(self, log):
         """What goes before a program. Collecting tests outlasts the usual wait for its first call of CUDA."""
@@ -24,13 +25,20 @@ class Tool(NamedTuple):
 
 MEMCHECK = Tool(
     "memcheck",
-    # Both frameworks probe the driver with calls that may fail.
-    ["--padding", "1024", "--destroy-on-device-error", "kernel", "--report-api-errors", "no"],
+    [
+        *("--padding", "1024", "--destroy-on-device-error", "kernel"),
+        # Both frameworks probe the driver with calls that may fail.
+        *("--report-api-errors", "no"),
+        # With XLA's allocator, this reports even a JAX program that has none of Gemel's kernels.
+        *("--track-stream-ordered-races", "no"),
+    ],
     # Inside a framework's pool, every address would be valid. With XLA's "platform" allocator, the control is missed.
     {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
     r"Invalid __global__ read",
 )
-RACECHECK = Tool("racecheck", ["--racecheck-num-workers", "1"], {}, r"Race reported")
+RACECHECK = Tool(
+    "racecheck", ["--racecheck-num-workers", "1"], {}, r"Race reported", ("-p", "tests.sanitized.arrivals")
+)
 TOOLS = {tool.name: tool for tool in (MEMCHECK, RACECHECK)}
 
 
