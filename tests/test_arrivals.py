@@ -1,8 +1,13 @@
 """What racecheck is shown in place of one thread's arrival for its warps. `python -m tests.sanitized` runs it."""
 
+import re
+
 import pytest
+import torch
 from ops.harness import call, converted, torch_tensor
+from ops.machine_code import disassembled
 from sanitized.arrivals import KERNELS, by_every_thread, rewrite_when_compiling
+from sanitized.controls import SIZE, in_gluon
 
 from cases import CASES
 from gemel import torch_kernels
@@ -65,3 +70,12 @@ def test_a_rewritten_kernel_assembles_and_stays_out_of_the_real_ones_cache(name)
     with rewrite_when_compiling():
         rewritten = cubin()
     assert cubin() != rewritten
+
+
+@pytest.mark.no_gpu
+def test_the_control_is_rewritten_and_still_stores_after_it_arrives():
+    with runtime.compile_only(90) as compiled:
+        in_gluon(torch.zeros(2 * SIZE, dtype=torch.int32))
+    code = disassembled(compiled[0].asm["cubin"])
+    # One thread's arrival has a predicate, and counts a fixed 1 (A1T0) in place of a register.
+    assert re.findall(r"(@\S+ )?(SYNCS\.ARRIVE\S+|STSM)", code) == [("", "SYNCS.ARRIVE.TRANS64.ART0"), ("", "STSM")]

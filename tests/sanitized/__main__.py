@@ -26,10 +26,10 @@ def run(tool, arguments):
         return ran.returncode, ran.stdout, log.read_text(errors="replace")
 
 
-def control(tool, backend):
-    _, output, log = run(tool, ["-m", "tests.sanitized.controls", tool.name, backend])
+def control(tool, language):
+    _, output, log = run(tool, ["-m", "tests.sanitized.controls", tool.name, language])
     caught = bool(re.search(tool.control_report, log))
-    print(f"The control in {backend} is caught." if caught else f"{output}{log}The control in {backend} is MISSED.")
+    print(f"The control in {language} is caught." if caught else f"{output}{log}The control in {language} is MISSED.")
     return caught
 
 
@@ -51,8 +51,8 @@ def main():
     tool, jobs = TOOLS[options.tool], options.jobs
     os.environ |= tool.environment | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
-    with ThreadPoolExecutor(jobs + 2) as pool:
-        controls = [pool.submit(control, tool, backend) for backend in ("jax", "torch")]
+    with ThreadPoolExecutor(jobs + len(tool.controls)) as pool:
+        controls = [pool.submit(control, tool, language) for language in tool.controls]
         shares = set(pool.map(lambda index: share(tool, index, jobs, for_pytest), range(jobs))) - {None}
     if shares != {True} or not all(each.result() for each in controls):
         sys.exit(f"{tool.name} is NOT clean.")

@@ -15,8 +15,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 # What one arrival counts for. It divides among the threads of any partition.
 UNIT = 128
-# In these, threads read what another partition's threads have stored.
-KERNELS = re.compile(r"\.entry (_prefill_kernel|latent_attention_kernel)\b")
+# In these, threads read what another partition's threads have stored. The last is the control.
+KERNELS = re.compile(r"\.entry (_prefill_kernel|latent_attention_kernel|gluon_race)\b")
 
 _MEETING = re.compile(r"bar\.sync\s+\d+, (\d+);|bar\.warp\.sync")
 # An access to shared memory, or a place that another path may come to.

@@ -13,6 +13,7 @@ class Tool(NamedTuple):
     environment: dict[str, str]
     # Matches the report of what `controls.py` does wrong.
     control_report: str
+    controls: tuple[str, ...] = ("Pallas", "Triton")
     for_pytest: tuple[str, ...] = ()
 
     def command(self, log):
@@ -37,7 +38,12 @@ MEMCHECK = Tool(
     r"Invalid __global__ read",
 )
 RACECHECK = Tool(
-    "racecheck", ["--racecheck-num-workers", "1"], {}, r"Race reported", ("-p", "tests.sanitized.arrivals")
+    "racecheck",
+    ["--racecheck-num-workers", "1"],
+    {},
+    r"Race reported",
+    controls=("Pallas", "Triton", "Gluon"),
+    for_pytest=("-p", "tests.sanitized.arrivals"),
 )
 TOOLS = {tool.name: tool for tool in (MEMCHECK, RACECHECK)}
 
