@@ -73,9 +73,10 @@ def test_a_rewritten_kernel_assembles_and_stays_out_of_the_real_ones_cache(name)
 
 
 @pytest.mark.no_gpu
-def test_the_control_is_rewritten_and_still_stores_after_it_arrives():
+def test_the_control_is_rewritten_and_still_stores_after_it_arrives_and_not_by_stmatrix():
     with runtime.compile_only(90) as compiled:
         in_gluon(torch.zeros(2 * SIZE, dtype=torch.int32))
     code = disassembled(compiled[0].asm["cubin"])
     # One thread's arrival has a predicate, and counts a fixed 1 (A1T0) in place of a register.
-    assert re.findall(r"(@\S+ )?(SYNCS\.ARRIVE\S+|STSM)", code) == [("", "SYNCS.ARRIVE.TRANS64.ART0"), ("", "STSM")]
+    steps = re.findall(r"(@\S+ )?(SYNCS\.ARRIVE\S+|STS\.U8|STSM)", code)
+    assert steps == [("", "SYNCS.ARRIVE.TRANS64.ART0"), ("", "STS.U8")]

@@ -49,21 +49,22 @@ def triton_race(x):
 
 @gluon.jit
 def gluon_race(x, PDL: gl.constexpr):
-    words = gl.allocate_shared_memory(gl.int32, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    shared = (x, words, new_barriers(1, 1).index(0))
+    # Words would be stored by `stmatrix`, which racecheck does not see.
+    buffer = gl.allocate_shared_memory(gl.int8, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    shared = (x, buffer, new_barriers(1, 1).index(0))
     gl.warp_specialize([(store_after_signal, shared), (load_after_wait, shared)], [4], [40])
 
 
 @gluon.jit
-def store_after_signal(x, words, stored):
+def store_after_signal(x, buffer, stored):
     signal(stored)
-    words.store(gl.load(x + gl.arange(0, 128, BY_THREAD)))
+    buffer.store(gl.load(x + gl.arange(0, 128, BY_THREAD)).to(gl.int8))
 
 
 @gluon.jit
-def load_after_wait(x, words, stored):
+def load_after_wait(x, buffer, stored):
     mbarrier.wait(stored, 0)
-    gl.store(x + 128 + gl.arange(0, 128, BY_THREAD), words.load(BY_THREAD))
+    gl.store(x + 128 + gl.arange(0, 128, BY_THREAD), buffer.load(BY_THREAD))
 
 
 def in_gluon(x):

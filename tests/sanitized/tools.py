@@ -39,8 +39,10 @@ MEMCHECK = Tool(
 )
 RACECHECK = Tool(
     "racecheck",
-    ["--racecheck-num-workers", "1"],
-    {},
+    # A kernel waits on the card while these threads follow its accesses.
+    ["--racecheck-num-workers", "8"],
+    # XLA's autotuner runs kernels of its own, which under racecheck can fill the host's memory.
+    {"XLA_FLAGS": "--xla_gpu_autotune_level=0"},
     r"Race reported",
     controls=("Pallas", "Triton", "Gluon"),
     for_pytest=("-p", "tests.sanitized.arrivals"),
