@@ -20,6 +20,7 @@ from ..layers.decoder import Params
 from ..layers.ops import ModelOps
 from ..limits import Limits, Program
 from . import compile_cache
+from .jax_copies import HostCopies
 from .packing import Packed
 from .step import Held, layout_of, run
 
@@ -71,6 +72,7 @@ class JaxRunner:
         self._device = device
         self._limits = limits
         self._coding = coding
+        self._copies = HostCopies()
         self._dtypes = tuple(dtype for _, dtype in coding.type.token_arrays(params.config))
         self._held, self._has_failed = self._new_held(), False
 
@@ -106,12 +108,11 @@ class JaxRunner:
     def launch(self, program: Program, packed: Packed) -> Callable[[], Packed]:
         self._recover()
         with self._noting_failure():
-            results = self._run(self.programs[program], packed)
-            results.copy_to_host_async()
+            copied = self._copies.start(self._run(self.programs[program], packed))
 
         def read() -> Packed:
             with self._noting_failure():
-                return np.asarray(results)
+                return copied()
 
         return read
 
