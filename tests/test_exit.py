@@ -14,7 +14,7 @@ from gemel.models.runners.jax_copies import HostCopies
 
 # After this, other threads run only while the main one waits, and its last wait comes when Python is shutting down.
 STARVE_THREADS = """
-import os, sys, time
+import contextlib, os, sys, time
 
 class Lingering:
     def __del__(self, sleep=time.sleep):
@@ -24,9 +24,10 @@ sys.lingering = Lingering()
 sys.setswitchinterval(60)
 core = [min(os.sched_getaffinity(0))]
 for thread in map(int, os.listdir("/proc/self/task")):
-    os.sched_setaffinity(thread, core)
-    if thread != os.getpid():
-        os.setpriority(os.PRIO_PROCESS, thread, 19)
+    with contextlib.suppress(ProcessLookupError):
+        os.sched_setaffinity(thread, core)
+        if thread != os.getpid():
+            os.setpriority(os.PRIO_PROCESS, thread, 19)
 """
 
 # Each step takes long enough that the last is still running at the end.
