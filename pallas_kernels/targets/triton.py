@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -57,9 +58,21 @@ class TritonProgram(GpuProgram):
 
         def add(piece: Array, total: Array) -> Array:
             column = jnp.sum(jnp.where(iota(pieces.shape, 0) == piece, pieces, 0), 0)[:, None]
-            return total + term(column, piece * rows + iota(kept.shape, 0), kept).astype(jnp.int32)
+            # LLVM's strength reduction takes up to a minute if it sees that each register's index steps with the loop.
+            index = self._opaque(piece * rows) + iota(kept.shape, 0)
+            return total + term(column, index, kept).astype(jnp.int32)
 
         return jnp.sum(lax.fori_loop(0, len(pieces), add, jnp.zeros_like(kept)), 0, keepdims=True)
+
+    def _opaque(self, value: Array) -> Array:
+        """An int32 scalar as a tile of one element, whose origin LLVM cannot see."""
+        tile = jnp.full((1, 1), value, jnp.int32)
+        if self._interpreted:
+            return tile
+        results = [jax.ShapeDtypeStruct(tile.shape, tile.dtype)]
+        return pltriton.elementwise_inline_asm(
+            "mov.b32 $0, $1;", args=[tile], constraints="=r,r", pack=1, result_shape_dtypes=results
+        )[0]
 
     def _way(self, access: Access, way: int) -> Ref:
         *rows, column = access.indices
