@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from ..quantization.codes import result_in_fp8
 from ..targets.base import Block, Buffer, Listed, Program, Ref, Target, iota, output_buffer, spread
 from ..targets.exact import Exact
+from ..targets.triton import Triton
 from .softmax import NO_SCORE
 
 
@@ -56,11 +57,13 @@ def merge_parts(
     def head_block(array: Buffer) -> Block:
         return Block(array, (None, None, *array.shape[2:]), lambda token, head, *_: (token, head, 0, 0))
 
+    # Mosaic GPU gives a warp to each of four splits, and cannot sum across warps in a wider tile. Pallas-Triton counts
+    # its warps from the tile, and one alone has too few registers for many splits.
+    tile = (splits, head_size) if isinstance(target, Triton) else (4, min(head_size, 128))
     return target.launch(
         merge_kernel,
         grid=(tokens, heads),
-        # A warp for each of four splits. Wider than this, Mosaic GPU cannot sum across warps.
-        tile=(4, min(head_size, 128)),
+        tile=tile,
         scalars=[query_starts, schedule],
         inputs=[Block(parts), Block(part_lse), out_scale],
         outputs=[
