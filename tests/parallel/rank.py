@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -39,6 +40,15 @@ def results(llm, update):
     return {name: [(done.token_ids, done.logprobs) for done in each] for name, each in found.items()}
 
 
+def die_after_the_others_finish(folder, processes):
+    """A process has its results once its first device does. Its second may still owe the others their last exchange."""
+    deadline = time.monotonic() + 120
+    while not all(Path(folder, str(rank)).exists() for rank in range(processes)):
+        assert time.monotonic() < deadline, "another rank gave no results"
+        time.sleep(0.01)
+    os._exit(9)
+
+
 def main(backend, folder, cases):
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if backend == "jax" and processes > 1:
@@ -58,9 +68,11 @@ def main(backend, folder, cases):
         update, dying = options.pop("update", None), options.pop("dying", None)
         llm = load(backend, **options)
         found.append(results(llm, update))
-        Path(folder, str(rank)).write_text(json.dumps(found))
+        draft = Path(folder, f"draft{rank}")
+        draft.write_text(json.dumps(found))
+        draft.replace(Path(folder, str(rank)))
         if rank == dying:
-            os._exit(9)
+            die_after_the_others_finish(folder, processes)
         while dying is not None:
             llm.generate(PROMPTS, GREEDY)
 
