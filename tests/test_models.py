@@ -200,9 +200,18 @@ def test_steps_replay_with_other_lengths_on_a_gpu(tmp_path, backend):
     assert llm.engine.runner.cache_addresses() == addresses
 
 
+@pytest.fixture
+def tf32_allowed():
+    """`monkeypatch` would undo this by deleting the setting, which torch refuses."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
 @pytest.mark.gpu
-def test_graphs_captured_on_demand_ignore_the_callers_torch_settings(checkpoint, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.mark.usefixtures("tf32_allowed")
+def test_graphs_captured_on_demand_ignore_the_callers_torch_settings(checkpoint):
     prompts = random_prompts(14, 21, 1)
     with torch.inference_mode(), torch.autocast("cuda"), torch.cuda.stream(torch.cuda.Stream()):
         llm = LLM(checkpoint("qwen3"), backend="torch", dtype="float32", **SMALL)
