@@ -1,9 +1,10 @@
 """A paper estimate of DeepSeek-V3's decode step on several cards, from one measured layer. It needs no GPU.
 
-`python -m benchmarks.parallel_estimate` prints the table of `docs/parallel.md`, which states the assumptions.
+`python -m benchmarks.report` writes its table into `docs/parallel.md`, which states the assumptions.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,5 +92,9 @@ def table() -> str:
     return "\n".join([header, "|---:|---|" + 6 * "---:|", *(row for cluster in CLUSTERS for row in rows_of(cluster))])
 
 
-if __name__ == "__main__":
-    print(table())
+def refreshed(page: str) -> str:
+    """The page with the present estimate in place of its table."""
+    text, tables = re.subn(r"^\| Cards \|.*(\n\|.*)*", table(), page, flags=re.MULTILINE)
+    if tables != 1:
+        raise ValueError(f"page must have one table whose first column is Cards, got {tables}")
+    return text

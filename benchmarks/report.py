@@ -12,7 +12,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from gemel.interop.tuning import file_stem
 
-from . import decode_step, warmup
+from . import decode_step, parallel_estimate, warmup
 from .families import ROWS
 from .goals import BANDWIDTH, GOALS, WORST, Goal, Record
 from .race import BASELINES
@@ -285,3 +285,5 @@ if __name__ == "__main__":
         measured = Results.read(path)
         (DOCS / f"{path.stem}.md").write_text(page(measured), encoding="utf-8")
         chart(measured).savefig(DOCS / f"{path.stem}.png")
+    parallel = DOCS / "parallel.md"
+    parallel.write_text(parallel_estimate.refreshed(parallel.read_text(encoding="utf-8")), encoding="utf-8")

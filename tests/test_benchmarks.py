@@ -10,7 +10,7 @@ import pytest
 import torch
 from ops.harness import TORCH_DEVICE, numpy_array, torch_tensor
 
-from benchmarks import drop_in, goals, report, run, workers
+from benchmarks import drop_in, goals, parallel_estimate, report, run, workers
 from benchmarks.families import ROWS, attention, delta_chunks, latent_layer, mamba, mla_prefill
 from benchmarks.frameworks import TORCH
 from benchmarks.race import expect_close
@@ -180,3 +180,11 @@ def test_the_committed_pages_are_current_and_have_every_row():
         page = (report.DOCS / f"{path.stem}.md").read_text(encoding="utf-8")
         assert page == report.page(results), "run `python -m benchmarks.report`"
     assert measured == set(report.GROUPS)
+
+
+def test_the_documented_estimate_is_current():
+    page = (report.DOCS / "parallel.md").read_text(encoding="utf-8")
+    assert page == parallel_estimate.refreshed(page), "run `python -m benchmarks.report`"
+    assert page == parallel_estimate.refreshed(page.replace("| 32 | Whole |", "| 32 | Stale |"))
+    slope, fixed = parallel_estimate.layer_line()
+    assert f"about {fixed:.0f} µs and {1e-6 / slope:.1f} TB/s" in page

@@ -20,7 +20,6 @@ from safetensors.torch import load_file
 from test_latent_models import V3
 from tiny_models import ReferenceDevice, edit_tensors, in_block_fp8, reference_llm, save_model
 
-from benchmarks import parallel_estimate
 from gemel.models import LLM
 from gemel.models.layers.cache_types import CacheType, Coding
 from gemel.models.limits import Bucket, Limits
@@ -154,10 +153,6 @@ def test_a_cuda_graph_is_not_waited_for_without_end(monkeypatch):
     with pytest.raises(RuntimeError, match="for the other ranks; one has died"):
         torch_group.GroupDevice.wait(device, SimpleNamespace(query=lambda: False))
     device.group.abort.assert_called_once()
-
-
-def test_the_documented_estimate_is_current():
-    assert parallel_estimate.table() in (Path(__file__).parents[2] / "docs" / "parallel.md").read_text(encoding="utf-8")
 
 
 def test_ranks_that_are_not_there_are_refused(models, monkeypatch):
